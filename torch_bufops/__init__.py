@@ -1,0 +1,1 @@
+"""Matmul epilogues as warp-specialized kernels, behind `torch.compile(model, backend="bufops")`."""

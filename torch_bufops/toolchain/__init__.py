@@ -1,0 +1,1 @@
+"""Everything that touches Triton's private or changing names."""

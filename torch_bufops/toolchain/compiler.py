@@ -1,0 +1,107 @@
+"""Compile a Triton or Gluon kernel for a named GPU, on any machine."""
+
+import re
+import subprocess
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource, make_backend
+from triton.experimental.gluon._runtime import GluonASTSource
+from triton.runtime.jit import create_function_from_signature
+
+HOPPER_CAPABILITY = 90
+
+
+@dataclass(frozen=True, eq=False)
+class Binary:
+    """A compiled kernel."""
+
+    compiled: Any  # Triton's CompiledKernel
+    signature: tuple[Any, ...]  # a type name for each parameter, nested as the arguments are
+
+    @property
+    def name(self) -> str:
+        return self.compiled.metadata.name
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.compiled.metadata.shared
+
+    @property
+    def threads(self) -> int:
+        return 32 * self.compiled.metadata.num_warps
+
+    @property
+    def scratch_bytes(self) -> int:
+        """Global memory that Triton's own launcher would hand to each block."""
+        return self.compiled.metadata.global_scratch_size + self.compiled.metadata.profile_scratch_size
+
+    @property
+    def tensor_maps(self) -> list[dict[str, Any]]:
+        """The box, swizzle and element size that the code assumes of each descriptor argument."""
+        return self.compiled.metadata.tensordesc_meta or []
+
+    def text(self, stage: str) -> str:
+        """The program at one stage: "ttir" (plain Triton only), "ttgir" or "ptx"."""
+        return self.compiled.asm[stage]
+
+    @property
+    def cubin(self) -> bytes:
+        return self.compiled.asm["cubin"]
+
+    def runtime_arguments(self, arguments: tuple[Any, ...]) -> list[tuple[str, Any]]:
+        """The type and value of each argument that was not compiled in, with tuples flattened."""
+        return list(_flatten(self.signature, arguments))
+
+    @cached_property
+    def assembler_log(self) -> str:
+        """What `ptxas -v` says: registers, spills and warnings about serialized MMAs."""
+        with tempfile.NamedTemporaryFile("w", suffix=".ptx") as ptx:
+            ptx.write(self.text("ptx"))
+            ptx.flush()
+            arch = f"--gpu-name=sm_{self.compiled.metadata.target.arch}a"
+            return _run(triton.knobs.nvidia.ptxas.path, "-v", arch, ptx.name, "-o", "/dev/null").stderr
+
+    @cached_property
+    def spills(self) -> bool:
+        with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
+            cubin.write(self.cubin)
+            cubin.flush()
+            usage = _run(triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", cubin.name).stdout
+        # A stack frame may also be a library function's array, which only the slower assembler can tell.
+        return "STACK:0 " not in usage and re.search(r"\b[1-9]\d* bytes spill", self.assembler_log) is not None
+
+
+def compile_kernel(
+    kernel: Any, /, *args: Any, capability: int = HOPPER_CAPABILITY, **kwargs: Any
+) -> tuple[Binary, tuple[Any, ...]]:
+    """Compile as `kernel[grid](*args, **kwargs)` would. Also returns the arguments in parameter order.
+
+    Tensors may be on any device: only their types and alignment count.
+    """
+    target = GPUTarget("cuda", capability, 32)
+    backend = make_backend(target)
+    kwargs = {"enable_fp_fusion": True, **kwargs}  # Triton's default changes between releases
+    bind = create_function_from_signature(kernel.signature, kernel.params, backend)
+    bound, specialization, extra = bind(*args, **kwargs)
+    options, signature, constants, attributes = kernel._pack_args(backend, kwargs, bound, specialization, extra)
+    source = (GluonASTSource if kernel.is_gluon() else ASTSource)(kernel, signature, constants, attributes)
+    compiled = triton.compile(source, target=target, options=options.__dict__)
+    return Binary(compiled, tuple(signature.values())), tuple(bound.values())
+
+
+def _flatten(types: tuple[Any, ...], values: tuple[Any, ...]) -> Iterator[tuple[str, Any]]:
+    for type_name, value in zip(types, values, strict=True):
+        if isinstance(type_name, tuple):
+            yield from _flatten(type_name, value)
+        elif type_name != "constexpr":
+            yield type_name, value
+
+
+def _run(*command: str) -> subprocess.CompletedProcess[str]:
+    return subprocess.run(command, capture_output=True, text=True, check=True)
