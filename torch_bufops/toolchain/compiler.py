@@ -6,15 +6,18 @@ import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import triton
 from triton.backends.compiler import GPUTarget
+from triton.backends.nvidia.compiler import get_ptxas
 from triton.compiler import ASTSource, make_backend
 from triton.experimental.gluon._runtime import GluonASTSource
 from triton.runtime.jit import create_function_from_signature
 
 HOPPER_CAPABILITY = 90
+CUDA_HEADERS = Path(triton.__file__).parent / "backends" / "nvidia" / "include"
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,13 +62,20 @@ class Binary:
         return list(_flatten(self.signature, arguments))
 
     @cached_property
+    def parameter_bytes(self) -> list[int]:
+        """The size of each parameter, as the kernel's own entry point declares it."""
+        entry = self.text("ptx").split(".entry ", 1)[1].split(")", 1)[0]
+        declared = re.findall(r"\.param (?:\.align \d+ )?\.[a-z]+(\d+) [^\[\n]*(?:\[(\d+)\])?", entry)
+        return [int(bits) // 8 * int(count or 1) for bits, count in declared]
+
+    @cached_property
     def assembler_log(self) -> str:
         """What `ptxas -v` says: registers, spills and warnings about serialized MMAs."""
         with tempfile.NamedTemporaryFile("w", suffix=".ptx") as ptx:
             ptx.write(self.text("ptx"))
             ptx.flush()
-            arch = f"--gpu-name=sm_{self.compiled.metadata.target.arch}a"
-            return _run(triton.knobs.nvidia.ptxas.path, "-v", arch, ptx.name, "-o", "/dev/null").stderr
+            arch = self.compiled.metadata.target.arch
+            return _run(get_ptxas(arch).path, "-v", f"--gpu-name=sm_{arch}a", ptx.name, "-o", "/dev/null").stderr
 
     @cached_property
     def spills(self) -> bool:

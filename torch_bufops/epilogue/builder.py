@@ -1,0 +1,142 @@
+"""Write an epilogue program one operation at a time."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy
+import torch
+
+from .spec import Instruction, Number, Operand, Output, Spec, fits
+from .table import DTYPE_NAMES, OPERATIONS
+
+
+class Unsupported(Exception):
+    """The epilogue cannot express this. The message is the reason that a user sees."""
+
+
+@dataclass(frozen=True)
+class Value:
+    index: int
+    dtype: torch.dtype
+
+
+def working_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The type in which the epilogue holds a tensor of `dtype`."""
+    if dtype not in DTYPE_NAMES:
+        raise Unsupported(f"{dtype} is not an epilogue type")
+    return torch.float32 if dtype.is_floating_point else dtype
+
+
+class Builder:
+    """Shares equal instructions, and replaces a few spellings by cheaper ones."""
+
+    def __init__(self) -> None:
+        self.inputs: list[Operand] = []
+        self._program: list[Instruction] = []
+        self._known: dict[Instruction, Value] = {}
+
+    def accumulator(self, segment: int = 0) -> Value:
+        return self._append(Instruction("acc", torch.float32, literal=segment))
+
+    def input(self, dtype: torch.dtype, axes: str) -> Value:
+        """Declare the next side input, and read it in its working type."""
+        working = working_dtype(dtype)
+        self.inputs.append(Operand(dtype, axes))
+        return self.cast(self._append(Instruction("input", dtype, literal=len(self.inputs) - 1)), working)
+
+    def constant(self, number: Number, dtype: torch.dtype) -> Value:
+        if dtype.is_floating_point:
+            with numpy.errstate(over="ignore"):
+                number = float(numpy.float32(number))
+        else:
+            number = bool(number) if dtype == torch.bool else int(number)
+        if not fits(number, dtype):
+            raise Unsupported(f"the constant {number} does not fit {dtype}")
+        return self._append(Instruction("const", dtype, literal=number))
+
+    def cast(self, value: Value, dtype: torch.dtype) -> Value:
+        if value.dtype == dtype:
+            return value
+        source = self._operands_of(value, "cast")
+        if source and source[0].dtype == dtype and dtype.is_floating_point and value.dtype == torch.float32:
+            return source[0]  # widening lost nothing
+        if dtype.is_floating_point and torch.float32 not in (dtype, value.dtype):
+            value = self.cast(value, torch.float32)
+        return self._append(Instruction("cast", dtype, (value.index,)))
+
+    def rounded(self, value: Value, dtype: torch.dtype) -> Value:
+        """`value` as a tensor of `dtype` would hold it, in the working type."""
+        return self.cast(self.cast(value, dtype), working_dtype(dtype))
+
+    def __call__(self, op: str, *operands: Value | Number) -> Value:
+        """Apply an operation of the table. Python numbers take the type of the last value among the operands."""
+        dtype = [operand for operand in operands if isinstance(operand, Value)][-1].dtype
+        values = [operand if isinstance(operand, Value) else self.constant(operand, dtype) for operand in operands]
+        if dtype not in OPERATIONS[op].dtypes:
+            raise Unsupported(f"{op} on {dtype} is not an epilogue operation")
+        result = torch.bool if OPERATIONS[op].compares else dtype
+        return self._simplified(op, *values) or self._append(Instruction(op, result, tuple(v.index for v in values)))
+
+    def literal(self, value: Value) -> Number | None:
+        instruction = self._program[value.index]
+        return instruction.literal if instruction.op == "const" else None
+
+    def finish(
+        self,
+        name: str,
+        dtype: torch.dtype,
+        outputs: Sequence[tuple[torch.dtype, str, Sequence[Value]]],
+        n_segments: int = 1,
+        k_segments: int = 1,
+    ) -> Spec:
+        """The spec that stores `outputs`, each a dtype, its axes and its values, without dead instructions."""
+        stored = [[self.cast(value, kind).index for value in values] for kind, _, values in outputs]
+        live = {index for indices in stored for index in indices}
+        for index in reversed(range(len(self._program))):
+            if index in live:
+                live.update(self._program[index].operands)
+        moved = {old: new for new, old in enumerate(sorted(live))}
+        program = [self._program[index] for index in moved]
+        return Spec(
+            name,
+            dtype,
+            k_segments,
+            n_segments,
+            tuple(self.inputs),
+            tuple(replace(step, operands=tuple(moved[index] for index in step.operands)) for step in program),
+            tuple(
+                Output(kind, axes, tuple(moved[index] for index in indices))
+                for (kind, axes, _), indices in zip(outputs, stored, strict=True)
+            ),
+        )
+
+    def _append(self, instruction: Instruction) -> Value:
+        if instruction not in self._known:
+            self._known[instruction] = Value(len(self._program), instruction.dtype)
+            self._program.append(instruction)
+        return self._known[instruction]
+
+    def _operands_of(self, value: Value, op: str) -> list[Value]:
+        """The operands of `value` if `op` made it, or else none."""
+        instruction = self._program[value.index]
+        return [Value(index, self._program[index].dtype) for index in instruction.operands if instruction.op == op]
+
+    def _beside(self, number: Number, operands: Sequence[Value]) -> Value | None:
+        """The other of two operands, where one is the constant `number`."""
+        pairs = zip(operands, reversed(operands), strict=True)
+        return next((other for one, other in pairs if self.literal(one) == number), None)
+
+    def _simplified(self, op: str, *values: Value) -> Value | None:
+        if op == "mul":
+            return self._beside(1, values)
+        if op == "add" and (term := self._beside(1, values)) and (inner := self._operands_of(term, "erf")):
+            return self("erf_plus_one", *inner)
+        if op == "div":
+            dividend, divisor = values
+            if (number := self.literal(divisor)) and 2.0**-126 <= abs(number) <= 2.0**126:
+                return self("mul", dividend, 1 / number)  # as eager does on a GPU
+            # x / (1 + exp(y)) = x * sigmoid(-y)
+            if (term := self._beside(1, self._operands_of(divisor, "add"))) and (y := self._operands_of(term, "exp")):
+                negated = self._beside(-1, self._operands_of(y[0], "mul")) or self("mul", y[0], -1)
+                return self("mul", dividend, self("sigmoid", negated))
+        return None

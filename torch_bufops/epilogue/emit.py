@@ -1,0 +1,48 @@
+"""Write a spec's program as a Gluon function."""
+
+import math
+
+import torch
+
+from ..toolchain.descriptors import GLUON_DTYPES
+from . import functions
+from .spec import Instruction, Spec
+from .table import OPERATIONS
+
+IMPORTS = f"""\
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.language import PropagateNan
+from triton.language.extra import libdevice
+
+from {functions.__package__} import functions
+"""
+
+_RENAMED = {torch.bfloat16: "bfloat16", torch.float16: "float16", torch.float32: "float32", torch.bool: "int1"}
+_RENAMED |= {torch.float8_e4m3fn: "float8e4nv", torch.float8_e5m2: "float8e5"}
+
+
+def emit_epilogue(spec: Spec) -> str:
+    """Source of `epilogue(acc, inputs)`, which returns a tile for each of `spec.stored`. Bools are bytes outside."""
+    lines = ["@gluon.jit", "def epilogue(acc, inputs):"]
+    lines += [f"    v{position} = {_expression(step)}" for position, step in enumerate(spec.program)]
+    results = [f"v{index}" + ".to(gl.uint8)" * (spec.program[index].dtype == torch.bool) for index in spec.stored]
+    return "\n".join([*lines, f"    return ({', '.join(results)},)", ""])
+
+
+def _expression(step: Instruction) -> str:
+    operands = [f"v{index}" for index in step.operands]
+    dtype = f"gl.{_RENAMED.get(step.dtype) or GLUON_DTYPES[step.dtype].name}"
+    match step.op:
+        case "acc":
+            return f"acc[{step.literal}]"
+        case "input":
+            return f"inputs[{step.literal}]" + " != 0" * (step.dtype == torch.bool)
+        case "cast":
+            return f"{operands[0]} != 0" if step.dtype == torch.bool else f"{operands[0]}.to({dtype})"
+        case "const" if repr(step.literal) == "-0.0":  # Triton turns every zero literal into +0
+            return "gl.to_tensor(0x80000000).to(gl.float32, bitcast=True)"
+        case "const":
+            finite = math.isfinite(step.literal or 0)
+            return f"gl.cast({step.literal if finite else f'float({str(step.literal)!r})'}, {dtype})"
+    return OPERATIONS[step.op].gluon.format(*operands)

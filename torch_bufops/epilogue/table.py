@@ -1,0 +1,78 @@
+"""The operations of the epilogue IR. Each entry gives its typing, its Gluon and its meaning in PyTorch."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+DTYPE_NAMES = {
+    torch.bool: "bool",
+    torch.uint8: "u8",
+    torch.int8: "i8",
+    torch.int16: "i16",
+    torch.int32: "i32",
+    torch.int64: "i64",
+    torch.float8_e4m3fn: "e4m3",
+    torch.float8_e5m2: "e5m2",
+    torch.float16: "f16",
+    torch.bfloat16: "bf16",
+    torch.float32: "f32",
+}
+
+# Narrow floats are only loaded, stored and cast: arithmetic on them happens in fp32.
+FLOAT = frozenset({torch.float32})
+INTEGER = frozenset({torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64})
+NUMBER = FLOAT | INTEGER
+BITS = INTEGER | {torch.bool}
+
+
+@dataclass(frozen=True)
+class Operation:
+    gluon: str  # an expression over {0}, {1}, ...
+    reference: Callable[..., torch.Tensor]
+    dtypes: frozenset[torch.dtype]  # all operands share one of these
+    compares: bool = False  # the result is bool
+    jumps: bool = False  # the last bit of an operand can change the result by a whole step
+
+    @property
+    def arity(self) -> int:
+        return sum(f"{{{index}}}" in self.gluon for index in range(3))
+
+
+def _library(names: str, operands: str) -> dict[str, Operation]:
+    return {name: Operation(f"libdevice.{name}({operands})", getattr(torch, name), FLOAT) for name in names.split()}
+
+
+OPERATIONS = {
+    "add": Operation("{0} + {1}", torch.add, NUMBER),
+    "sub": Operation("{0} - {1}", torch.sub, NUMBER),
+    "mul": Operation("{0} * {1}", torch.mul, NUMBER),
+    "div": Operation("{0} / {1}", torch.div, FLOAT),
+    "div_exact": Operation("gl.div_rn({0}, {1})", torch.div, FLOAT),
+    "quotient": Operation("{0} // {1}", lambda a, b: torch.div(a, b, rounding_mode="trunc"), INTEGER),
+    "rest": Operation("{0} % {1}", torch.fmod, INTEGER),
+    "fmod": Operation("libdevice.fmod({0}, {1})", torch.fmod, FLOAT, jumps=True),
+    "abs": Operation("gl.abs({0})", torch.abs, NUMBER),
+    "maximum": Operation("gl.maximum({0}, {1}, PropagateNan.ALL)", torch.maximum, NUMBER),
+    "minimum": Operation("gl.minimum({0}, {1}, PropagateNan.ALL)", torch.minimum, NUMBER),
+    **{
+        name: Operation(f"{{0}} {symbol} {{1}}", getattr(torch, name), NUMBER, compares=True, jumps=True)
+        for name, symbol in {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}.items()
+    },
+    "and": Operation("{0} & {1}", torch.bitwise_and, BITS),
+    "or": Operation("{0} | {1}", torch.bitwise_or, BITS),
+    "xor": Operation("{0} ^ {1}", torch.bitwise_xor, BITS),
+    "where": Operation("gl.where({0}, {1}, {2})", torch.where, NUMBER | BITS),  # the first operand is bool
+    "floor": Operation("gl.floor({0})", torch.floor, FLOAT, jumps=True),
+    "ceil": Operation("gl.ceil({0})", torch.ceil, FLOAT, jumps=True),
+    "trunc": Operation("libdevice.trunc({0})", torch.trunc, FLOAT, jumps=True),
+    "round": Operation("libdevice.rint({0})", torch.round, FLOAT, jumps=True),
+    **{
+        name: Operation(f"gl.{name}({{0}})", getattr(torch, name), FLOAT)
+        for name in ("exp", "exp2", "log", "log2", "sqrt", "rsqrt", "sin", "cos")
+    },
+    **{name: Operation(f"functions.{name}({{0}})", getattr(torch, name), FLOAT) for name in ("tanh", "sigmoid", "erf")},
+    "erf_plus_one": Operation("functions.erf_plus_one({0})", lambda x: torch.erfc(-x), FLOAT),
+    **_library("expm1 log1p log10 tan asin acos atan sinh cosh asinh acosh atanh erfc", "{0}"),
+    **_library("pow atan2 copysign hypot", "{0}, {1}"),
+}

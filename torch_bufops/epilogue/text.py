@@ -1,0 +1,76 @@
+"""A spec as one line of text, which is how it travels inside a cached graph.
+
+    mm_relu bf16 k1 n1; in bf16[n]; v0 f32 acc 0; v1 bf16 input 0; ...; out bf16[mn] v6
+
+The text holds no quotes, which would break Inductor's C++ wrapper.
+"""
+
+import re
+from functools import cache
+
+import torch
+
+from .spec import Instruction, Number, Operand, Output, Spec, SpecError
+from .table import DTYPE_NAMES
+
+SEPARATOR = "; "
+_DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
+_TYPE = "|".join(_DTYPES)
+_SOURCES = ("acc", "input", "const")
+
+
+def to_text(spec: Spec) -> str:
+    statements = [f"{spec.name} {DTYPE_NAMES[spec.dtype]} k{spec.k_segments} n{spec.n_segments}"]
+    statements += [f"in {_operand(operand)}" for operand in spec.inputs]
+    for position, step in enumerate(spec.program):
+        arguments = repr(step.literal) if step.op in _SOURCES else _values(step.operands)
+        statements.append(f"v{position} {DTYPE_NAMES[step.dtype]} {step.op} {arguments}")
+    statements += [f"out {_operand(output)} {_values(output.values)}" for output in spec.outputs]
+    return SEPARATOR.join(statements)
+
+
+@cache
+def parse(text: str) -> Spec:
+    first, *statements = text.split(SEPARATOR)
+    header = re.fullmatch(rf"(\w+) ({_TYPE}) k(\d+) n(\d+)", first)
+    if header is None:
+        raise SpecError(f"damaged spec: cannot read the header {first!r}")
+    inputs: list[Operand] = []
+    program: list[Instruction] = []
+    outputs: list[Output] = []
+    for statement in statements:
+        if match := re.fullmatch(rf"in ({_TYPE})\[(\w*)\]", statement):
+            inputs.append(Operand(_DTYPES[match[1]], match[2]))
+        elif match := re.fullmatch(rf"out ({_TYPE})\[(\w*)\]((?: v\d+)+)", statement):
+            outputs.append(Output(_DTYPES[match[1]], match[2], _indices(match[3])))
+        elif match := re.fullmatch(rf"v{len(program)} ({_TYPE}) ({'|'.join(_SOURCES)}) (\S+)", statement):
+            dtype = _DTYPES[match[1]]
+            literal = _literal(match[3], dtype if match[2] == "const" else torch.int32)
+            program.append(Instruction(match[2], dtype, literal=literal))
+        elif match := re.fullmatch(rf"v{len(program)} ({_TYPE}) (\w+)((?: v\d+)+)", statement):
+            program.append(Instruction(match[2], _DTYPES[match[1]], _indices(match[3])))
+        else:
+            raise SpecError(f"damaged spec: cannot read {statement!r}")
+    segments = int(header[3]), int(header[4])
+    return Spec(header[1], _DTYPES[header[2]], *segments, tuple(inputs), tuple(program), tuple(outputs))
+
+
+def _operand(operand: Operand) -> str:
+    return f"{DTYPE_NAMES[operand.dtype]}[{operand.axes}]"
+
+
+def _values(indices: tuple[int, ...]) -> str:
+    return " ".join(f"v{index}" for index in indices)
+
+
+def _indices(text: str) -> tuple[int, ...]:
+    return tuple(int(word[1:]) for word in text.split())
+
+
+def _literal(word: str, dtype: torch.dtype) -> Number:
+    try:
+        if dtype == torch.bool:
+            return {"True": True, "False": False}[word]
+        return float(word) if dtype.is_floating_point else int(word)
+    except (KeyError, ValueError):
+        raise SpecError(f"damaged spec: {word!r} is no {DTYPE_NAMES[dtype]} literal") from None

@@ -1,0 +1,1 @@
+"""The GEMM main loop and its helpers, written in the buffer language."""

@@ -1,0 +1,133 @@
+"""The compile-time side of a GEMM kernel: its tiling, how it reaches each tensor, and its shared memory."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from .hopper import BAND_ROWS, SHARED_BYTES
+
+BARRIER_BYTES = 1024  # barriers, the roles' arguments, and padding
+MAX_STAGES = 8
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """With `pingpong` two consumers take turns on tiles of their own; otherwise they share each tile by rows."""
+
+    rows: int
+    columns: int  # over all N segments
+    depth: int  # of one K step
+    pingpong: bool
+
+    def __str__(self) -> str:
+        return f"{'pingpong' if self.pingpong else 'cooperative'} {self.rows}x{self.columns}x{self.depth}"
+
+
+@dataclass(frozen=True)
+class Access:
+    """How the epilogue reaches one tensor."""
+
+    itemsize: int
+    by_tma: bool
+    has_rows: bool
+    has_columns: bool
+    vectorized: bool  # rows are contiguous, and start and end on multiples of 8 elements
+
+
+@dataclass(frozen=True)
+class Config:
+    tiling: Tiling
+    n_segments: int
+    a_transposed: bool  # stored as [K, M]
+    b_transposed: bool  # stored as [N, K]
+    inputs: tuple[Access, ...]
+    outputs: tuple[Access, ...]
+    chunk: int = 64  # the epilogue works on one band by this many columns at a time
+    input_stages: int = 2
+    output_stages: int = 2
+
+    @property
+    def width(self) -> int:
+        """Columns of a tile in one N segment."""
+        return self.tiling.columns // self.n_segments
+
+    @property
+    def bands(self) -> int:
+        """Accumulators of one consumer."""
+        return self.tiling.rows // BAND_ROWS // (1 if self.tiling.pingpong else 2)
+
+    @property
+    def chunks(self) -> int:
+        return self.width // self.chunk
+
+    @property
+    def a_block(self) -> tuple[int, int]:
+        return (self.tiling.depth, BAND_ROWS) if self.a_transposed else (BAND_ROWS, self.tiling.depth)
+
+    @property
+    def b_block(self) -> tuple[int, int]:
+        return (self.width, self.tiling.depth) if self.b_transposed else (self.tiling.depth, self.width)
+
+    @property
+    def b_tile(self) -> tuple[int, int]:
+        """The blocks of all N segments side by side, so that one wide MMA serves them."""
+        shape = (self.tiling.columns, self.tiling.depth)
+        return shape if self.b_transposed else (shape[1], shape[0])
+
+    @property
+    def strip(self) -> tuple[int, int]:
+        """The part of a tile that one block of a finishing kernel takes: 8 elements a thread."""
+        return 1024 // self.width, self.width
+
+    @property
+    def input_places(self) -> tuple[int, ...]:
+        return _places(self.inputs)
+
+    @property
+    def output_places(self) -> tuple[int, ...]:
+        return _places(self.outputs)
+
+    @property
+    def streamed_inputs(self) -> int:
+        return sum(access.by_tma for access in self.inputs)
+
+    @property
+    def streamed_outputs(self) -> int:
+        return sum(access.by_tma for access in self.outputs)
+
+    @property
+    def crowded(self) -> bool:
+        """Whether the accumulators take more than 128 of a consumer thread's registers."""
+        return self.bands * self.tiling.columns > 256
+
+    @property
+    def registers(self) -> tuple[int, int]:
+        """For a consumer's and a producer's threads. Three warpgroups share 504."""
+        return (240, 24) if self.crowded else (232, 40)
+
+    @cached_property
+    def stages(self) -> int:
+        """The operand ring takes the shared memory that the epilogue leaves."""
+        streamed = self.input_stages * sum(access.itemsize for access in self.inputs if access.by_tma)
+        staged = self.output_stages * sum(access.itemsize for access in self.outputs if access.by_tma)
+        # Triton changes the layout of a pointer store through scratch memory.
+        scratch = max((access.itemsize for access in self.outputs if not access.by_tma), default=0)
+        epilogue = 2 * BAND_ROWS * self.chunk * (streamed + staged + scratch)
+        stage = 2 * (self.tiling.rows + self.tiling.columns) * self.tiling.depth
+        return min(MAX_STAGES, (SHARED_BYTES - BARRIER_BYTES - epilogue) // stage)
+
+    def fitted(self) -> "Config | None":
+        """This configuration with the roomiest epilogue that leaves the operand ring deep enough, if any does."""
+        if self.n_segments > 1 and self.width < 64:
+            return None  # segments must not share a swizzled row
+        widest = min(self.width, 32 if self.crowded else 64)
+        options = [
+            replace(self, chunk=chunk, input_stages=input_stages, output_stages=output_stages)
+            for chunk, input_stages, output_stages in ((widest, 2, 2), (32, 3, 2), (32, 2, 2), (32, 2, 1), (32, 1, 1))
+        ]
+        return next((option for wanted in (5, 4, 3, 2) for option in options if option.stages >= wanted), None)
+
+
+def _places(accesses: tuple[Access, ...]) -> tuple[int, ...]:
+    """Where each tensor stands among those that are reached the same way."""
+    routes = [access.by_tma for access in accesses]
+    return tuple(routes[:index].count(route) for index, route in enumerate(routes))

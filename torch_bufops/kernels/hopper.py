@@ -1,0 +1,21 @@
+"""What the kernels assume of a Hopper GPU."""
+
+from functools import cache
+
+import torch
+
+SHARED_BYTES = 232448  # a block's share of shared memory
+BAND_ROWS = 64  # rows of one wgmma
+SIMULATED_PROCESSORS = 3  # few, so that small tests wrap their rings and run several tiles in a block
+
+
+@cache
+def is_hopper(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.version.hip is None and torch.cuda.get_device_capability(device) == (9, 0)
+
+
+@cache
+def processors(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).multi_processor_count
+    return SIMULATED_PROCESSORS

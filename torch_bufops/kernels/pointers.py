@@ -1,0 +1,75 @@
+"""Reach epilogue tensors through pointers: vectors, broadcasts, and whatever TMA cannot address.
+
+Such a tensor is passed as `(pointer, batch parts, row parts, column parts)`. A part is the `(size, stride)` of one
+dimension along that axis, outermost first; an axis with no parts is broadcast.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from .schedule import Schedule
+
+
+@gluon.jit
+def _offset(index: gl.tensor, parts: gl.tuple, ACCESS: gl.constexpr) -> gl.tensor:
+    offset = index.to(gl.int64) * 0
+    for part in gl.static_range(len(parts) - 1, -1, -1):
+        size, stride = parts[part]
+        if ACCESS.vectorized:
+            stride = stride // 8 * 8  # changes nothing, but proves the alignment to the compiler
+        offset += (index % size if part > 0 else index).to(gl.int64) * stride
+        index = index // size
+    return offset
+
+
+@gluon.jit
+def _address(
+    tensor: gl.tuple,
+    schedule: Schedule,
+    origin: gl.tuple,
+    SHAPE: gl.constexpr,
+    LAYOUT: gl.constexpr,
+    ACCESS: gl.constexpr,
+) -> tuple[gl.tensor, gl.tensor]:
+    """Pointers to a tile and their mask. Both have size 1 along an axis that the tensor lacks."""
+    pointer, batch_parts, row_parts, column_parts = tensor
+    batch, row, column = origin
+    pointer += _offset(batch, batch_parts, ACCESS)
+    mask = True
+    if ACCESS.has_rows:
+        rows = row + gl.arange(0, SHAPE[0], gl.SliceLayout(1, LAYOUT))
+        pointer += _offset(rows, row_parts, ACCESS)[:, None]
+        mask &= (rows < schedule.rows)[:, None]
+    if ACCESS.has_columns:
+        columns = column + gl.arange(0, SHAPE[1], gl.SliceLayout(0, LAYOUT))
+        if ACCESS.vectorized:
+            pointer += columns[None, :]
+            mask &= (columns < schedule.columns // 8 * 8)[None, :]
+        else:
+            pointer += _offset(columns, column_parts, ACCESS)[None, :]
+            mask &= (columns < schedule.columns)[None, :]
+    return pointer, mask
+
+
+@gluon.jit
+def load_tile(
+    tensor: gl.tuple, schedule: Schedule, origin: gl.tuple, SHAPE: gl.constexpr, LAYOUT: gl.constexpr, ACCESS: gl.constexpr
+) -> gl.tensor:
+    pointer, mask = _address(tensor, schedule, origin, SHAPE, LAYOUT, ACCESS)
+    return gl.load(pointer, mask)
+
+
+@gluon.constexpr_function
+def row_major_layout(columns: int, vectorized: bool) -> gl.BlockedLayout:
+    """Neighbouring threads take neighbouring columns, so that a warp's accesses coalesce."""
+    vector = 8 if vectorized else 1
+    lanes = min(32, columns // vector)
+    return gl.BlockedLayout([1, vector], [32 // lanes, lanes], [4, 1], [1, 0])
+
+
+@gluon.jit
+def store_tile(tensor: gl.tuple, schedule: Schedule, origin: gl.tuple, value: gl.tensor, ACCESS: gl.constexpr) -> None:
+    SHAPE: gl.constexpr = value.shape
+    LAYOUT: gl.constexpr = row_major_layout(SHAPE[1], ACCESS.vectorized)
+    pointer, mask = _address(tensor, schedule, origin, SHAPE, LAYOUT, ACCESS)
+    gl.store(pointer, gl.convert_layout(value, LAYOUT), mask)

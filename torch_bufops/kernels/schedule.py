@@ -1,0 +1,48 @@
+"""The order in which a persistent grid works through a GEMM.
+
+A unit of work is a whole tile or, for the tiles of a last, partly filled wave, one slice of a tile's K steps. A
+slice leaves a partial sum, and a second kernel adds these in a fixed order.
+"""
+
+from typing import NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+
+class Schedule(NamedTuple):
+    rows: int
+    columns: int
+    tile_rows: int
+    tile_columns: int
+    group: int  # tile rows that are swept together, to share operands in L2
+    steps: int  # along K, for a whole tile
+    whole_tiles: int
+    sliced_tiles: int
+    slice_steps: int
+    units: int
+
+
+@gluon.jit
+def tile_origin(schedule: Schedule, tile: gl.tensor, CONFIG: gl.constexpr) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
+    """The batch, first row and first column of a tile."""
+    per_batch = schedule.tile_rows * schedule.tile_columns
+    per_group = schedule.group * schedule.tile_columns
+    group = tile % per_batch // per_group
+    within = tile % per_batch % per_group
+    height = gl.minimum(schedule.tile_rows - group * schedule.group, schedule.group)
+    # Every other group sweeps backwards, and so starts on the columns that are still in L2.
+    column = gl.where(group % 2 == 1, schedule.tile_columns - 1 - within // height, within // height)
+    return tile // per_batch, (group * schedule.group + within % height) * CONFIG.tiling.rows, column * CONFIG.width
+
+
+@gluon.jit
+def unit_work(schedule: Schedule, unit: gl.tensor) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
+    """A unit's tile, its first K step, and its number of steps."""
+    tile, first, steps = unit, 0, schedule.steps
+    if unit >= schedule.whole_tiles:
+        partial = unit - schedule.whole_tiles
+        tile = schedule.whole_tiles + partial % schedule.sliced_tiles
+        first = partial // schedule.sliced_tiles * schedule.slice_steps
+        steps = gl.minimum(schedule.slice_steps, schedule.steps - first)
+    return tile, first, steps

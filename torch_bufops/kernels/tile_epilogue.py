@@ -1,0 +1,110 @@
+"""Take a finished tile through the epilogue, one chunk at a time, and store it."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from .. import language as bl
+from .hopper import BAND_ROWS
+from .pointers import load_tile, store_tile
+from .schedule import Schedule
+
+BAND = gl.constexpr(BAND_ROWS)
+
+
+@gluon.jit
+def chunk_buffers(descriptors: gl.tuple, STAGES: gl.constexpr, CONFIG: gl.constexpr) -> gl.tuple:
+    return [bl.alloc(descriptor.dtype, (STAGES, BAND, CONFIG.chunk)) for descriptor in descriptors]
+
+
+@gluon.jit
+def stream_inputs(ring: bl.Ring, descriptors: gl.tuple, origin: gl.tuple, first_step: gl.tensor, CONFIG: gl.constexpr) -> None:
+    """Load the full-size inputs of one consumer's tile, in the order in which `finish_tile` takes them."""
+    batch, row, column = origin
+    for index in range(CONFIG.chunks * CONFIG.bands):
+        slot = ring.acquire(first_step + index)
+        at = (batch, row + index % CONFIG.bands * BAND, column + index // CONFIG.bands * CONFIG.chunk)
+        for i in gl.static_range(len(descriptors)):
+            slot.load(descriptors[i], at, slot.buffers[i])
+
+
+@gluon.jit
+def _load_column_vectors(tensors: gl.tuple, schedule: Schedule, origin: gl.tuple, chunk: gl.tensor, CONFIG: gl.constexpr) -> gl.tuple:
+    LAYOUT: gl.constexpr = bl.accumulator_layout(CONFIG.chunk)
+    at = (origin[0], origin[1], origin[2] + chunk * CONFIG.chunk)
+    vectors = ()
+    for i in gl.static_range(len(CONFIG.inputs)):
+        if CONFIG.inputs[i].has_rows:
+            vectors += (0,)
+        else:
+            tensor = tensors[CONFIG.input_places[i]]
+            vectors += (load_tile(tensor, schedule, at, (BAND, CONFIG.chunk), LAYOUT, CONFIG.inputs[i]),)
+    return vectors
+
+
+@gluon.jit
+def prefetch(tensors: gl.tuple, schedule: Schedule, origin: gl.tuple, CONFIG: gl.constexpr) -> gl.tuple:
+    """Load the inputs that all rows share, for as many chunks as fit. The main loop then hides their latency."""
+    vectors = ()
+    for chunk in gl.static_range(1 if CONFIG.crowded else CONFIG.chunks):
+        vectors += (_load_column_vectors(tensors, schedule, origin, chunk, CONFIG),)
+    return vectors
+
+
+@gluon.jit
+def _finish_chunk(
+    sums: gl.tuple,
+    vectors: gl.tuple,
+    io: gl.tuple,
+    schedule: Schedule,
+    origin: gl.tuple,
+    step: gl.tensor,
+    CONFIG: gl.constexpr,
+    EPILOGUE: gl.constexpr,
+) -> None:
+    ring, pointer_inputs, queue, descriptors, pointer_outputs = io
+    LAYOUT: gl.constexpr = bl.accumulator_layout(CONFIG.chunk)
+    if CONFIG.streamed_inputs:
+        streamed = ring.take(step, LAYOUT)
+    inputs = ()
+    for i in gl.static_range(len(CONFIG.inputs)):
+        if CONFIG.inputs[i].by_tma:
+            inputs += (streamed[CONFIG.input_places[i]],)
+        elif CONFIG.inputs[i].has_rows:
+            tensor = pointer_inputs[CONFIG.input_places[i]]
+            inputs += (load_tile(tensor, schedule, origin, (BAND, CONFIG.chunk), LAYOUT, CONFIG.inputs[i]),)
+        else:
+            inputs += (vectors[i],)
+    results = EPILOGUE(sums, inputs)
+    queued = ()
+    for i in gl.static_range(len(results)):
+        if CONFIG.outputs[i].by_tma:
+            queued += (results[i],)
+        else:
+            store_tile(pointer_outputs[CONFIG.output_places[i]], schedule, origin, results[i], CONFIG.outputs[i])
+    if CONFIG.streamed_outputs:
+        queue.store(step, queued, descriptors, origin)
+
+
+@gluon.jit
+def finish_tile(
+    totals: gl.tuple,
+    vectors: gl.tuple,
+    io: gl.tuple,
+    schedule: Schedule,
+    origin: gl.tuple,
+    first_step: gl.tensor,
+    CONFIG: gl.constexpr,
+    EPILOGUE: gl.constexpr,
+) -> None:
+    batch, row, column = origin
+    parts = [bl.split_columns(total, CONFIG.chunk) for total in totals]
+    for chunk in gl.static_range(CONFIG.chunks):
+        if CONFIG.crowded and chunk + 1 < CONFIG.chunks:
+            vectors += (_load_column_vectors(io[1], schedule, origin, chunk + 1, CONFIG),)
+        for band in gl.static_range(CONFIG.bands):
+            sums = ()
+            for segment in gl.static_range(CONFIG.n_segments):
+                sums += (parts[band][segment * CONFIG.chunks + chunk],)
+            at = (batch, row + band * BAND, column + chunk * CONFIG.chunk)
+            step = first_step + (chunk * CONFIG.bands + band)
+            _finish_chunk(sums, vectors[chunk], io, schedule, at, step, CONFIG, EPILOGUE)

@@ -1,0 +1,1 @@
+"""From a spec to a running kernel: planning, compiling, tuning and launching."""

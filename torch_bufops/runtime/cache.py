@@ -1,0 +1,45 @@
+"""The on-disk cache. Everything in it can be deleted at any time."""
+
+import hashlib
+import json
+import logging
+import os
+import uuid
+from pathlib import Path
+from typing import Any
+
+from ..toolchain.torch_private import inductor_cache
+
+log = logging.getLogger(__name__)
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("BUFOPS_CACHE_DIR") or inductor_cache() / "bufops")
+
+
+def digest(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
+
+
+def read_entry(key: str) -> Any:
+    """What was stored under `key`, or None if it is missing or damaged."""
+    try:
+        checksum, text = _entry(key).read_text().split("\n", 1)
+    except (OSError, ValueError):
+        return None
+    return json.loads(text) if checksum == digest(key, text) else None
+
+
+def write_entry(key: str, value: Any) -> None:
+    path, text = _entry(key), json.dumps(value)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draft = path.with_suffix(f".{uuid.uuid4().hex}")
+        draft.write_text(f"{digest(key, text)}\n{text}")
+        draft.replace(path)  # readers never see half a file
+    except OSError as error:
+        log.warning("cannot save tuning results, so the next process will tune again: %s", error)
+
+
+def _entry(key: str) -> Path:
+    return cache_folder() / "tuning" / key

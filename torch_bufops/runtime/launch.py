@@ -1,0 +1,171 @@
+"""One kernel launch, described apart from any tensor's address; and running it, on a GPU or in the simulator.
+
+Arguments are nested tuples of Pointer, Tiles, Wide and int, followed by a dataclass of compile-time constants.
+"""
+
+import ctypes
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import cache, cached_property
+from typing import Any
+
+import torch
+
+from .. import check
+from ..toolchain.compiler import Binary, compile_kernel
+from ..toolchain.descriptors import descriptor
+from ..toolchain.frontend import Constants
+from ..toolchain.torch_private import real_tensors
+from .native import operators
+from .views import View
+
+_LITERAL, _POINTER, _TENSOR_MAP = range(3)  # as in csrc/launcher.cpp
+_SCRATCH_POINTERS = 2  # Triton appends its global and its profiling scratch to every kernel
+_CPU = torch.device("cpu")
+
+new_route = itertools.count().__next__  # a route names one caller's recipes in the C++ launcher
+
+
+@dataclass(frozen=True)
+class Pointer:
+    view: View
+    aligned: bool  # whether the kernel may count on it
+
+
+@dataclass(frozen=True)
+class Tiles:
+    """A TMA descriptor."""
+
+    view: View
+    block: tuple[int, int]
+
+    @property
+    def box(self) -> tuple[int, ...]:
+        return (1,) * (len(self.view.shape) - 2) + self.block
+
+
+class Wide(int):
+    """A 64-bit argument."""
+
+
+@dataclass(frozen=True)
+class Launch:
+    kernel: Any
+    grid: tuple[int, int, int]
+    arguments: tuple[Any, ...]
+    config: Any
+
+    @cached_property
+    def variant(self) -> tuple[Any, ...]:
+        """All that the compiled code depends on."""
+        return self.kernel, _map(_type_of, self.arguments), self.config
+
+    @property
+    def binary(self) -> Binary:
+        return _compile(*self.variant)
+
+
+def compile_all(launches: Iterable[Launch]) -> None:
+    """Compile side by side. Most of the time goes to LLVM and ptxas, outside Python's lock."""
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        list(pool.map(lambda variant: _compile(*variant).spills, {launch.variant for launch in launches}))
+
+
+def run(route: int, launches: Sequence[Launch], tensors: Sequence[torch.Tensor], workspace_bytes: int) -> None:
+    """The workspace is the tensor that follows the caller's."""
+    if tensors[0].device == _CPU:
+        _simulate(launches, [*tensors, torch.full((workspace_bytes // 4,), torch.nan, dtype=torch.float32, device=_CPU)])
+    elif not operators._launch_known.default(route, tensors):
+        device = tensors[0].get_device()
+        words = [word for launch in launches for word in (_load(launch.binary, device), *encode(launch))]
+        operators._launch_new.default(route, tensors, workspace_bytes, words)
+
+
+def encode(launch: Launch) -> list[int]:
+    """A launch in the form that the C++ launcher reads, checked against the kernel's own parameter list."""
+    binary = launch.binary
+    tensor_maps = iter(binary.tensor_maps)
+    parameters: list[tuple[int, list[int]]] = []  # each one's size and words
+    for type_name, value in binary.runtime_arguments((*launch.arguments, launch.config)):
+        if isinstance(value, int):
+            parameters.append((8 if type_name == "i64" else 4, [_LITERAL, value]))
+            continue
+        view = value.view
+        address = [view.offset * view.dtype.itemsize, view.source]
+        if isinstance(value, Pointer):
+            parameters.append((8, [_POINTER, *address]))
+            continue
+        assumed = next(tensor_maps)
+        axes = reversed(list(zip(view.shape, view.strides, assumed["block_size"], strict=True)))
+        header = [_TENSOR_MAP, *address, assumed["elem_size"], assumed["swizzle"], len(view.shape)]
+        parameters.append((128, [*header, *itertools.chain(*axes)]))
+        parameters += [(4, [_LITERAL, size]) for size in view.shape] + [(8, [_LITERAL, step]) for step in view.strides]
+    parameters += [(8, [_LITERAL, 0])] * _SCRATCH_POINTERS
+    if [size for size, _ in parameters] != binary.parameter_bytes or binary.scratch_bytes:
+        raise RuntimeError(
+            f"{binary.name} takes parameters of {binary.parameter_bytes} bytes and {binary.scratch_bytes} bytes of "
+            f"scratch, but the launcher would pass {[size for size, _ in parameters]} and none; this Triton release, "
+            "or its instrumentation mode, is not supported"
+        )
+    words = itertools.chain(*(words for _, words in parameters))
+    return [*launch.grid, binary.threads, binary.shared_bytes, len(parameters), *words]
+
+
+def _simulate(launches: Sequence[Launch], tensors: Sequence[torch.Tensor]) -> None:
+    def materialize(argument: Any) -> Any:
+        if isinstance(argument, int):
+            return int(argument)
+        tensor = argument.view.tensor(tensors).detach().view(_as_bytes(argument.view.dtype))
+        return descriptor(tensor, argument.box) if isinstance(argument, Tiles) else tensor
+
+    with real_tensors(_CPU):
+        for launch in launches:
+            arguments = (*_map(materialize, launch.arguments), launch.config)
+            check.execute(launch.binary, launch.grid, launch.binary.runtime_arguments(arguments))
+
+
+@dataclass(frozen=True)
+class _TensorType:
+    dtype: torch.dtype
+    aligned: bool = True
+    box: tuple[int, ...] = ()
+
+
+def _type_of(argument: Any) -> Any:
+    if isinstance(argument, Tiles):
+        return _TensorType(argument.view.dtype, box=argument.box)
+    if isinstance(argument, Pointer):
+        return _TensorType(argument.view.dtype, argument.aligned)
+    # Values on which Triton does not specialize, so that one kernel serves all sizes.
+    return 2**40 + 3 if isinstance(argument, Wide) else 3
+
+
+def _example(kind: Any) -> Any:
+    if isinstance(kind, int):
+        return kind
+    tensor = torch.empty(kind.box or (2,), dtype=_as_bytes(kind.dtype), device=_CPU)
+    return descriptor(tensor, kind.box) if kind.box else tensor[0 if kind.aligned else 1 :]
+
+
+@cache
+def _compile(kernel: Any, types: tuple[Any, ...], config: Any) -> Binary:
+    with real_tensors(_CPU):
+        return compile_kernel(kernel, *_map(_example, types), Constants(config), num_warps=4)[0]
+
+
+@cache
+def _load(binary: Binary, device: int) -> int:
+    address = ctypes.cast(binary.cubin, ctypes.c_void_p).value  # type: ignore[arg-type]
+    return operators._load_kernel(address, binary.name, binary.shared_bytes, device)
+
+
+def _as_bytes(dtype: torch.dtype) -> torch.dtype:
+    return torch.uint8 if dtype == torch.bool else dtype
+
+
+def _map(function: Callable[[Any], Any], tree: Any) -> Any:
+    if not isinstance(tree, tuple):
+        return function(tree)
+    return getattr(tree, "_make", tuple)(_map(function, item) for item in tree)

@@ -1,0 +1,64 @@
+"""Build csrc/ against the running torch, and load it. A library built for another torch loads, and is wrong."""
+
+import os
+import shlex
+import shutil
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import torch
+from filelock import FileLock
+
+from ..toolchain.compiler import CUDA_HEADERS
+from ..toolchain.fingerprint import PACKAGE
+from .cache import cache_folder, digest
+
+# A wheel holds the sources inside the package, a checkout beside it.
+SOURCES = sorted([*PACKAGE.glob("csrc/*.cpp")] or PACKAGE.parent.glob("csrc/*.cpp"))
+_TORCH = Path(torch.__file__).parent
+_FLAGS = ("-O1", "-std=c++20", "-fPIC", f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}")
+
+
+def library_path() -> Path:
+    torch_build = (torch.__version__, torch.version.git_version, torch.version.cuda)
+    key = digest(torch_build, os.uname().machine, _FLAGS, [source.read_bytes() for source in SOURCES])
+    return cache_folder() / "native" / f"bufops_{key}.so"
+
+
+def build() -> Path:
+    """The library for this torch, built first if the cache lacks it."""
+    path = library_path()
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(path.with_suffix(".lock")):
+            if not path.exists():
+                _compile(path)
+    return path
+
+
+def _compile(path: Path) -> None:
+    compiler = shlex.split(os.environ.get("CXX") or "c++")
+    if shutil.which(compiler[0]) is None:
+        raise RuntimeError(
+            f"torch_bufops builds a small C++ library on first import, and found no compiler named {compiler[0]!r}. "
+            "Install g++ 10 or newer (apt install g++, or dnf install gcc-c++), or set CXX."
+        )
+
+    def run(*arguments: object) -> None:
+        done = subprocess.run([*compiler, *map(str, arguments)], capture_output=True, text=True)
+        if done.returncode:
+            raise RuntimeError(f"torch_bufops could not build its C++ library: {shlex.join(done.args)}\n{done.stderr}")
+
+    with TemporaryDirectory(dir=path.parent) as folder, ThreadPoolExecutor() as pool:
+        objects = [Path(folder, f"{source.stem}.o") for source in SOURCES]
+        includes = (f"-I{_TORCH / 'include'}", f"-I{CUDA_HEADERS}")
+        list(pool.map(lambda source, target: run(*_FLAGS, *includes, "-c", source, "-o", target), SOURCES, objects))
+        draft = Path(folder, path.name)
+        run("-shared", *objects, f"-L{_TORCH / 'lib'}", "-lc10", "-ltorch_cpu", "-ldl", "-o", draft)
+        draft.replace(path)  # only a finished library ever has the final name
+
+
+torch.ops.load_library(str(build()))
+operators = torch.ops.bufops

@@ -1,0 +1,142 @@
+"""Turn a problem and a choice of tiling into launches."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+
+from ..kernels.config import Access, Config, Tiling
+from ..kernels.hopper import BAND_ROWS, SHARED_BYTES, processors
+from ..kernels.schedule import Schedule
+from . import launch
+from .launch import Launch, Pointer, Tiles
+from .problem import Problem, Reached
+from .source import module_of
+from .views import View, ceil_div
+
+GROUP_ROWS = 1024  # of the output, that a wave of tiles spans
+_STRIPS = Tiling(8, 128, 1, pingpong=False)  # the tiles of the epilogue as a kernel of its own
+
+Stage = Callable[[Sequence[torch.Tensor]], torch.Tensor]
+
+
+@dataclass(frozen=True)
+class Plan:
+    """`stages` run first, through ATen; each makes one more tensor for the launches."""
+
+    launches: tuple[Launch, ...] = ()
+    stages: tuple[Stage, ...] = ()
+    workspace_bytes: int = 0
+
+    @property
+    def fits(self) -> bool:
+        """Whether the kernels, compiled here if need be, stay within registers and shared memory."""
+        return not any(each.binary.spills or each.binary.shared_bytes > SHARED_BYTES for each in self.launches)
+
+    def run(self, route: int, tensors: Sequence[torch.Tensor]) -> None:
+        if self.launches:
+            staged = [stage(tensors) for stage in self.stages]
+            launch.run(route, self.launches, [*tensors, *staged], self.workspace_bytes)
+
+
+class Operands:
+    """The matmul's operands as TMA sees them. One that it cannot address is first copied with padded rows."""
+
+    def __init__(self, problem: Problem) -> None:
+        self.stages: list[Stage] = []
+        self._first_staged = len(problem.views)
+        self.a_transposed, self.a = self._address(problem.a)
+        self.b_transposed, self.b = self._address(problem.b)
+
+    def _address(self, views: Sequence[View]) -> tuple[bool, list[View]]:
+        first = views[0]
+        transposed = not first.for_tma() and (bool(first.transposed().for_tma()) or first.strides[-2] == 1)
+        stored = [view.transposed() if transposed else view for view in views]
+        return transposed, [view.for_tma() or self._stage(view.without_broadcast_batch()) for view in stored]
+
+    def _stage(self, view: View) -> View:
+        padded = View.dense(self._first_staged + len(self.stages), view.dtype, view.shape, row_multiple=64)
+        self.stages.append(lambda tensors: padded.allocate(tensors[0].device).copy_(view.tensor(tensors)))
+        return padded
+
+
+def configure(problem: Problem, tiling: Tiling) -> Config | None:
+    """None if the epilogue leaves this tiling too little shared memory."""
+    operands = Operands(problem)
+    accesses = (tuple(each.access for each in side) for side in (problem.inputs, problem.outputs))
+    return Config(tiling, problem.spec.n_segments, operands.a_transposed, operands.b_transposed, *accesses).fitted()
+
+
+def schedule_for(problem: Problem, config: Config, slices: int = 1) -> Schedule:
+    """With `slices` above 1, each tile of the last, partly filled wave is cut along K into at most that many."""
+    tile_rows, tile_columns = ceil_div(problem.rows, config.tiling.rows), ceil_div(problem.columns, config.width)
+    tiles = problem.batches * tile_rows * tile_columns
+    steps = sum(ceil_div(depth, config.tiling.depth) for depth in problem.depths)
+    slice_steps = max(1, ceil_div(steps, slices))
+    sliced = tiles % processors(problem.device) if slice_steps < steps else 0
+    units = tiles - sliced + sliced * ceil_div(steps, slice_steps)
+    group = max(1, GROUP_ROWS // config.tiling.rows)
+    return Schedule(
+        problem.rows, problem.columns, tile_rows, tile_columns, group, steps, tiles - sliced, sliced, slice_steps, units
+    )
+
+
+def fused_plan(problem: Problem, config: Config, slices: int = 1) -> Plan:
+    module, operands, schedule = module_of(problem.spec), Operands(problem), schedule_for(problem, config, slices)
+    count, tiling = problem.spec.n_segments, config.tiling
+    k_segments = tuple(
+        (
+            Tiles(a, config.a_block),
+            tuple(Tiles(b, config.b_block) for b in operands.b[index * count :][:count]),
+            ceil_div(depth, tiling.depth),
+        )
+        for index, (a, depth) in enumerate(zip(operands.a, problem.depths, strict=True))
+    )
+    partial_sums = (schedule.units - schedule.whole_tiles) * tiling.rows * tiling.columns
+    partials = Pointer(View.dense(len(problem.views) + len(operands.stages), torch.float32, (partial_sums,)), True)
+    sides = (_by_route(side, (BAND_ROWS, config.chunk)) for side in (problem.inputs, problem.outputs))
+    grid = (min(schedule.units, processors(problem.device)), 1, 1)
+    launches = [Launch(module.main_kernel, grid, (k_segments, *sides, partials, schedule), config)]
+    if schedule.sliced_tiles:
+        grid = (schedule.sliced_tiles, tiling.rows // config.strip[0], 1)
+        launches.append(Launch(module.slices_kernel, grid, (partials, *_by_pointer(problem), schedule), config))
+    return Plan(tuple(launches), tuple(operands.stages), 4 * partial_sums)
+
+
+def library_plan(problem: Problem) -> Plan:
+    """ATen's matmul in fp32, then the epilogue as a kernel of its own."""
+    shape = (*problem.a[0].shape[:-1], problem.columns)
+    segments = range(problem.spec.n_segments)
+    axes = "bmn"[-len(shape) :]
+    products = [Reached(View.dense(len(problem.views) + segment, torch.float32, shape), axes) for segment in segments]
+    inputs: tuple[Access, ...] = tuple(each.access for each in (*problem.inputs, products[0]))
+    tiling = replace(_STRIPS, columns=_STRIPS.columns * len(segments))
+    config = Config(tiling, len(segments), False, False, inputs, tuple(each.access for each in problem.outputs))
+    schedule = schedule_for(problem, config)
+    arguments = (tuple(product.by_pointer() for product in products), *_by_pointer(problem), schedule)
+    epilogue = Launch(module_of(problem.spec).epilogue_kernel, (schedule.units, 1, 1), arguments, config)
+    return Plan((epilogue,), tuple(partial(_product, problem, segment) for segment in segments))
+
+
+def wide_matmul(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    """The product of two matrices, or of two batches, in fp32."""
+    if not a.is_cuda or a.shape[-1] == 0:
+        return a.float() @ b.float()
+    return (torch.bmm if a.dim() == 3 else torch.mm)(a, b, out_dtype=torch.float32)
+
+
+def _product(problem: Problem, segment: int, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+    pairs = ((a, problem.b_of(index)[segment]) for index, a in enumerate(problem.a))
+    first, *others = (wide_matmul(tensors[a.source], tensors[b.source]) for a, b in pairs)
+    return sum(others, first).contiguous()
+
+
+def _by_route(side: Sequence[Reached], block: tuple[int, int]) -> tuple[Any, Any]:
+    descriptors = tuple(Tiles(each.tma_view, block) for each in side if each.tma_view)
+    return descriptors, tuple(each.by_pointer() for each in side if not each.tma_view)
+
+
+def _by_pointer(problem: Problem) -> list[Any]:
+    return [tuple(each.by_pointer() for each in side) for side in (problem.inputs, problem.outputs)]

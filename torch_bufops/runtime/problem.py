@@ -1,0 +1,120 @@
+"""A spec together with the geometry of one call."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from ..epilogue.spec import Operand, Spec
+from ..kernels.config import Access
+from ..toolchain.descriptors import TMA_ALIGNMENT
+from .launch import Pointer, Wide
+from .views import View
+
+INDEX_LIMIT = 2**31 - 2**10  # TMA coordinates are 32-bit, and a tile may hang over the edge
+
+
+@dataclass(frozen=True)
+class Reached:
+    """An epilogue tensor, and the ways in which a kernel can reach it."""
+
+    view: View
+    axes: str
+    stored: bool = False
+
+    @cached_property
+    def tma_view(self) -> View | None:
+        # A TMA store rounds each row up to 16 bytes, which would overwrite whatever follows it.
+        if self.stored and self.view.shape[-1] * self.view.dtype.itemsize % TMA_ALIGNMENT:
+            return None
+        return self.view.for_tma() if self.axes in ("mn", "bmn") else None
+
+    @cached_property
+    def access(self) -> Access:
+        shape, strides = self.view.shape, self.view.strides
+        vectorized = (
+            self.axes.count("n") == 1
+            and self.view.aligned
+            and strides[-1] == 1
+            and shape[-1] % 8 == 0
+            and all(stride % 8 == 0 or size == 1 for size, stride in zip(shape[:-1], strides, strict=False))
+        )
+        by_tma = self.tma_view is not None
+        return Access(self.view.dtype.itemsize, by_tma, "m" in self.axes, "n" in self.axes, vectorized)
+
+    def by_pointer(self) -> tuple[Any, ...]:
+        """The argument that kernels/pointers.py reads."""
+        dimensions = list(zip(self.axes, self.view.shape, self.view.strides, strict=True))
+        parts = (tuple((size, Wide(step)) for axis, size, step in dimensions if axis == letter) for letter in "bmn")
+        return Pointer(self.view, self.access.vectorized), *parts
+
+
+@dataclass(frozen=True)
+class Problem:
+    spec: Spec
+    views: tuple[View, ...]
+    device: torch.device
+
+    def __post_init__(self) -> None:
+        if max(self.batches, self.rows, self.columns, *self.depths) > INDEX_LIMIT:
+            raise ValueError(f"bufops: sizes {self.sizes} are too large; each must be at most {INDEX_LIMIT}")
+
+    @property
+    def a(self) -> tuple[View, ...]:
+        return self.views[: self.spec.k_segments]
+
+    @property
+    def b(self) -> tuple[View, ...]:
+        return self.views[self.spec.k_segments : self._first_input]
+
+    @property
+    def batches(self) -> int:
+        return self.a[0].shape[0] if len(self.a[0].shape) == 3 else 1
+
+    @property
+    def rows(self) -> int:
+        return self.a[0].shape[-2]
+
+    @property
+    def columns(self) -> int:
+        return self.b[0].shape[-1]
+
+    @property
+    def depths(self) -> tuple[int, ...]:
+        return tuple(a.shape[-1] for a in self.a)
+
+    @property
+    def sizes(self) -> dict[str, int]:
+        return {"b": self.batches, "m": self.rows, "n": self.columns, "k": sum(self.depths)}
+
+    @property
+    def first_output(self) -> int:
+        return self._first_input + len(self.spec.inputs)
+
+    @cached_property
+    def inputs(self) -> tuple[Reached, ...]:
+        views = self.views[self._first_input : self.first_output]
+        return tuple(Reached(_typed(view, kind), kind.axes) for view, kind in zip(views, self.spec.inputs, strict=True))
+
+    @cached_property
+    def outputs(self) -> tuple[Reached, ...]:
+        """One for each of `spec.stored`."""
+        return tuple(
+            Reached(part, kind.axes, stored=True)
+            for view, kind in zip(self.views[self.first_output :], self.spec.outputs, strict=True)
+            for part in _typed(view, kind).column_parts(len(kind.values))
+        )
+
+    def b_of(self, k_segment: int) -> tuple[View, ...]:
+        return self.b[k_segment * self.spec.n_segments :][: self.spec.n_segments]
+
+    @property
+    def _first_input(self) -> int:
+        return self.spec.k_segments * (1 + self.spec.n_segments)
+
+
+def _typed(view: View, kind: Operand) -> View:
+    if view.dtype != kind.dtype or len(view.shape) != len(kind.axes):
+        raise ValueError(f"bufops: a {view.dtype} tensor of shape {view.shape} was passed for {kind}")
+    return view

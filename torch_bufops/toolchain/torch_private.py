@@ -1,0 +1,30 @@
+"""PyTorch's private names that the layers below the backend need."""
+
+import contextlib
+from collections.abc import Iterator
+from pathlib import Path
+
+import torch
+from torch._subclasses.fake_tensor import unset_fake_temporarily
+from torch.utils._python_dispatch import _disable_current_modes
+
+below_autograd = torch._C._AutoDispatchBelowAutograd
+without_dispatch_keys = torch._C._ExcludeDispatchKeyGuard
+
+
+def inductor_cache() -> Path:
+    from torch._inductor.runtime.cache_dir_utils import cache_dir  # slow to import
+
+    return Path(cache_dir())
+
+
+@contextlib.contextmanager
+def real_tensors(device: torch.device) -> Iterator[None]:
+    """Run plain eager operations on `device`, even in the middle of a compilation or under a user's modes."""
+    with unset_fake_temporarily(), _disable_current_modes(), torch.no_grad(), torch.autocast(device.type, enabled=False):
+        yield
+
+
+def stall_stream(cycles: int) -> None:
+    """Keep the current stream busy, so that launches queue up behind it."""
+    torch.cuda._sleep(cycles)
