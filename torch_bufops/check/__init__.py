@@ -1,6 +1,7 @@
-"""Check compiled kernels with no GPU, by reading Triton's IR."""
+"""Check kernels with no GPU, by reading Triton's IR: a simulator, and verdicts on warp specialization."""
 
-from torch_bufops.check.faults import FaultKind, KernelFault
-from torch_bufops.check.simulator import execute, simulate
+from .faults import FaultKind, KernelFault
+from .simulator import execute, simulate
+from .verdicts import Verdict, warp_specializable
 
-__all__ = ["FaultKind", "KernelFault", "execute", "simulate"]
+__all__ = ["FaultKind", "KernelFault", "Verdict", "execute", "simulate", "warp_specializable"]

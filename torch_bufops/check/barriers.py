@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from torch_bufops.check.faults import FaultKind, KernelFault
-from torch_bufops.check.roles import Clock, Event, Role, Run, Wait, merge
+from .faults import FaultKind, KernelFault
+from .roles import Clock, Event, Role, Run, Wait, merge
 
 _MAX_COUNT = (1 << 20) - 1  # of arrivals, and of bytes
 
@@ -17,7 +17,7 @@ class _Phase:
     arrivals: list[Event] = field(default_factory=list)
     expectation: Event | None = None
     last_copy: Event | None = None
-    earlier_waits: list[Event] = field(default_factory=list)  # these pass only until this phase completes
+    earlier_waits: dict[Role, Event] = field(default_factory=dict)  # these pass only until this phase completes
 
 
 class Barrier:
@@ -101,7 +101,9 @@ class Barrier:
             raise self._lapped(role.now(), target)
         if role.clock.get(self, 0) < target:
             merge(role.clock, self.completed[-1].clock)
-        self.phase.earlier_waits.append(role.now())
+        if role in self.phase.earlier_waits:
+            role.block.repeated_waits[role] = role.now()
+        self.phase.earlier_waits[role] = role.now()
 
     def _known_phases(self, role: Role) -> int:
         """How many phases are complete on every schedule when `role` gets here."""
@@ -127,7 +129,7 @@ class Barrier:
         self.completed.append(phase)
         phase.clock[self] = len(self.completed)
         self.phase = _Phase(self.count)
-        for wait in phase.earlier_waits:
+        for wait in phase.earlier_waits.values():
             if not wait.precedes(phase.clock):
                 raise self._lapped(wait, len(self.completed) - 1)
 

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from torch_bufops.check.faults import unsupported
-from torch_bufops.check.formats import FORMATS, Format, NarrowFloat, format_of, unsigned
-from torch_bufops.check.intrinsics import (
+from .faults import unsupported
+from .formats import FORMATS, Format, NarrowFloat, format_of, unsigned
+from .intrinsics import (
     C_FUNCTIONS,
     Function,
     count_leading_zeros,
@@ -18,7 +18,7 @@ from torch_bufops.check.intrinsics import (
     multiply_high,
     ptx_function,
 )
-from torch_bufops.check.ir import Op
+from .ir import Op
 
 
 def _as_unsigned(function: Function) -> Function:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from enum import StrEnum
 from typing import Any, NamedTuple
 
-from torch_bufops.check.source import Stack, authors_frame, format_stack
+from .source import Stack, authors_frame, format_stack
 
 
 class FaultKind(StrEnum):

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from torch_bufops.check.faults import unsupported
-from torch_bufops.check.ir import Type
+from .faults import unsupported
+from .ir import Type
 
 
 class Format:

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from torch_bufops.check.faults import FaultKind, KernelFault
-from torch_bufops.check.formats import Format
+from .faults import FaultKind, KernelFault
+from .formats import Format
 
 # Storage i starts near address (i + 1) << 48. No plausible offset reaches the next, so an address names its storage.
 _SPACING_BITS = 48

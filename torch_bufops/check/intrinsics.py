@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from torch_bufops.check.faults import unsupported
-from torch_bufops.check.formats import unsigned
+from .faults import unsupported
+from .formats import unsigned
 
 Function = Callable[..., Any]
 

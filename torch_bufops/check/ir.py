@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from torch_bufops.check.source import Frame, Stack
+from .source import Frame, Stack
 
 Value = int  # each SSA value of a function has a number of its own
 
@@ -139,6 +139,13 @@ def _split_signature(text: str) -> tuple[str, str]:
     return text, ""
 
 
+def _start_stacks_at(fork: Op) -> None:
+    """Triton records a role as called from nowhere, or from the `def` line of the function that forks it."""
+    for op in (op for region in fork.regions for op in region.walk()):
+        own = [frame for frame in op.stack if frame not in fork.stack]
+        op.stack = (*fork.stack, *(own[1:] if own and own[0].code.startswith("def ") else own))
+
+
 class _Parser:
     def __init__(self, text: str) -> None:
         self.lines = [line.strip() for line in text.splitlines()]
@@ -211,7 +218,10 @@ class _Parser:
         for name, count in re.findall(rf"({_NAME})(?::(\d+))?", head[1] or ""):
             results += self.define(name, int(count or 1))
         result_name = re.sub(r"^%|_\d+$", "", head[1] or "")
-        return Op(head[2], text, operands, results, self.types(signature), self.stack(location), regions, result_name)
+        op = Op(head[2], text, operands, results, self.types(signature), self.stack(location), regions, result_name)
+        if op.name == "ttg.warp_specialize":
+            _start_stacks_at(op)
+        return op
 
     def types(self, text: str) -> list[Type]:
         types, position = [], 0

@@ -7,14 +7,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from torch_bufops.check.barriers import Barrier
-from torch_bufops.check.faults import FaultKind, KernelFault, unsupported
-from torch_bufops.check.global_memory import TensorMap
-from torch_bufops.check.intrinsics import Function
-from torch_bufops.check.ir import Op, integers
-from torch_bufops.check.roles import Event, Role, Run
-from torch_bufops.check.shared_memory import Allocation, Buffer, View
-from torch_bufops.check.tiles import matrix_product
+from . import pointer_ops
+from .barriers import Barrier
+from .faults import FaultKind, KernelFault, unsupported
+from .global_memory import TensorMap
+from .intrinsics import Function
+from .ir import Op, integers
+from .roles import Event, Role, Run
+from .shared_memory import Allocation, Buffer, View
+from .tiles import matrix_product
 
 
 class InFlight(NamedTuple):
@@ -85,7 +86,7 @@ def _reinterpret(op: Op) -> Function:
     return reinterpret
 
 
-def _load(role: Role, buffer: Buffer) -> np.ndarray:
+def _load(role: Role, buffer: Buffer, token: None = None) -> np.ndarray:
     return buffer.view.element.decode(buffer.read(role, role.now()))
 
 
@@ -168,6 +169,22 @@ def _wait_for_stores(op: Op) -> Function:
     return lambda role: role.stores.wait(pending)
 
 
+def _copy_through_pointers(op: Op) -> Function:
+    """`cp.async`, which Triton's own pipeliner uses for pointer loads."""
+    load = pointer_ops.BUILDERS["tt.load"](op)
+
+    def copy(role: Role, pointers: np.ndarray, buffer: Buffer, *mask_and_other: np.ndarray) -> None:
+        bits = buffer.view.element.encode(load(role, pointers, *mask_and_other))
+        buffer.write(role, role.copies.issue(commit=False), bits)
+
+    return copy
+
+
+def _wait_for_copies(op: Op) -> Function:
+    pending = int(op.attribute("num"))
+    return lambda role, *tokens: role.copies.wait(pending)
+
+
 def _mma(op: Op) -> Function:
     multiply, is_async = matrix_product(op), op.attribute("isAsync") == "true"
 
@@ -202,9 +219,9 @@ def _wait_for_mmas(op: Op) -> Function:
 def check_nothing_in_flight(role: Role) -> None:
     """Call as the kernel ends, when the block's shared memory may be handed to another block."""
     for each in role.block.roles:
-        for queue, what in ((each.stores, "TMA store"), (each.mmas, "MMA")):
-            if queue.events:
-                raise _still_in_flight(what, queue.events[-1])
+        for queue, what in ((each.stores, "TMA store"), (each.mmas, "MMA"), (each.copies, "copy")):
+            if events := queue.unfinished():
+                raise _still_in_flight(what, events[-1])
     for barrier in role.block.barriers:
         if copy := barrier.unfinished_copy(role):
             barrier.check_bytes()
@@ -223,6 +240,9 @@ BUILDERS: dict[str, Callable[[Op], Function]] = {
     "ttg.memdesc_reinterpret": _reinterpret,
     "ttg.local_load": lambda op: _load,
     "ttg.local_store": lambda op: _store,
+    "ttg.async_copy_global_to_local": _copy_through_pointers,
+    "ttg.async_commit_group": lambda op: lambda role, *tokens: role.copies.commit(),
+    "ttg.async_wait": _wait_for_copies,
     "ttng.init_barrier": _initialize_barrier,
     "ttng.inval_barrier": lambda op: _invalidate_barrier,
     "ttng.barrier_expect": _expect,

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from torch_bufops.check.faults import unsupported
-from torch_bufops.check.formats import Format, format_of, unsigned
-from torch_bufops.check.intrinsics import Function
-from torch_bufops.check.ir import Op
-from torch_bufops.check.roles import Role
+from .faults import unsupported
+from .formats import Format, format_of, unsigned
+from .intrinsics import Function
+from .ir import Op
+from .roles import Role
 
 _ATOMIC_UPDATES: dict[str, Function] = {
     "add": np.add,

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from torch_bufops.check import elementwise, pipeline_ops, pointer_ops, tiles
-from torch_bufops.check.faults import FaultKind, KernelFault, Site, unsupported
-from torch_bufops.check.formats import format_of
-from torch_bufops.check.intrinsics import Function as Computation
-from torch_bufops.check.ir import Block, Function, Op, Region, Value
-from torch_bufops.check.pipeline_ops import InFlight
-from torch_bufops.check.roles import Role, Run, ThreadBlock, Wait, merge
+from . import elementwise, pipeline_ops, pointer_ops, tiles
+from .faults import FaultKind, KernelFault, Site, unsupported
+from .formats import format_of
+from .intrinsics import Function as Computation
+from .ir import Block, Function, Op, Region, Value
+from .pipeline_ops import InFlight
+from .roles import Role, Run, ThreadBlock, Wait, merge
 
 Step = Callable[[Role, list[Any]], Run | None]  # given the role and its registers; returns a generator if it may block
 Body = Callable[[Role, Sequence[Any]], Run]  # given a region's arguments; its generator returns what the region yields

@@ -6,8 +6,9 @@ from collections.abc import Callable, Generator, Hashable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from torch_bufops.check.faults import FaultKind, KernelFault, Site
-from torch_bufops.check.ir import Op
+from .faults import FaultKind, KernelFault, Site
+from .global_memory import GlobalMemory
+from .ir import Op
 
 # For a role, how many of its steps are known to be over; for a role's `fence_key`, how many of those a proxy fence
 # covers; for a barrier, how many of its phases are known to be complete.
@@ -29,7 +30,7 @@ class Event:
     key: Hashable
     time: float
     role_name: str  # the default partition is renamed while it is one role among several
-    is_async: bool = False  # done by the TMA unit or the tensor cores
+    is_async: bool = False  # done by a copy engine or the tensor cores
 
     def precedes(self, clock: Clock) -> bool:
         return clock.get(self.key, 0) >= self.time
@@ -51,19 +52,31 @@ Run = Generator[Wait, None, Any]
 
 
 class Queue:
-    """Asynchronous work that its issuer awaits by count: all but the newest `n`."""
+    """Groups of asynchronous work that their issuer awaits by count: all but the newest `n`."""
 
     def __init__(self, role: "Role") -> None:
         self.role = role
-        self.events: deque[Event] = deque()
+        self.groups: deque[list[Event]] = deque()
+        self.uncommitted: list[Event] = []
 
-    def issue(self) -> Event:
-        self.events.append(Event(self.role, self.role.op, self.role, math.inf, self.role.name, is_async=True))
-        return self.events[-1]
+    def issue(self, commit: bool = True) -> Event:
+        event = Event(self.role, self.role.op, self.role, math.inf, self.role.name, is_async=True)
+        self.uncommitted.append(event)
+        if commit:
+            self.commit()
+        return event
+
+    def commit(self) -> None:
+        self.groups.append(self.uncommitted)
+        self.uncommitted = []
 
     def wait(self, pending: int) -> None:
-        while len(self.events) > pending:
-            self.events.popleft().time = self.role.clock[self.role]
+        while len(self.groups) > pending:
+            for event in self.groups.popleft():
+                event.time = self.role.clock[self.role]
+
+    def unfinished(self) -> list[Event]:
+        return [event for group in (*self.groups, self.uncommitted) for event in group]
 
 
 class Role:
@@ -80,6 +93,7 @@ class Role:
         self.fence_key = object()
         self.mmas = Queue(self)
         self.stores = Queue(self)
+        self.copies = Queue(self)  # cp.async
 
     @property
     def site(self) -> Site:
@@ -114,10 +128,11 @@ class ThreadBlock:
     index: tuple[int, ...]
     grid: tuple[int, ...]
     number: int  # from 1, in launch order
-    memory: Any  # the launch's GlobalMemory
+    memory: GlobalMemory
     roles: list[Role] = field(default_factory=list)
     barriers: list[Any] = field(default_factory=list)
     tasks: list[Task] = field(default_factory=list)
+    repeated_waits: dict[Role, Event] = field(default_factory=dict)  # legal, but the usual cause of a later race
     changes: int = 0  # counts what could end a polling loop
 
     def start(self, role: Role, run: Run) -> Task:
@@ -141,6 +156,9 @@ class ThreadBlock:
             task.wait = next(task.run, None)
         except KernelFault as fault:
             fault.site = fault.site or task.role.site
+            if fault.kind in (FaultKind.PHASE, FaultKind.READ_BEFORE_FULL, FaultKind.OVERWRITTEN_IN_USE):
+                hint = "waited for a phase that it had already seen, which passes at once"
+                fault.related += tuple((hint, wait.site) for wait in self.repeated_waits.values())
             raise
         task.is_done = task.wait is None
 

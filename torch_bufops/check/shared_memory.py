@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from torch_bufops.check.barriers import Barrier
-from torch_bufops.check.faults import FaultKind, KernelFault
-from torch_bufops.check.formats import Format, format_of
-from torch_bufops.check.ir import Type
-from torch_bufops.check.roles import Event, Role
+from .barriers import Barrier
+from .faults import FaultKind, KernelFault
+from .formats import Format, format_of
+from .ir import Type
+from .roles import Event, Role
 
 _POISON = 0xFF  # a NaN in every float format, and -1 as an integer
 

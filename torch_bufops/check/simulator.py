@@ -7,13 +7,13 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from torch_bufops.check import ir
-from torch_bufops.check.faults import KernelFault
-from torch_bufops.check.formats import format_of
-from torch_bufops.check.global_memory import GlobalMemory, TensorMap
-from torch_bufops.check.program import Program
-from torch_bufops.check.roles import ThreadBlock
-from torch_bufops.toolchain.compiler import Binary, compile_kernel
+from ..toolchain.compiler import Binary, compile_kernel
+from . import ir
+from .faults import KernelFault
+from .formats import format_of
+from .global_memory import GlobalMemory, TensorMap
+from .program import Program
+from .roles import ThreadBlock
 
 Grid = Sequence[int]
 

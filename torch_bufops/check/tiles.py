@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from torch_bufops.check.faults import FaultKind, KernelFault
-from torch_bufops.check.formats import format_of
-from torch_bufops.check.intrinsics import Function
-from torch_bufops.check.ir import Op, integers
+from .faults import FaultKind, KernelFault
+from .formats import format_of
+from .intrinsics import Function
+from .ir import Op, integers
 
 Combine = Callable[[Sequence[np.ndarray]], Sequence[np.ndarray]]  # the left operands, then the right ones
 
@@ -62,10 +62,8 @@ def matrix_product(op: Op) -> Function:
     def multiply(a: np.ndarray, b: np.ndarray, c: np.ndarray | None) -> np.ndarray:
         if is_tf32:
             a, b = ((x.view(np.uint32) & 0xFFFFE000).view(np.float32) for x in (a, b))
-        if target.is_float:
-            product = a @ b
-        else:
-            product = (a.astype(np.float64) @ b.astype(np.float64)).astype(np.int64)
+        # NumPy's integer product is slow, and float64 holds these sums exactly.
+        product = a @ b if target.is_float else np.matmul(a, b, dtype=np.float64).astype(np.int64)
         if c is not None:
             product += c
         return target.round(product)
