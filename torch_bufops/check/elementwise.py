@@ -90,6 +90,7 @@ _FUNCTIONS: dict[str, Function] = {
     "arith.uitofp": unsigned,
     "arith.index_cast": np.asarray,
     "arith.index_castui": unsigned,
+    "tt.approx_divf": np.divide,
     "tt.precise_divf": np.divide,
     "tt.precise_sqrt": np.sqrt,
     "tt.mulhiui": _as_unsigned(multiply_high),

@@ -129,9 +129,10 @@ def _split_locations(line: str) -> tuple[str, str]:
 
 
 def _split_signature(text: str) -> tuple[str, str]:
+    """An op's types start at the first colon or arrow outside brackets."""
     depth = 0
-    for token in re.finditer(r"[({\[]|[)}\]]|(?:^| ): ", _blank_strings(text)):
-        if token[0].endswith(": "):
+    for token in re.finditer(r"[({\[]|[)}\]]|(?:^| )(?::|->) ", _blank_strings(text)):
+        if token[0].endswith(" "):
             if depth == 0:
                 return text[: token.start()], text[token.end() :]
         else:

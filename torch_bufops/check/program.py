@@ -22,8 +22,11 @@ _TERMINATORS = {
     *("scf.yield", "scf.condition", "cf.br", "cf.cond_br", "tt.return", "tt.reduce.return", "tt.scan.return"),
     *("ttg.warp_yield", "ttg.warp_return"),
 }
-# A role is one thread here, so barriers within it do nothing. The others are hints to the compiler.
-_NO_OPS = {"gpu.barrier", "ttg.barrier", "ttg.local_barrier", "ttg.local_dealloc", "llvm.intr.assume"}
+_NO_OPS = {
+    *("gpu.barrier", "ttg.barrier", "ttg.local_barrier"),  # a role is one thread here
+    *("tt.grid_dependency_wait", "tt.grid_dependency_launch_dependents"),  # launches do not overlap here
+    *("ttg.local_dealloc", "llvm.intr.assume"),  # for the compiler only
+}
 _PASS_ACCUMULATORS_ON = {"scf.for", "scf.while", "scf.if", "ttng.warp_group_dot", "ttng.warp_group_dot_wait"}
 
 

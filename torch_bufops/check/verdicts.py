@@ -16,8 +16,10 @@ from .source import Stack, authors_frame
 
 _MATMULS = ("tt.dot", "tt.dot_scaled")
 _LOADS = ("tt.load", "tt.descriptor_load", "tt.descriptor_gather")
-_ATOMICS = ("tt.atomic_rmw", "tt.atomic_cas")
-_WRITES = ("tt.store", "tt.descriptor_store", "tt.descriptor_reduce", "tt.descriptor_scatter", *_ATOMICS)
+_ATOMIC_UPDATES = ("tt.atomic_rmw", "tt.atomic_cas")
+_ATOMICS = (*_ATOMIC_UPDATES, "tt.atomic_load", "tt.atomic_poll")  # all that read
+_DESCRIPTOR_WRITES = ("tt.descriptor_store", "tt.descriptor_reduce", "tt.descriptor_scatter")
+_WRITES = ("tt.store", "tt.atomic_store", *_ATOMIC_UPDATES, *_DESCRIPTOR_WRITES)
 
 Refusals = Iterator[tuple[str, Stack]]
 
@@ -90,15 +92,15 @@ class _Analysis:
             )
 
     def waits_for_other_blocks(self) -> Refusals:
-        for loop in self.flow.ops:
-            if loop.name == "scf.while":
-                body = [op for region in loop.regions for op in region.walk()]
+        reason = "this polls memory that other blocks change, and no load may run ahead of that"
+        for wait in self.flow.ops:
+            if wait.name == "tt.atomic_poll":
+                yield reason, wait.stack
+            elif wait.name == "scf.while":
+                body = [op for region in wait.regions for op in region.walk()]
                 for op in self.sources(self.flow.conditions(body[0])):
                     if _sees_other_blocks(op) and op in body:
-                        yield (
-                            "a loop polls memory that other blocks change, and no load may run ahead of that",
-                            op.stack,
-                        )
+                        yield reason, op.stack
 
     def loads_that_need_a_result(self) -> Refusals:
         for load in self.loads:
