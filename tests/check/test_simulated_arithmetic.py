@@ -11,6 +11,7 @@ from torch_bufops.check import FaultKind, KernelFault, simulate
 
 N = tl.constexpr(64)
 INF, NAN = float("inf"), float("nan")
+INFINITY = tl.constexpr(INF)
 
 
 @triton.jit
@@ -50,7 +51,9 @@ def integer_ops(x, y):
     ux, uy, shift = x.to(tl.uint32), y.to(tl.uint32), y & 31
     signed = (x + y, x - y, x * y, x // y, x % y, x & y, x | y, x ^ y, x << shift, x >> shift, tl.minimum(x, y))
     unsigned = (ux // uy, ux % uy, ux >> shift.to(tl.uint32), tl.maximum(ux, uy), tl.umulhi(ux, uy), ux < uy)
-    return signed + unsigned + (x < y, tl.abs(x), x.to(tl.int8), x.to(tl.uint8), (x.to(tl.int64) * y) >> 32)
+    high_halves = (((x.to(tl.int64) * y) >> 32).to(tl.int32), ((ux.to(tl.uint64) * uy) >> 32).to(tl.uint32))
+    rest = (x < y, tl.abs(x), x.to(tl.int8), x.to(tl.uint8))
+    return signed + unsigned + rest + high_halves
 
 
 @both_forms
@@ -62,7 +65,7 @@ def test_integers_wrap_and_divide_as_c_does(scalar):
     high = torch.tensor([(p * q) >> 32 for p, q in zip(ua.tolist(), ub.tolist(), strict=True)])
     signed = [x + y, x - y, x * y, a.div(b, rounding_mode="trunc"), a.fmod(b), x & y, x | y, x ^ y, a << shift]
     unsigned = [ua // ub, ua % ub, ua >> shift, ua.maximum(ub), high, ua < ub]
-    rest = [x < y, x.abs(), x.to(torch.int8), x.to(torch.uint8), (a * b) >> 32]
+    rest = [x < y, x.abs(), x.to(torch.int8), x.to(torch.uint8), (a * b) >> 32, high]
     check(integer_ops, x, y, [*signed, a >> shift, x.minimum(y), *unsigned, *rest], scalar)
 
 
@@ -84,9 +87,6 @@ def float_ops(x, y):
         (x.to(tl.int32, bitcast=True) & 0x7FFFFFFF).to(tl.float32, bitcast=True),
         x.to(tl.int32),
     )
-
-
-INFINITY = tl.constexpr(INF)
 
 
 @both_forms
@@ -152,14 +152,15 @@ BINARY = "pow fmod atan2 copysign hypot nextafter"
 @triton.jit
 def library_functions(x, y):
     d: tl.constexpr = libdevice
-    return (
-        (d.erf(x), d.erfc(x), d.tanh(x), d.exp(x), d.exp2(x), d.expm1(x), d.log(x), d.log1p(x), d.log2(x), d.log10(x))
-        + (d.sin(x), d.cos(x), d.tan(x), d.asin(x), d.acos(x), d.atan(x), d.sinh(x), d.cosh(x), d.asinh(x))
-        + (d.acosh(x), d.atanh(x), d.trunc(x), d.floor(x), d.ceil(x), d.sqrt(x), d.rsqrt(x), d.lgamma(x), d.erfinv(x))
-        + (d.isnan(x), d.isinf(x), d.signbit(x) != 0)
-        + (d.pow(x, y), d.fmod(x, y), d.atan2(x, y), d.copysign(x, y), d.hypot(x, y), d.nextafter(x, y))
-        + (d.rint(x), tl.erf(x), tl.exp(x), tl.log(x), tl.rsqrt(x), tl.fma(x, y, x))
-    )
+    growth = (d.erf(x), d.erfc(x), d.tanh(x), d.exp(x), d.exp2(x), d.expm1(x))
+    logarithms = (d.log(x), d.log1p(x), d.log2(x), d.log10(x))
+    circular = (d.sin(x), d.cos(x), d.tan(x), d.asin(x), d.acos(x), d.atan(x))
+    hyperbolic = (d.sinh(x), d.cosh(x), d.asinh(x), d.acosh(x), d.atanh(x))
+    other = (d.trunc(x), d.floor(x), d.ceil(x), d.sqrt(x), d.rsqrt(x), d.lgamma(x), d.erfinv(x))
+    tests = (d.isnan(x), d.isinf(x), d.signbit(x) != 0)
+    binary = (d.pow(x, y), d.fmod(x, y), d.atan2(x, y), d.copysign(x, y), d.hypot(x, y), d.nextafter(x, y))
+    rest = (d.rint(x), tl.erf(x), tl.exp(x), tl.log(x), tl.rsqrt(x), tl.fma(x, y, x))
+    return growth + logarithms + circular + hyperbolic + other + tests + binary + rest
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
@@ -282,3 +283,20 @@ def test_philox_matches_its_published_test_vector():
     out = torch.zeros(1, dtype=torch.int32)
     simulate(random_numbers, (1,), out, 0)
     assert out.item() == 0x6627E8D5  # Philox4x32-10 with a zero counter and key
+
+
+@triton.jit
+def one_product(a, b, c, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr):
+    rows, columns, depth = tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :], tl.arange(0, DEPTH)
+    left, right = tl.load(a + rows * DEPTH + depth[None, :]), tl.load(b + columns * DEPTH + depth[:, None])
+    tl.store(c + rows * COLUMNS + columns, tl.dot(left, right))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float8_e4m3fn, torch.int8, torch.float32])
+def test_matrix_product_of_each_operand_type(dtype):
+    a, b = (torch.randn(2, 128, 128, generator=torch.Generator().manual_seed(0)) * 8).to(dtype)
+    c = torch.zeros(128, 128)
+    simulate(one_product, (1,), a, b, c, 128, 128, 128)
+    if dtype == torch.float32:  # the tensor cores read 10 bits of each mantissa
+        a, b = ((each.view(torch.int32) & -8192).view(dtype) for each in (a, b))
+    torch.testing.assert_close(c.double(), a.double() @ b.double().T, rtol=0, atol=2e-3)

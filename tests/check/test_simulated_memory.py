@@ -1,5 +1,8 @@
 """Pointers, TMA, shared-memory views and arguments in the simulator."""
 
+import gc
+import weakref
+
 import pytest
 import ring_gemm
 import torch
@@ -242,6 +245,19 @@ def test_execute_under_inference_mode_on_tensors_that_require_grad():
         execute(binary, (2,), arguments)
     torch.testing.assert_close(c, (2 * a.double() @ b.double().T).half())
     assert a.untyped_storage().resizable()
+
+
+def test_no_storage_outlives_the_launch():
+    binary, arguments = compiled_gemm(*ring_gemm.problem())
+    storage = weakref.ref(arguments[0][1].base.untyped_storage())
+    gc.collect()  # compiling leaves cycles of its own
+    gc.disable()
+    try:
+        execute(binary, (2,), arguments)
+        del arguments
+        assert storage() is None
+    finally:
+        gc.enable()
 
 
 def test_execute_checks_its_arguments():

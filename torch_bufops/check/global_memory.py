@@ -62,6 +62,11 @@ class GlobalMemory:
             self.storages.append(self._by_pointer[key])
         return self._by_pointer[key], int(tensor.storage_offset()) * tensor.element_size()
 
+    def release(self) -> None:
+        """Lets the tensors be freed without waiting for the garbage collector."""
+        self.storages.clear()
+        self._by_pointer.clear()
+
     def locate(
         self, addresses: np.ndarray, element: Format, action: str
     ) -> Iterator[tuple[Storage, np.ndarray | slice, np.ndarray]]:

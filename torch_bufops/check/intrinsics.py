@@ -40,7 +40,7 @@ def count_ones(x: np.ndarray) -> np.ndarray:
 
 
 def multiply_high(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    wide = object if a.itemsize == 8 else np.uint64
+    wide = object if a.itemsize == 8 else f"{a.dtype.kind}8"
     return np.asarray((a.astype(wide) * b.astype(wide)) >> (8 * a.itemsize)).astype(a.dtype)
 
 

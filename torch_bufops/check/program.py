@@ -41,7 +41,7 @@ class Program:
         self.blocks_synchronize = any(op.name.startswith("tt.atomic") and used.intersection(op.results) for op in ops)
         self._swizzled = any(op.name == "ttg.memdesc_reinterpret" for op in ops)
         self._constants: list[Any] = [None] * function.value_count
-        self._maybe_in_flight = _values_maybe_in_flight(ops)
+        self._maybe_in_flight = _values_maybe_in_flight(function, ops)
         self._role_name = function.name  # of the code being prepared
         self._in_combiner = False
         self._body = self._region(function.body)
@@ -51,6 +51,8 @@ class Program:
         block.start(role, self._body(role, arguments))
         block.run()
         pipeline_ops.check_nothing_in_flight(role)
+        for each in block.roles:  # roles form reference cycles, which must not keep tiles and tensors alive
+            each.registers.clear()
 
     def _region(self, region: Region) -> Body:
         if len(region.blocks) == 1:
@@ -266,8 +268,8 @@ def _read_accumulators(values: list[Value]) -> Step:
     return step
 
 
-def _values_maybe_in_flight(ops: list[Op]) -> set[Value]:
-    values = set()
+def _values_maybe_in_flight(function: Function, ops: list[Op]) -> set[Value]:
+    values = {value for block in function.body.blocks[1:] for value in block.arguments}
     for op in ops:
         if op.name in _PASS_ACCUMULATORS_ON or op.name == "ttg.warp_specialize":
             values.update(op.results)

@@ -54,6 +54,7 @@ def execute(binary: Binary, grid: Grid, arguments: Sequence[tuple[str, Any]]) ->
             except KernelFault as fault:
                 fault.block = block.index
                 raise
+    memory.release()
 
 
 def _bind(function: ir.Function, arguments: Sequence[tuple[str, Any]], memory: GlobalMemory) -> Iterator[Any]:

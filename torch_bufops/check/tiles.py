@@ -54,6 +54,19 @@ def _gather(op: Op) -> Function:
     return gather
 
 
+def _product_on_one_thread(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """OpenBLAS shares a product of more than 64^3 among spinning threads: 20 times slower on a busy machine."""
+    if a.ndim != 2:
+        return a @ b
+    (height, depth), width = a.shape, b.shape[1]
+    columns = min(width, 64)
+    rows = min(height, max(64**3 // (depth * columns), 1))
+    product = np.empty((height // rows, rows, width // columns, columns), a.dtype)
+    panels = b.reshape(depth, -1, columns).swapaxes(0, 1)
+    np.matmul(a.reshape(-1, 1, rows, depth), panels, out=product.swapaxes(1, 2))
+    return product.reshape(height, width)
+
+
 def matrix_product(op: Op) -> Function:
     """`a @ b + c` as a tensor core computes it, for `c` an array or None."""
     target = format_of(op.types[-1])
@@ -63,7 +76,9 @@ def matrix_product(op: Op) -> Function:
         if is_tf32:
             a, b = ((x.view(np.uint32) & 0xFFFFE000).view(np.float32) for x in (a, b))
         # NumPy's integer product is slow, and float64 holds these sums exactly.
-        product = a @ b if target.is_float else np.matmul(a, b, dtype=np.float64).astype(np.int64)
+        product = (
+            _product_on_one_thread(a, b) if target.is_float else np.matmul(a, b, dtype=np.float64).astype(np.int64)
+        )
         if c is not None:
             product += c
         return target.round(product)
