@@ -263,6 +263,16 @@ def test_shared_row_is_rebuilt_after_a_write():
     assert [d.change for d in rewritten(function, *qkv(), padding()).decisions] == [MaskChange.ONE_ROW] * 2
 
 
+def test_rows_that_may_not_exist_are_not_cut():
+    def function(q, k, v, padding, count):
+        count = count.item()
+        torch._check(count >= 0)
+        torch._check(count <= 6)
+        return sdpa(q.narrow(2, 0, count), k, v, padding[:, None, None].expand(-1, 1, count, -1)).sum(2)
+
+    assert not rewritten(function, *qkv(grad=False), padding(), torch.tensor(4)).decision.changed
+
+
 def test_rows_that_differ_are_kept():
     def function(q, k, v, padding):
         return sdpa(q, k, v, padding[:, None, None] & padding[:, None, :, None])

@@ -19,7 +19,7 @@ from .elements import SymbolicTensor
 from .grouped_queries import unrepeated
 from .internals import example, linear_size
 from .interpreter import Interpreter
-from .logic import ONE, Linear
+from .logic import ONE, Linear, always, at_least
 from .patterns import ALL_TRUE, CAUSAL, Pattern, Window, find_pattern
 from .program import Program, is_attention
 
@@ -158,7 +158,8 @@ class _Planner:
         if mask is None or mask.dim() < 2:
             return MaskChange.NONE
         if self._kernel(call, examples).is_fused:
-            return MaskChange.ONE_ROW if pattern.rows_are_equal and _sizes(mask)[-2] != ONE else MaskChange.NONE
+            has_spare_rows = pattern.rows_are_equal and always(at_least(_sizes(mask)[-2], 2))
+            return MaskChange.ONE_ROW if has_spare_rows else MaskChange.NONE
         # The fused CUDA kernels refuse a mask whose last stride is not 1.
         strided = linear_size(mask.stride(-1)) != ONE and _sizes(mask)[-1] == _sizes(examples.key)[-2]
         return MaskChange.DENSE if strided and mask.dtype == torch.bool else MaskChange.NONE
