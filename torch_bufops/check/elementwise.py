@@ -3,7 +3,6 @@
 import operator
 import re
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -95,15 +94,8 @@ _FUNCTIONS: dict[str, Function] = {
     "tt.precise_divf": np.divide,
     "tt.precise_sqrt": np.sqrt,
     "tt.mulhiui": _as_unsigned(multiply_high),
-    "signed high product": multiply_high,
     "tt.ptr_to_int": np.asarray,
     "tt.int_to_ptr": np.asarray,
-}
-
-# The compiler makes these of a widening multiplication whose upper half is kept, as in division by a magic number.
-_TWO_RESULTS = {
-    "arith.mulsi_extended": ("arith.muli", "signed high product"),
-    "arith.mului_extended": ("arith.muli", "tt.mulhiui"),
 }
 
 # Loop counters and ring positions dominate the op count, and NumPy takes microseconds over a scalar.
@@ -241,10 +233,6 @@ def build(op: Op, lanes: bool) -> Function | None:
     if op.name == "arith.select":
         on_tiles = lanes or (len(op.types) == 2 and op.types[0].shape is not None)
         return np.where if on_tiles else lambda condition, a, b: a if condition else b
-    if op.name in _TWO_RESULTS:
-        low, high = (build(replace(op, name=name), lanes) for name in _TWO_RESULTS[op.name])
-        assert low is not None and high is not None
-        return lambda a, b: (low(a, b), high(a, b))
     if op.name not in _FUNCTIONS and op.name not in _BUILDERS:
         return None
     if not lanes and op.types[-1].shape is None and (shortcut := _scalar_shortcut(op)):
