@@ -1,1 +1,18 @@
 """Matmul epilogues as warp-specialized kernels, behind `torch.compile(model, backend="bufops")`."""
+
+from typing import TYPE_CHECKING, Any
+
+from . import check, language, ops
+
+if TYPE_CHECKING:
+    from .backend.report import explain, explain_with
+
+__all__ = ["check", "explain", "explain_with", "language", "ops"]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from .backend import report  # importing Inductor takes seconds, which a user of the operators alone can keep
+
+    return getattr(report, name)

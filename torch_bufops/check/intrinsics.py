@@ -112,8 +112,8 @@ _PTX_INSTRUCTIONS: dict[str, Function] = {
     "fma.rn.f32": C_FUNCTIONS["fma"],
 }
 
-# They order one launch against another, and the simulator finishes each launch before the next.
-_PTX_NO_OPS = ("griddepcontrol.wait", "griddepcontrol.launch_dependents")
+# They order one launch against another, and the simulator finishes each launch before the next; or they warm a cache.
+_PTX_NO_OPS = ("griddepcontrol.wait", "griddepcontrol.launch_dependents", "prefetch.")
 
 
 def libdevice_function(symbol: str) -> Function:
@@ -127,7 +127,7 @@ def libdevice_function(symbol: str) -> Function:
 def ptx_function(assembly: str) -> Function | None:
     """What a single instruction computes from the op's operands; None if it computes nothing."""
     statement = re.sub(r"\\0[9A]", " ", assembly).partition("//")[0].strip().removesuffix(";").strip()
-    if statement in _PTX_NO_OPS:
+    if statement.startswith(_PTX_NO_OPS):
         return None
     parsed = re.fullmatch(r"([\w.]+)\s+\$0((?:\s*,\s*\$[1-9])+)", statement)
     function = _PTX_INSTRUCTIONS.get(parsed[1].replace(".ftz", "")) if parsed else None

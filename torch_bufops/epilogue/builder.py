@@ -1,5 +1,7 @@
 """Write an epilogue program one operation at a time."""
 
+import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -126,17 +128,35 @@ class Builder:
         pairs = zip(operands, reversed(operands), strict=True)
         return next((other for one, other in pairs if self.literal(one) == number), None)
 
+    def _factored(self, value: Value) -> tuple[Value | None, float]:
+        """`value` as the product of a variable, if there is one, and a constant."""
+        if (number := self.literal(value)) is not None:
+            return None, number
+        for one, other in itertools.permutations(self._operands_of(value, "mul"), 2):
+            if (number := self.literal(one)) is not None:
+                return other, number
+        return value, 1
+
     def _simplified(self, op: str, *values: Value) -> Value | None:
         if op == "mul":
+            # Halving and doubling are exact, so they cancel.
+            (x, one), (y, other) = map(self._factored, values)
+            if {one, other} == {0.5, 2} and (x or y):
+                return self("mul", x, y) if x and y else x or y
             return self._beside(1, values)
         if op == "add" and (term := self._beside(1, values)) and (inner := self._operands_of(term, "erf")):
-            return self("erf_plus_one", *inner)
+            # 1 + erf(x / sqrt(2)) = 2 * normal_cdf(x)
+            x, scale = self._factored(inner[0])
+            scale = 1 if math.isclose(scale, math.sqrt(0.5), rel_tol=1e-7) else scale * math.sqrt(2)
+            return x and self("mul", self("normal_cdf", self("mul", x, scale)), 2)
         if op == "div":
             dividend, divisor = values
             if (number := self.literal(divisor)) and 2.0**-126 <= abs(number) <= 2.0**126:
                 return self("mul", dividend, 1 / number)  # as eager does on a GPU
             # x / (1 + exp(y)) = x * sigmoid(-y)
-            if (term := self._beside(1, self._operands_of(divisor, "add"))) and (y := self._operands_of(term, "exp")):
-                negated = self._beside(-1, self._operands_of(y[0], "mul")) or self("mul", y[0], -1)
+            if (term := self._beside(1, self._operands_of(divisor, "add"))) and (
+                power := self._operands_of(term, "exp")
+            ):
+                negated = self._beside(-1, self._operands_of(power[0], "mul")) or self("mul", power[0], -1)
                 return self("mul", dividend, self("sigmoid", negated))
         return None

@@ -21,21 +21,23 @@ def sigmoid(x: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _erfc_of_magnitude(x: gl.tensor) -> gl.tensor:
-    """erfc(|x|) within 6e-7. The minimax exponent falls monotonically, so large inputs need no clamp."""
+def _normal_tail(x: gl.tensor) -> gl.tensor:
+    """The normal distribution's mass beyond |x|, within 4e-7.
+
+    The exponent is a minimax fit that falls monotonically, so large inputs need no clamp.
+    """
     t = gl.abs(x)
-    slope = (((-0.002944157226 * t + 0.029590040445) * t - 0.148665621877) * t - 0.918509364128) * t - 1.627889037132
-    return _instruction("ex2.approx.ftz.f32 $0, $1;", slope * t)
+    slope = (((-0.0005204583848 * t + 0.007397510111) * t - 0.05256123468) * t - 0.4592546821) * t - 1.151091377
+    return _instruction("ex2.approx.ftz.f32 $0, $1;", slope * t - 1.0)
+
+
+@gluon.jit
+def normal_cdf(x: gl.tensor) -> gl.tensor:
+    tail = _normal_tail(x)
+    return gl.where(x < 0, tail, 1.0 - tail)
 
 
 @gluon.jit
 def erf(x: gl.tensor) -> gl.tensor:
-    tail = _erfc_of_magnitude(x)
     # Near zero the subtraction cancels, and the first term of the series is better.
-    return gl.where(gl.abs(x) < 0.0078125, x * 1.1283791671, gl.where(x < 0, tail - 1.0, 1.0 - tail))
-
-
-@gluon.jit
-def erf_plus_one(x: gl.tensor) -> gl.tensor:
-    tail = _erfc_of_magnitude(x)
-    return gl.where(x < 0, tail, 2.0 - tail)
+    return gl.where(gl.abs(x) < 0.0078125, x * 1.1283791671, 2.0 * normal_cdf(x * 1.41421356237) - 1.0)

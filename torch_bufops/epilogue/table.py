@@ -72,7 +72,7 @@ OPERATIONS = {
         for name in ("exp", "exp2", "log", "log2", "sqrt", "rsqrt", "sin", "cos")
     },
     **{name: Operation(f"functions.{name}({{0}})", getattr(torch, name), FLOAT) for name in ("tanh", "sigmoid", "erf")},
-    "erf_plus_one": Operation("functions.erf_plus_one({0})", lambda x: torch.erfc(-x), FLOAT),
+    "normal_cdf": Operation("functions.normal_cdf({0})", torch.special.ndtr, FLOAT),
     **_library("expm1 log1p log10 tan asin acos atan sinh cosh asinh acosh atanh erfc", "{0}"),
     **_library("pow atan2 copysign hypot", "{0}, {1}"),
 }

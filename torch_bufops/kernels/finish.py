@@ -7,12 +7,18 @@ from .. import language as bl
 from .pointers import load_tile, row_major_layout, store_tile
 from .schedule import Schedule, tile_origin
 
-
+LOADS_IN_FLIGHT = gl.constexpr(6)
 
 
 @gluon.jit
 def _finish_strip(
-    sums: gl.tuple, inputs: gl.tuple, outputs: gl.tuple, schedule: Schedule, origin: gl.tuple, CONFIG: gl.constexpr, EPILOGUE: gl.constexpr
+    sums: gl.tuple,
+    inputs: gl.tuple,
+    outputs: gl.tuple,
+    schedule: Schedule,
+    origin: gl.tuple,
+    CONFIG: gl.constexpr,
+    EPILOGUE: gl.constexpr,
 ) -> None:
     LAYOUT: gl.constexpr = row_major_layout(CONFIG.width, True)
     values = ()
@@ -25,7 +31,12 @@ def _finish_strip(
 
 @gluon.jit
 def finish_slices(
-    partials: gl.tensor, inputs: gl.tuple, outputs: gl.tuple, schedule: Schedule, CONFIG: gl.constexpr, EPILOGUE: gl.constexpr
+    partials: gl.tensor,
+    inputs: gl.tuple,
+    outputs: gl.tuple,
+    schedule: Schedule,
+    CONFIG: gl.constexpr,
+    EPILOGUE: gl.constexpr,
 ) -> None:
     """Add up the partial sums of the sliced tiles, always in the order of K. The grid is (tiles, strips)."""
     ROWS: gl.constexpr = CONFIG.strip[0]
@@ -35,19 +46,30 @@ def finish_slices(
     rows = gl.program_id(1) * ROWS + gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT))
     columns = gl.arange(0, CONFIG.width, gl.SliceLayout(0, LAYOUT))
     pointers = partials + rows[:, None] * CONFIG.tiling.columns + columns[None, :]
-    bl.follow_previous_kernel()
+    count = schedule.units - schedule.whole_tiles
+    bl.follow_previous_kernel(after=(batch, row, column))
     sums = ()
     for segment in gl.static_range(CONFIG.n_segments):
         total = gl.zeros(CONFIG.strip, gl.float32, LAYOUT)
-        for partial in range(gl.program_id(0), schedule.units - schedule.whole_tiles, schedule.sliced_tiles):
-            total += gl.load(pointers + (partial * TILE + segment * CONFIG.width))
+        for first in range(gl.program_id(0), count, LOADS_IN_FLIGHT * schedule.sliced_tiles):
+            loaded = ()
+            for ahead in gl.static_range(LOADS_IN_FLIGHT):
+                partial = first + ahead * schedule.sliced_tiles
+                loaded += (gl.load(pointers + (partial * TILE + segment * CONFIG.width), partial < count, 0.0),)
+            for ahead in gl.static_range(LOADS_IN_FLIGHT):
+                total += loaded[ahead]
         sums += (total,)
     _finish_strip(sums, inputs, outputs, schedule, (batch, row + gl.program_id(1) * ROWS, column), CONFIG, EPILOGUE)
 
 
 @gluon.jit
 def finish_products(
-    products: gl.tuple, inputs: gl.tuple, outputs: gl.tuple, schedule: Schedule, CONFIG: gl.constexpr, EPILOGUE: gl.constexpr
+    products: gl.tuple,
+    inputs: gl.tuple,
+    outputs: gl.tuple,
+    schedule: Schedule,
+    CONFIG: gl.constexpr,
+    EPILOGUE: gl.constexpr,
 ) -> None:
     """Finish fp32 products, one for each N segment, whose access is the last in `CONFIG.inputs`. A tile is a strip."""
     LAYOUT: gl.constexpr = row_major_layout(CONFIG.width, True)

@@ -11,7 +11,9 @@ CONSUMERS = gl.constexpr(2)
 
 
 @gluon.jit
-def _load_step(slot: bl.Slot, a: gl.base_value, b: gl.tuple, origin: gl.tuple, k: gl.tensor, CONFIG: gl.constexpr) -> None:
+def _load_step(
+    slot: bl.Slot, a: gl.base_value, b: gl.tuple, origin: gl.tuple, k: gl.tensor, CONFIG: gl.constexpr
+) -> None:
     batch, row, column = origin
     a_bands, b_tile = slot.buffers
     for band in gl.static_range(CONFIG.tiling.rows // BAND):
@@ -30,6 +32,7 @@ def _load_operands(operands: bl.Ring, k_segments: gl.tuple, schedule: Schedule, 
     for unit in range(gl.program_id(0), schedule.units, gl.num_programs(0)):
         tile, first, steps = unit_work(schedule, unit)
         origin = tile_origin(schedule, tile, CONFIG)
+        bl.follow_previous_kernel(after=origin)
         for segment in gl.static_range(len(k_segments)):
             a, b, segment_steps = k_segments[segment]
             for step in range(gl.maximum(first, 0), gl.minimum(first + steps, segment_steps)):
@@ -48,9 +51,12 @@ def _share(WHO: gl.constexpr, CONFIG: gl.constexpr) -> tuple[gl.tensor, gl.tenso
 
 
 @gluon.jit
-def _load_inputs(ring: bl.Ring, descriptors: gl.tuple, schedule: Schedule, WHO: gl.constexpr, CONFIG: gl.constexpr) -> None:
+def _load_inputs(
+    ring: bl.Ring, descriptors: gl.tuple, schedule: Schedule, WHO: gl.constexpr, CONFIG: gl.constexpr
+) -> None:
     first_unit, stride, own_row = _share(WHO, CONFIG)
     position = 0
+    bl.follow_previous_kernel()
     for tile in range(first_unit, schedule.whole_tiles, stride):
         batch, row, column = tile_origin(schedule, tile, CONFIG)
         stream_inputs(ring, descriptors, (batch, row + own_row, column), position, CONFIG)
@@ -58,7 +64,9 @@ def _load_inputs(ring: bl.Ring, descriptors: gl.tuple, schedule: Schedule, WHO: 
 
 
 @gluon.jit
-def _multiply(operands: bl.Ring, position: gl.tensor, steps: gl.tensor, WHO: gl.constexpr, CONFIG: gl.constexpr) -> gl.tuple:
+def _multiply(
+    operands: bl.Ring, position: gl.tensor, steps: gl.tensor, WHO: gl.constexpr, CONFIG: gl.constexpr
+) -> gl.tuple:
     """Issue the MMAs of one unit. Those of its last step are still in flight on return."""
     FIRST_BAND: gl.constexpr = 0 if CONFIG.tiling.pingpong else WHO * CONFIG.bands
     totals = ()
@@ -68,7 +76,9 @@ def _multiply(operands: bl.Ring, position: gl.tensor, steps: gl.tensor, WHO: gl.
         a, b = operands.wait(position + step)
         issued = ()
         for band in gl.static_range(CONFIG.bands):
-            issued += (bl.mma(a[FIRST_BAND + band], b, totals[band], step > 0, CONFIG.a_transposed, CONFIG.b_transposed),)
+            issued += (
+                bl.mma(a[FIRST_BAND + band], b, totals[band], step > 0, CONFIG.a_transposed, CONFIG.b_transposed),
+            )
         totals = bl.mma_wait(issued, CONFIG.bands)
         operands.release(position + step - 1, when=step > 0)
     return totals
@@ -101,6 +111,7 @@ def _consume(
         tile, _first, steps = unit_work(schedule, unit)
         batch, row, column = tile_origin(schedule, tile, CONFIG)
         origin = (batch, row + own_row, column)
+        bl.follow_previous_kernel(after=origin)
         vectors = prefetch(io[1], schedule, origin, CONFIG)
         if CONFIG.tiling.pingpong:
             if turn > 0:
@@ -152,5 +163,4 @@ def gemm(
         consumers += (
             bl.role(_consume, (operands, turns, io, partials, schedule, who, CONFIG, EPILOGUE), 4, CONFIG.registers[0]),
         )
-    bl.follow_previous_kernel()
     bl.specialize(consumers + producers)

@@ -53,7 +53,12 @@ def _address(
 
 @gluon.jit
 def load_tile(
-    tensor: gl.tuple, schedule: Schedule, origin: gl.tuple, SHAPE: gl.constexpr, LAYOUT: gl.constexpr, ACCESS: gl.constexpr
+    tensor: gl.tuple,
+    schedule: Schedule,
+    origin: gl.tuple,
+    SHAPE: gl.constexpr,
+    LAYOUT: gl.constexpr,
+    ACCESS: gl.constexpr,
 ) -> gl.tensor:
     pointer, mask = _address(tensor, schedule, origin, SHAPE, LAYOUT, ACCESS)
     return gl.load(pointer, mask)

@@ -17,7 +17,9 @@ def chunk_buffers(descriptors: gl.tuple, STAGES: gl.constexpr, CONFIG: gl.conste
 
 
 @gluon.jit
-def stream_inputs(ring: bl.Ring, descriptors: gl.tuple, origin: gl.tuple, first_step: gl.tensor, CONFIG: gl.constexpr) -> None:
+def stream_inputs(
+    ring: bl.Ring, descriptors: gl.tuple, origin: gl.tuple, first_step: gl.tensor, CONFIG: gl.constexpr
+) -> None:
     """Load the full-size inputs of one consumer's tile, in the order in which `finish_tile` takes them."""
     batch, row, column = origin
     for index in range(CONFIG.chunks * CONFIG.bands):
@@ -28,7 +30,9 @@ def stream_inputs(ring: bl.Ring, descriptors: gl.tuple, origin: gl.tuple, first_
 
 
 @gluon.jit
-def _load_column_vectors(tensors: gl.tuple, schedule: Schedule, origin: gl.tuple, chunk: gl.tensor, CONFIG: gl.constexpr) -> gl.tuple:
+def _load_column_vectors(
+    tensors: gl.tuple, schedule: Schedule, origin: gl.tuple, chunk: gl.tensor, CONFIG: gl.constexpr
+) -> gl.tuple:
     LAYOUT: gl.constexpr = bl.accumulator_layout(CONFIG.chunk)
     at = (origin[0], origin[1], origin[2] + chunk * CONFIG.chunk)
     vectors = ()

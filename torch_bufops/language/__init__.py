@@ -4,9 +4,9 @@ from triton.experimental.gluon import jit
 
 from ..toolchain.descriptors import descriptor
 from .buffers import alloc, buffer, buffer_type, subview, to_buffer, to_tensor
-from .products import accumulator, accumulator_layout, mma, mma_result, mma_wait, split_columns
 from .pipelines import Ring, Slot, StoreQueue, Turns, ring, store_queue, turns
-from .roles import follow_previous_kernel, role, specialize
+from .products import accumulator, accumulator_layout, mma, mma_result, mma_wait, split_columns
+from .roles import follow_previous_kernel, prefetch_descriptors, role, specialize
 
 __all__ = [
     "Ring",
@@ -24,6 +24,7 @@ __all__ = [
     "mma",
     "mma_result",
     "mma_wait",
+    "prefetch_descriptors",
     "ring",
     "role",
     "specialize",

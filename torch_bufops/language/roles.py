@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper.tma import tensor_descriptor
 
-from ..toolchain.frontend import Record, builtin, emit
+from ..toolchain.frontend import Record, builtin, emit, parameter_symbol, side_effect
 
 REGISTERS_PER_BLOCK = 65536
 
@@ -34,11 +34,22 @@ def specialize(roles: tuple[Role, ...]) -> None:
     emit(gl.warp_specialize, calls, [each.warps for each in others], [each.registers for each in others])
 
 
-@gluon.jit
-def follow_previous_kernel() -> None:
+@builtin
+def follow_previous_kernel(after: tuple[Any, ...] = ()) -> None:
     """Wait for the kernel before this one in the stream, and let the next one start its own set-up.
 
-    A kernel that is launched to overlap its predecessor must call this before it touches global memory.
+    Where a launch overlaps its predecessor, each role must call this before it touches global memory. The 32-bit
+    scalars in `after` are computed first, in time that would otherwise be spent waiting.
     """
-    gl.inline_asm_elementwise("griddepcontrol.wait; // $0", "=r", [], gl.int32, False, 1)
-    gl.inline_asm_elementwise("griddepcontrol.launch_dependents; // $0", "=r", [], gl.int32, False, 1)
+    side_effect("griddepcontrol.wait;", after)
+    side_effect("griddepcontrol.launch_dependents;")
+
+
+@builtin
+def prefetch_descriptors(arguments: tuple[Any, ...]) -> None:
+    """Start fetching the descriptors among a kernel's own arguments, which its first copies would wait for."""
+    for argument in arguments:
+        if isinstance(argument, tuple):
+            prefetch_descriptors(argument)
+        elif isinstance(argument, tensor_descriptor):
+            side_effect(f"prefetch.param.tensormap [{parameter_symbol(argument)}];")

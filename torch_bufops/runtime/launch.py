@@ -1,10 +1,12 @@
 """One kernel launch, described apart from any tensor's address; and running it, on a GPU or in the simulator.
 
-Arguments are nested tuples of Pointer, Tiles, Wide and int, followed by a dataclass of compile-time constants.
+Arguments are nested tuples of Pointer, Tiles, Wide, int and float, followed by a dataclass of compile-time constants.
 """
 
+import atexit
 import ctypes
 import itertools
+import struct
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -14,6 +16,7 @@ from typing import Any
 import torch
 
 from .. import check
+from ..kernels.hopper import LAUNCH_REGISTERS
 from ..toolchain.compiler import Binary, compile_kernel
 from ..toolchain.descriptors import descriptor
 from ..toolchain.frontend import Constants
@@ -76,7 +79,9 @@ def compile_all(launches: Iterable[Launch]) -> None:
 def run(route: int, launches: Sequence[Launch], tensors: Sequence[torch.Tensor], workspace_bytes: int) -> None:
     """The workspace is the tensor that follows the caller's."""
     if tensors[0].device == _CPU:
-        _simulate(launches, [*tensors, torch.full((workspace_bytes // 4,), torch.nan, dtype=torch.float32, device=_CPU)])
+        _simulate(
+            launches, [*tensors, torch.full((workspace_bytes // 4,), torch.nan, dtype=torch.float32, device=_CPU)]
+        )
     elif not operators._launch_known.default(route, tensors):
         device = tensors[0].get_device()
         words = [word for launch in launches for word in (_load(launch.binary, device), *encode(launch))]
@@ -89,6 +94,8 @@ def encode(launch: Launch) -> list[int]:
     tensor_maps = iter(binary.tensor_maps)
     parameters: list[tuple[int, list[int]]] = []  # each one's size and words
     for type_name, value in binary.runtime_arguments((*launch.arguments, launch.config)):
+        if isinstance(value, float):
+            value = int.from_bytes(struct.pack("<f", value), "little")
         if isinstance(value, int):
             parameters.append((8 if type_name == "i64" else 4, [_LITERAL, value]))
             continue
@@ -115,8 +122,8 @@ def encode(launch: Launch) -> list[int]:
 
 def _simulate(launches: Sequence[Launch], tensors: Sequence[torch.Tensor]) -> None:
     def materialize(argument: Any) -> Any:
-        if isinstance(argument, int):
-            return int(argument)
+        if isinstance(argument, (int, float)):
+            return int(argument) if isinstance(argument, Wide) else argument
         tensor = argument.view.tensor(tensors).detach().view(_as_bytes(argument.view.dtype))
         return descriptor(tensor, argument.box) if isinstance(argument, Tiles) else tensor
 
@@ -139,11 +146,11 @@ def _type_of(argument: Any) -> Any:
     if isinstance(argument, Pointer):
         return _TensorType(argument.view.dtype, argument.aligned)
     # Values on which Triton does not specialize, so that one kernel serves all sizes.
-    return 2**40 + 3 if isinstance(argument, Wide) else 3
+    return 0.5 if isinstance(argument, float) else 2**40 + 3 if isinstance(argument, Wide) else 3
 
 
 def _example(kind: Any) -> Any:
-    if isinstance(kind, int):
+    if not isinstance(kind, _TensorType):
         return kind
     tensor = torch.empty(kind.box or (2,), dtype=_as_bytes(kind.dtype), device=_CPU)
     return descriptor(tensor, kind.box) if kind.box else tensor[0 if kind.aligned else 1 :]
@@ -152,13 +159,20 @@ def _example(kind: Any) -> Any:
 @cache
 def _compile(kernel: Any, types: tuple[Any, ...], config: Any) -> Binary:
     with real_tensors(_CPU):
-        return compile_kernel(kernel, *_map(_example, types), Constants(config), num_warps=4)[0]
+        return compile_kernel(kernel, *_map(_example, types), Constants(config), num_warps=4, maxnreg=LAUNCH_REGISTERS)[
+            0
+        ]
 
 
 @cache
 def _load(binary: Binary, device: int) -> int:
     address = ctypes.cast(binary.cubin, ctypes.c_void_p).value  # type: ignore[arg-type]
     return operators._load_kernel(address, binary.name, binary.shared_bytes, device)
+
+
+# Triton 3.9 prints a leak report if compiled kernels outlive its bindings.
+atexit.register(_compile.cache_clear)
+atexit.register(_load.cache_clear)
 
 
 def _as_bytes(dtype: torch.dtype) -> torch.dtype:

@@ -65,8 +65,10 @@ class Operands:
 def configure(problem: Problem, tiling: Tiling) -> Config | None:
     """None if the epilogue leaves this tiling too little shared memory."""
     operands = Operands(problem)
-    accesses = (tuple(each.access for each in side) for side in (problem.inputs, problem.outputs))
-    return Config(tiling, problem.spec.n_segments, operands.a_transposed, operands.b_transposed, *accesses).fitted()
+    inputs, outputs = (tuple(each.access for each in side) for side in (problem.inputs, problem.outputs))
+    return Config(
+        tiling, problem.spec.n_segments, operands.a_transposed, operands.b_transposed, inputs, outputs
+    ).fitted()
 
 
 def schedule_for(problem: Problem, config: Config, slices: int = 1) -> Schedule:

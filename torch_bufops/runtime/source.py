@@ -4,6 +4,7 @@ import logging
 from functools import cache
 from types import ModuleType
 
+from .. import language
 from ..epilogue.emit import IMPORTS, emit_epilogue
 from ..epilogue.spec import Spec
 from ..kernels import finish, gemm
@@ -12,7 +13,8 @@ from ..toolchain.frontend import load_source
 log = logging.getLogger(__name__)
 
 _TEMPLATE = """\
-{imports}from {gemm.__name__} import gemm
+{imports}import {language.__name__} as bl
+from {gemm.__name__} import gemm
 from {finish.__name__} import finish_products, finish_slices
 
 
@@ -20,6 +22,7 @@ from {finish.__name__} import finish_products, finish_slices
 
 @gluon.jit
 def {name}(k_segments, inputs, outputs, partials, schedule, CONFIG: gl.constexpr):
+    bl.prefetch_descriptors((k_segments, inputs[0], outputs[0]))
     gemm(k_segments, inputs, outputs, partials, schedule, CONFIG, epilogue)
 
 
@@ -44,7 +47,12 @@ def kernel_name(spec: Spec) -> str:
 @cache
 def module_of(spec: Spec) -> ModuleType:
     text = _TEMPLATE.format(
-        imports=IMPORTS, gemm=gemm, finish=finish, epilogue=emit_epilogue(spec), name=kernel_name(spec)
+        imports=IMPORTS,
+        language=language,
+        gemm=gemm,
+        finish=finish,
+        epilogue=emit_epilogue(spec),
+        name=kernel_name(spec),
     )
     log.debug("generated:\n%s", text)
     return load_source(text)

@@ -34,7 +34,9 @@ class View:
     @property
     def span(self) -> int:
         """Elements from the first to the last."""
-        return all(self.shape) * (1 + sum((size - 1) * step for size, step in zip(self.shape, self.strides, strict=True)))
+        return all(self.shape) * (
+            1 + sum((size - 1) * step for size, step in zip(self.shape, self.strides, strict=True))
+        )
 
     def transposed(self) -> "View":
         order = (*range(len(self.shape) - 2), -1, -2)

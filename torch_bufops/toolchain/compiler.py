@@ -3,6 +3,7 @@
 import re
 import subprocess
 import tempfile
+import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -87,6 +88,28 @@ class Binary:
         return "STACK:0 " not in usage and re.search(r"\b[1-9]\d* bytes spill", self.assembler_log) is not None
 
 
+class _OneFrontEndAtATime:
+    """Python's parser fails now and then when threads share it. The later stages run side by side."""
+
+    _lock = threading.RLock()
+
+    def hash(self) -> str:
+        with self._lock:
+            return super().hash()  # type: ignore[misc]
+
+    def make_ir(self, *args: Any, **kwargs: Any) -> Any:
+        with self._lock:
+            return super().make_ir(*args, **kwargs)  # type: ignore[misc]
+
+
+class _GluonSource(_OneFrontEndAtATime, GluonASTSource):
+    pass
+
+
+class _TritonSource(_OneFrontEndAtATime, ASTSource):
+    pass
+
+
 def compile_kernel(
     kernel: Any, /, *args: Any, capability: int = HOPPER_CAPABILITY, **kwargs: Any
 ) -> tuple[Binary, tuple[Any, ...]]:
@@ -100,7 +123,7 @@ def compile_kernel(
     bind = create_function_from_signature(kernel.signature, kernel.params, backend)
     bound, specialization, extra = bind(*args, **kwargs)
     options, signature, constants, attributes = kernel._pack_args(backend, kwargs, bound, specialization, extra)
-    source = (GluonASTSource if kernel.is_gluon() else ASTSource)(kernel, signature, constants, attributes)
+    source = (_GluonSource if kernel.is_gluon() else _TritonSource)(kernel, signature, constants, attributes)
     compiled = triton.compile(source, target=target, options=options.__dict__)
     return Binary(compiled, tuple(signature.values())), tuple(bound.values())
 

@@ -58,12 +58,26 @@ def emit(operation: Any, *args: Any, **kwargs: Any) -> Any:
     return operation(*args, **kwargs, **{name: value for name, value in context.items() if name in wanted})
 
 
+def side_effect(instruction: str, after: tuple[Any, ...] = ()) -> None:
+    """Emit a PTX instruction that has no operands. The compiler computes the 32-bit scalars `after` before it."""
+    emit(gl.inline_asm_elementwise, f"{instruction} // $0", "=r" + ",r" * len(after), after, gl.int32, False, 1)
+
+
+def parameter_symbol(argument: Any) -> str:
+    """PTX's name for an argument of the kernel. Gluon has no other way to take a descriptor's address."""
+    generator = _compiling.get()["_generator"]
+    if not generator.is_kernel:
+        raise ValueError("descriptors can be prefetched only in the kernel's own function, not in one that it calls")
+    arguments = [generator.fn.args(index).id() for index in range(generator.fn.get_num_args())]
+    return f"{generator.function_name}_param_{arguments.index(argument.handle.id())}"
+
+
 class Record(gl.base_value):
     """An immutable kernel value with named fields. Fields that hold no IR value are part of its type."""
 
     def __init__(self, **fields: Any) -> None:
         for name, value in fields.items():
-            vars(self)[name] = _to_kernel(value) if _holds_ir(value) else value
+            setattr(self, name, _to_kernel(value) if _holds_ir(value) else value)
 
     def __getattr__(self, name: str) -> Any:
         raise AttributeError(f"{type(self).__name__} has no attribute {name!r}")
@@ -100,9 +114,9 @@ class _RecordType(gl.base_type):
 
     def _unflatten_ir(self, handles: list[Any], cursor: int) -> tuple[Record, int]:
         value = object.__new__(self.record)
-        vars(value).update(self.constants)
+        value.__dict__.update(self.constants)
         for name, kind in self.types.items():
-            vars(value)[name], cursor = kind._unflatten_ir(handles, cursor)
+            value.__dict__[name], cursor = kind._unflatten_ir(handles, cursor)
         return value, cursor
 
 

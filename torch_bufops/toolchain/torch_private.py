@@ -21,7 +21,12 @@ def inductor_cache() -> Path:
 @contextlib.contextmanager
 def real_tensors(device: torch.device) -> Iterator[None]:
     """Run plain eager operations on `device`, even in the middle of a compilation or under a user's modes."""
-    with unset_fake_temporarily(), _disable_current_modes(), torch.no_grad(), torch.autocast(device.type, enabled=False):
+    with (
+        unset_fake_temporarily(),
+        _disable_current_modes(),
+        torch.no_grad(),
+        torch.autocast(device.type, enabled=False),
+    ):
         yield
 
 

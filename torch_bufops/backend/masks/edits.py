@@ -8,11 +8,9 @@ import torch
 from torch.fx import Node
 from torch.fx.node import map_arg
 
+from ..origin import inherit_origin
 from .internals import example, faking, typical_value
 from .program import callable_of
-
-# The entries that tie a new node to the user's line and module.
-PROVENANCE = ("stack_trace", "nn_module_stack")
 
 
 class Builder:
@@ -20,14 +18,15 @@ class Builder:
 
     def __init__(self, successor: Node, provenance: Node) -> None:
         self._successor = successor
-        self._meta = {key: provenance.meta[key] for key in PROVENANCE if key in provenance.meta}
+        self._provenance = provenance
 
     def __call__(self, method: str, tensor: Node, *args: Any, **kwargs: Any) -> Node:
         with self._successor.graph.inserting_before(self._successor):
             node = self._successor.graph.call_method(method, (tensor, *args), kwargs)
         # AOTAutograd's cache accepts a method call only on a node that has an example.
         with faking(example(tensor)):
-            node.meta.update(self._meta, example_value=callable_of(node)(*map_arg(node.args, example), **kwargs))
+            node.meta["example_value"] = callable_of(node)(*map_arg(node.args, example), **kwargs)
+        inherit_origin(node, self._provenance)
         return node
 
 

@@ -5,13 +5,13 @@ from __future__ import annotations
 import enum
 import itertools
 import logging
-import re
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
 
+from ..origin import module_path
 from . import edits
 from .calls import Arguments, Kernel, KernelChooser, is_misaligned
 from .consumers import gradient_may_be_a_slice, last_layout_free_view
@@ -98,7 +98,7 @@ class _Planner:
         self._patterns: dict[tuple[SymbolicTensor, Linear, Linear], Pattern] = {}
 
     def decide(self, call: Node) -> MaskDecision:
-        decision = MaskDecision(_module_path(call), call.name)
+        decision = MaskDecision(module_path(call), call.name)
         arguments = Arguments.of(call)
         if refusal := self._unsupported(call, arguments):
             return replace(decision, reason=refusal)
@@ -235,13 +235,3 @@ def _apply(planned: list[_Edit]) -> None:
 
 def _sizes(tensor: torch.Tensor) -> list[Linear]:
     return [linear_size(size) for size in tensor.shape]
-
-
-def _module_path(call: Node) -> str:
-    stack = call.meta.get("nn_module_stack")
-    if not stack:
-        return ""
-    source, _ = list(stack.values())[-1]
-    # Dynamo names a module by the expression that reaches it, such as L['self']._modules['layers'].
-    path = re.sub(r"(?:\._modules)?\[['\"]?([^\]'\"]*)['\"]?\]", r".\1", source)
-    return re.sub(r"^[LG]\.(self(\.|$))?", "", path)

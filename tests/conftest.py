@@ -1,0 +1,27 @@
+import pytest
+import torch
+
+from torch_bufops.kernels.hopper import is_hopper
+
+pytest.register_assert_rewrite("support")
+HAS_HOPPER = torch.cuda.is_available() and is_hopper(torch.device("cuda", 0))
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not HAS_HOPPER:
+            item.add_marker(pytest.mark.skip(reason="needs a Hopper GPU"))
+
+
+@pytest.fixture(autouse=True)
+def clean_slate(monkeypatch):
+    for name in ("SIMULATE", "FORCE", "STRICT"):
+        monkeypatch.delenv(f"BUFOPS_{name}", raising=False)
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request, monkeypatch, clean_slate):
+    """Runs a test in the simulator, and on the GPU if there is one, with our kernels forced."""
+    monkeypatch.setenv("BUFOPS_SIMULATE" if request.param == "cpu" else "BUFOPS_FORCE", "1")
+    return request.param

@@ -1,0 +1,39 @@
+"""Find out which of our kernels really ran, so that falling back to Inductor cannot pass a test."""
+
+import contextlib
+from unittest import mock
+
+import torch
+from torch.profiler import ProfilerActivity, profile
+
+from torch_bufops import check
+
+from . import judge
+
+
+@contextlib.contextmanager
+def kernels_run(device):
+    """Yields a list that, on exit, names every launch of ours: from the profiler on a GPU, else from the simulator."""
+    names = []
+    if torch.device(device).type == "cuda":
+        with profile(activities=[ProfilerActivity.CUDA]) as trace:
+            yield names
+            torch.cuda.synchronize()
+        names += [event.name for event in trace.events() if event.name.startswith("bufops_")]
+    else:
+        with mock.patch.object(check, "execute", wraps=check.execute) as execute:
+            yield names
+        names += [call.args[0].name for call in execute.call_args_list]
+
+
+def check_fused(fn, *calls, **options):
+    """Judge `fn` under the backend on each tuple of arguments. Returns the distinct kernels that ran, sorted."""
+    device = next(argument.device for argument in calls[0] if isinstance(argument, torch.Tensor))
+    with kernels_run(device) as names:
+        judge.check("bufops", fn, *calls, **options)
+    assert names, "no kernel of ours ran"
+    return sorted({name.removesuffix("_slices") for name in names})
+
+
+def random(*shape, device="cpu", dtype=torch.bfloat16, scale=1.0, grad=False):
+    return (torch.randn(shape) * scale).to(device, dtype).requires_grad_(grad)

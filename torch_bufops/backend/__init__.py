@@ -1,0 +1,55 @@
+"""The `torch.compile` backend: Inductor, with our rewrites in front of it and inside it."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch.fx import Graph, GraphModule
+
+from ..toolchain.fingerprint import fingerprint
+from . import inductor, lowering
+from .fuse_epilogues import fuse_epilogues
+from .inline_ops import inline_ops
+from .masks import recover_masks
+from .options import Options, split_options
+from .sites import current_record
+
+__all__ = ["bufops", "lowering"]
+
+
+class _Rewrites(inductor.CustomGraphPass):
+    """Runs the user's own passes at this hook, then ours."""
+
+    def __init__(self, options: Options, users: Any) -> None:
+        self.options = options
+        self.users = list(users) if isinstance(users, (list, tuple)) else [users] if users else []
+
+    def __call__(self, graph: Graph) -> None:
+        for each in self.users:
+            each(graph)
+        if "fuse_epilogues" not in self.options.skip:
+            inline_ops(graph)
+            fuse_epilogues(graph, self.options)
+
+    def uuid(self) -> str | None:
+        """Part of Inductor's cache key. None turns that cache off, as a user's pass without a uuid does."""
+        theirs = [each.uuid() if isinstance(each, inductor.CustomGraphPass) else None for each in self.users]
+        return None if None in theirs else repr((fingerprint(), self.options, theirs))
+
+
+def bufops(
+    module: GraphModule,
+    inputs: Sequence[Any],
+    *,
+    mode: str | None = None,
+    options: Mapping[str, Any] | None = None,
+    **other_keywords: Any,  # newer releases of torch.compile pass on more, such as `name`
+) -> Any:
+    ours, theirs = split_options(options or {})
+    patches = inductor.patches_for(mode, theirs)
+    patches[inductor.PASS_HOOK] = _Rewrites(ours, inductor.setting(inductor.PASS_HOOK, patches))
+    if "recover_masks" not in ours.skip:
+        current_record().masks += recover_masks(module)
+    return inductor.compile_graph(module, inputs, patches)
+
+
+bufops.reset = inductor.reset_cuda_graphs  # type: ignore[attr-defined]

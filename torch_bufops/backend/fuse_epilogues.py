@@ -1,0 +1,102 @@
+"""The main rewrite: each matmul and its region become one operator, where that is faster."""
+
+import logging
+from typing import Any
+
+from torch.fx import Graph, Node
+
+from ..epilogue.text import to_text
+from ..runtime import tuning
+from ..runtime.launch import compile_all
+from ..runtime.source import kernel_name
+from .candidates import Candidate, Declined, Finder
+from .inductor import publish
+from .options import Options
+from .origin import module_path
+from .regions.growth import MAX_OPERATIONS
+from .regions.nodes import MATMULS, matmul_sizes
+from .sites import Site, current_record
+
+log = logging.getLogger(__name__)
+
+REQUIRED_GAIN = 1.01  # over the unfused form; timing is no finer than this
+
+
+class NotFused(RuntimeError):
+    """Raised under `bufops.strict`."""
+
+
+def fuse_epilogues(graph: Graph, options: Options) -> None:
+    sites = _Fusion(graph, options).run()
+    current_record().sites += sites
+    for site in sites:
+        log.info("%s", site)
+    if sites:
+        publish("bufops_sites", lambda: "\n".join(map(str, sites)))
+
+
+class _Fusion:
+    def __init__(self, graph: Graph, options: Options) -> None:
+        self.graph, self.options, self.finder = graph, options, Finder(graph, options)
+        inputs = graph.find_nodes(op="placeholder")
+        self.phase = "backward" if any(node.name.startswith("tangents") for node in inputs) else "forward"
+        self.sites: dict[Node, Site] = {}
+
+    def run(self) -> list[Site]:
+        """All regions are found first, so that their kernels compile side by side."""
+        matmuls = [node for node in self.graph.nodes if node.target in MATMULS]
+        claimed = self.finder.facts.claimed
+        candidates = [found for matmul in matmuls if matmul not in claimed and (found := self._find(matmul))]
+        distinct = {(each.problem, each.policy) for each in candidates}
+        compile_all(launch for each in distinct for launch in tuning.launches_needed(*each))
+        chosen = [winner for candidate in candidates if (winner := self._decide(candidate))]
+        for each in chosen:
+            log.debug("%s", to_text(each.description.spec))
+            self.finder.splicer.splice(each.region, each.description, each.policy)
+        if chosen:
+            self.graph.eliminate_dead_code()
+            self.graph.lint()
+        return [self.sites[matmul] for matmul in matmuls]
+
+    def _find(self, matmul: Node, max_operations: int = MAX_OPERATIONS) -> Candidate | None:
+        try:
+            return self.finder.find(matmul, max_operations)
+        except Declined as declined:
+            self._decline((matmul,), declined)
+            return None
+
+    def _decide(self, candidate: Candidate) -> Candidate | None:
+        region, problem, policy = candidate.region, candidate.problem, candidate.policy
+        try:
+            choice = tuning.choose(problem, policy)
+        except tuning.NoKernel as refusal:
+            self._decline(region.matmuls, Declined(str(refusal)))
+            if not isinstance(refusal, tuning.TooLarge) or not region.operations:
+                return None
+            self.finder.facts.claimed.difference_update(region.members)
+            smaller = self._find(region.matmuls[0], region.operations // 2)
+            return smaller and self._decide(smaller)
+        times = tuning.time_against_unfused(problem, policy, candidate.saved_bytes)
+        timing = {"fused_us": times[0], "unfused_us": times[1]} if times else {}
+        if times and times[0] * REQUIRED_GAIN > times[1] and not policy.forced:
+            self._decline(region.matmuls, Declined("the unfused form is as fast or faster", region.ending()), **timing)
+            return None
+        kernel = {"operations": candidate.description.operations, "kernel": kernel_name(problem.spec)}
+        self._record(region.matmuls, True, region.ending(), tiling=str(choice), **kernel, **timing)
+        self._be_strict(region.matmuls[0], region.ending(elementwise_only=True))
+        return candidate
+
+    def _decline(self, matmuls: tuple[Node, ...], declined: Declined, **details: Any) -> None:
+        self._record(matmuls, False, str(declined), **details)
+        self._be_strict(matmuls[0], "" if declined.expected else str(declined))
+
+    def _record(self, matmuls: tuple[Node, ...], fused: bool, reason: str, **details: Any) -> None:
+        for matmul in matmuls:
+            shape = tuple(int(size) if size.is_Integer else str(size) for size in matmul_sizes(matmul))
+            self.sites[matmul] = Site(module_path(matmul), self.phase, shape, fused, reason, **details)
+
+    def _be_strict(self, matmul: Node, complaint: str) -> None:
+        if complaint and self.options.strict:
+            site = self.sites[matmul]
+            where = site.module or "the compiled function"
+            raise NotFused(f"bufops.strict: the {site.phase} matmul {site.shape} in {where}: {complaint}")

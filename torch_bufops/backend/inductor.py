@@ -1,0 +1,93 @@
+"""The private names of Dynamo, Inductor and the symbolic shapes that the backend uses. The lowering has its own."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import sympy
+import torch
+import torch._functorch.config
+from torch._inductor import config
+from torch._inductor.compile_fx import compile_fx
+from torch._inductor.custom_graph_pass import CustomGraphPass
+from torch._inductor.pattern_matcher import fwd_only
+from torch._inductor.virtualized import V
+from torch._logging import trace_structured
+from torch.fx import GraphModule, Node
+from torch.fx.node import map_arg
+from torch.utils._sympy.functions import FloorDiv
+
+from .origin import inherit_origin
+
+__all__ = ["CustomGraphPass", "FloorDiv"]
+
+PASS_HOOK = "post_grad_custom_pre_pass"  # sees the forward and the backward graph, and what is saved
+
+
+def patches_for(mode: str | None, options: dict[str, Any]) -> dict[str, Any]:
+    """Inductor's settings for `mode` and `options`, checked as `backend="inductor"` checks them."""
+    return torch._TorchCompileInductorWrapper(mode, options, None).config
+
+
+def setting(name: str, patches: dict[str, Any]) -> Any:
+    return patches.get(name, getattr(config, name))
+
+
+def compile_graph(module: GraphModule, inputs: Sequence[Any], patches: dict[str, Any]) -> Any:
+    """Unlike a `with config.patch`, these patches reach the backward graph, which is compiled later."""
+    return compile_fx(module, inputs, config_patches=patches)
+
+
+def reset_cuda_graphs() -> None:
+    from torch._inductor.cudagraph_trees import reset_cudagraph_trees  # slow to import
+
+    reset_cudagraph_trees()
+
+
+@contextlib.contextmanager
+def every_pass_runs() -> Iterator[None]:
+    """Compile backward graphs at once, and past the graph caches, which skip the passes on a hit."""
+    autograd = torch._functorch.config.patch(enable_autograd_cache=False, force_non_lazy_backward_lowering=True)
+    with autograd, config.patch(fx_graph_cache=False, fx_graph_remote_cache=False):
+        yield
+
+
+def expression_of(size: Any) -> sympy.Expr:
+    return size.node.expr if isinstance(size, torch.SymInt) else sympy.Integer(size)
+
+
+def hint_of(size: Any) -> int:
+    """The value of a size in the call that is being compiled. One that depends on data counts as 1024."""
+    size = expression_of(size) if isinstance(size, torch.SymInt) else size
+    if isinstance(size, int) or size.is_Integer:
+        return int(size)
+    hinted = size.xreplace(V.fake_mode.shape_env.backed_var_to_val)
+    return int(hinted.xreplace(dict.fromkeys(hinted.free_symbols, sympy.Integer(1024))))
+
+
+def depends_on_data(size: sympy.Expr) -> bool:
+    return any(symbol not in V.fake_mode.shape_env.backed_var_to_val for symbol in size.free_symbols)
+
+
+def inline(node: Node, function: Callable[..., Any]) -> None:
+    """Replace `node` by the decomposed trace of `function`, which takes the node's positional arguments."""
+    examples = map_arg(node.args, lambda argument: argument.meta["val"])
+    with V.fake_mode, torch.fx.traceback.preserve_node_meta():  # which keeps the names of decomposed operators
+        trace = fwd_only(function, list(examples)).graph
+    copies: dict[Node, Any] = dict(zip(trace.find_nodes(op="placeholder"), node.args, strict=True))
+    with node.graph.inserting_before(node):
+        results: Any = node.graph.graph_copy(trace, copies)
+    for original, copy in copies.items():
+        if original.op != "placeholder":
+            inherit_origin(copy, node)
+    if isinstance(results, Node):
+        node.replace_all_uses_with(results)
+    for item in list(node.users):
+        item.replace_all_uses_with(results[item.args[1]])
+        node.graph.erase_node(item)
+    node.graph.erase_node(node)
+
+
+def publish(name: str, payload: Callable[[], str]) -> None:
+    """Show an artifact in tlparse."""
+    trace_structured("artifact", metadata_fn=lambda: {"name": name, "encoding": "string"}, payload_fn=payload)

@@ -1,0 +1,41 @@
+"""The backend's own options."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ..ops import switches
+
+PREFIX = "bufops."
+REWRITES = ("fuse_epilogues", "recover_masks")
+_SWITCHES = ("simulate", "force", "strict")
+
+
+@dataclass(frozen=True)
+class Options:
+    simulate: bool = False
+    force: bool = False
+    strict: bool = False
+    skip: tuple[str, ...] = ()
+    deterministic: bool = False
+
+
+def split_options(given: Mapping[str, Any]) -> tuple[Options, dict[str, Any]]:
+    """Ours, with the environment's switches as defaults, and the rest, which are Inductor's."""
+    ours = {name.removeprefix(PREFIX): value for name, value in given.items() if name.startswith(PREFIX)}
+    skip = ours.pop("skip", ())
+    for name, value in ours.items():
+        if name not in _SWITCHES:
+            known = ", ".join(PREFIX + each for each in (*_SWITCHES, "skip"))
+            raise ValueError(f"unknown option {PREFIX + name!r}; the options are {known}, and Inductor's own")
+        if value not in (True, False):
+            raise ValueError(f"the option {PREFIX + name!r} is {value!r}; pass True or False")
+    names = skip.replace(",", " ").split() if isinstance(skip, str) else skip
+    if not isinstance(names, (list, tuple, set, frozenset)) or any(name not in REWRITES for name in names):
+        raise ValueError(f"the option 'bufops.skip' is {skip!r}; pass a list of names from {', '.join(REWRITES)}")
+    simulate, force, strict = (bool(ours[name]) if name in ours else switches.is_set(name) for name in _SWITCHES)
+    deterministic = torch.are_deterministic_algorithms_enabled()
+    options = Options(simulate, force or simulate or strict, strict, tuple(sorted(names)), deterministic)
+    return options, {name: value for name, value in given.items() if not name.startswith(PREFIX)}

@@ -1,0 +1,23 @@
+"""Where in the user's model a node comes from."""
+
+import re
+
+from torch.fx import Node
+
+_ORIGIN = ("stack_trace", "nn_module_stack", "fwd_nn_module_stack", "seq_nr", "custom")
+
+
+def inherit_origin(new: Node, old: Node) -> None:
+    """Tie `new` to the line and module of `old`."""
+    new.meta.update({key: old.meta[key] for key in _ORIGIN if key in old.meta})
+
+
+def module_path(node: Node) -> str:
+    """The path of the module that made `node`, or its forward counterpart. Empty in a plain function."""
+    stack = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack")
+    if not stack:
+        return ""
+    source, _ = list(stack.values())[-1]
+    # Dynamo names a module by the expression that reaches it, such as L['self']._modules['layers'].
+    path = re.sub(r"(?:\._modules)?\[['\"]?([^\]'\"]*)['\"]?\]", r".\1", source)
+    return re.sub(r"^[LG]\.(self(\.|$))?", "", path)

@@ -1,0 +1,88 @@
+"""Side branches: elementwise work that feeds a region, and is cheaper to redo in the epilogue than to load."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from torch.fx import Node
+
+from ...epilogue.builder import Unsupported
+from .elementwise import check_translatable
+from .growth import GraphFacts, Region
+from .layout import Layout, broadcast_from, reshaped
+from .nodes import RESHAPES, aten, bytes_of, example, first_input, is_in_memory, is_tensor, matmul_operands, shape_of
+
+MAX_DEPTH = 32
+
+
+class Side(NamedTuple):
+    """A tensor from outside the region, and how it lines up with the product."""
+
+    node: Node
+    layout: Layout
+
+
+class Branches:
+    def __init__(self, region: Region, facts: GraphFacts) -> None:
+        self.region, self.facts = region, facts
+        self._loads: dict[Side, frozenset[Side]] = {}
+
+    def side(self, node: Node, layout: Layout) -> Side:
+        """The tensor behind `node`, an input of something with `layout`. Views of one tensor give the same side."""
+        layout = broadcast_from(layout, shape_of(node))
+        if node.target is aten.expand.default:
+            return self.side(first_input(node), layout)
+        if node.target is aten.permute.default:
+            order = [axis % len(layout) for axis in node.args[1]]  # type: ignore[union-attr,operator]
+            return self.side(first_input(node), tuple(layout[order.index(axis)] for axis in range(len(layout))))
+        if node.target in RESHAPES:
+            try:
+                return self.side(first_input(node), reshaped(layout, shape_of(first_input(node))))
+            except Unsupported:
+                pass  # the view itself lines up with the product, so load through it
+        return Side(node, layout)
+
+    def loads_of_member(self, node: Node) -> frozenset[Side]:
+        """What the kernel reads to compute one member of the region."""
+        if node in self.region.matmuls:
+            addend = matmul_operands(node)[2]
+            inputs = [addend] if addend and node.kwargs.get("beta", 1) != 0 else []
+        else:
+            inputs = [each for each in node.all_input_nodes if is_tensor(each) and each not in self.region.members]
+        layout = self.region.members[node].layout
+        return frozenset().union(*(self.loads(self.side(each, layout)) for each in inputs))
+
+    def is_loaded(self, side: Side) -> bool:
+        return side in self.loads(side)
+
+    def loads(self, side: Side, depth: int = 0) -> frozenset[Side]:
+        """What the kernel reads to get `side`: the tensor itself, or what it is recomputed from."""
+        if side not in self._loads:
+            self._loads[side] = frozenset({side})
+            if depth < MAX_DEPTH and self._can_recompute(side.node):
+                sources = frozenset().union(*(self.loads(each, depth + 1) for each in self._inputs(side)))
+                if _worth_recomputing(side.node, sources):
+                    self._loads[side] = sources
+        return self._loads[side]
+
+    def _inputs(self, side: Side) -> Iterator[Side]:
+        return (self.side(each, side.layout) for each in side.node.all_input_nodes if is_tensor(each))
+
+    def _can_recompute(self, node: Node) -> bool:
+        root, mutations = self.region.matmuls[0], self.facts.mutations_before
+        if node in self.facts.claimed or mutations[node] != mutations[root]:
+            return False
+        try:
+            check_translatable(node, example(root).device)
+        except Unsupported:
+            return False
+        return True
+
+
+def _worth_recomputing(node: Node, sources: frozenset[Side]) -> bool:
+    if not sources:
+        return True  # a constant
+    if is_in_memory(node):
+        return False
+    reads_no_more = sum(bytes_of(source.node) for source in sources) <= 1.25 * bytes_of(node)
+    saves_a_kernel = len(node.users) == 1 and all(is_in_memory(source.node) for source in sources)
+    return reads_no_more or saves_a_kernel

@@ -1,0 +1,114 @@
+"""Put the fused operator in place of a region."""
+
+import functools
+import operator
+from collections.abc import Iterable
+from typing import Any
+
+import sympy
+import torch
+from torch.fx import Graph, Node
+from torch.fx.node import map_arg
+
+from ...ops.fused import describe, fused_gemm
+from ...runtime.tuning import Policy
+from ..inductor import FloorDiv, expression_of, hint_of
+from ..origin import inherit_origin
+from .description import Description
+from .feeds import Step, steps_from_result
+from .growth import Region
+from .nodes import aten, example, is_tensor, shape_of
+
+_ARITHMETIC = {sympy.Add: operator.add, sympy.Mul: operator.mul, sympy.Pow: operator.pow, FloorDiv: operator.floordiv}
+
+
+class Splicer:
+    """Regions are found before any is spliced, so it tracks which of their inputs have been replaced since."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self._replaced: dict[Node, Node] = {}
+        self._size_sources: dict[sympy.Expr, tuple[Node, int | None]] = {}
+        for node in reversed(graph.find_nodes(op="placeholder")):
+            if isinstance(node.meta.get("val"), torch.SymInt):
+                self._size_sources[expression_of(node.meta["val"])] = (node, None)
+            elif is_tensor(node):
+                self._size_sources = {
+                    size: (node, axis) for axis, size in enumerate(shape_of(node))
+                } | self._size_sources
+
+    def can_compute(self, size: Any) -> bool:
+        """Whether the graph's inputs give `size`, or every size in a list or a step."""
+        if isinstance(size, (list, tuple)):
+            return all(map(self.can_compute, size))
+        if not isinstance(size, sympy.Expr) or size.is_Integer or size in self._size_sources:
+            return True
+        return type(size) in _ARITHMETIC and self.can_compute(size.args)
+
+    def splice(self, region: Region, description: Description, policy: Policy) -> None:
+        self._root = root = region.matmuls[0]
+        sources = [self._replaced.get(feed.node, feed.node) for feed in description.feeds]
+        self._hoist(sources)
+        with self.graph.inserting_before(root):
+            operands = [self._viewed(node, feed.steps) for node, feed in zip(sources, description.feeds, strict=True)]
+            call = self._call(fused_gemm, operands, *describe(description.spec, policy))
+            for index, old in enumerate(description.results):
+                new = self._viewed(
+                    self._call(operator.getitem, call, index), steps_from_result(region.members[old].layout)
+                )
+                self._replaced[old] = new = self._with_strides_of(old, new)
+                old.replace_all_uses_with(new)
+
+    def _hoist(self, needed: list[Node]) -> None:
+        late: set[Node] = set()
+        pending = list(needed)
+        while pending:
+            if (node := pending.pop()) > self._root and node not in late:
+                late.add(node)
+                pending += node.all_input_nodes
+        for node in sorted(late):
+            self._root.prepend(node)
+
+    def _call(self, target: Any, *args: Any, **kwargs: Any) -> Node:
+        node = self.graph.call_function(target, args, kwargs)
+        inherit_origin(node, self._root)
+        with example(self._root).fake_mode:  # type: ignore[attr-defined]
+            node.meta["val"] = target(*map_arg(args, lambda each: each.meta["val"]), **kwargs)
+        return node
+
+    def _size(self, size: Any) -> Any:
+        if isinstance(size, list):
+            return [self._size(each) for each in size]
+        if isinstance(size, int) or size.is_Integer:
+            return int(size)
+        if size in self._size_sources:
+            node, axis = self._size_sources[size]
+            return node if axis is None else self._call(aten.sym_size.int, node, axis)
+        return functools.reduce(functools.partial(self._call, _ARITHMETIC[type(size)]), map(self._size, size.args))
+
+    def _viewed(self, node: Node, steps: Iterable[Step]) -> Node:
+        """Apply `steps`, less those that change nothing or that the next one overrides."""
+        wanted = [step for step in steps if step[0] is not aten.permute.default or step[1] != sorted(step[1])]
+        for (view, *arguments), following in zip(wanted, [*wanted[1:], (None,)], strict=False):
+            overridden = view is following[0] is aten.reshape.default
+            resizes = view in (aten.reshape.default, aten.expand.default)
+            if not overridden and not (
+                resizes and list(map(sympy.expand, arguments[0])) == list(map(sympy.expand, shape_of(node)))
+            ):
+                node = self._call(view, node, *map(self._size, arguments))
+        return node
+
+    def _with_strides_of(self, old: Node, new: Node) -> Node:
+        """Eager lays a result out like its first operand, which need not be the product."""
+        order, ours = (_outermost_first(node) for node in (old, new))
+        if order == ours:
+            return new
+        order += [axis for axis in range(example(old).dim()) if axis not in order]
+        physical = self._call(aten.permute.default, new, order)
+        copy = self._call(aten.clone.default, physical, memory_format=torch.contiguous_format)
+        return self._call(aten.permute.default, copy, [order.index(axis) for axis in range(len(order))])
+
+
+def _outermost_first(node: Node) -> list[int]:
+    axes = [axis for axis, size in enumerate(shape_of(node)) if size != 1]
+    return sorted(axes, key=lambda axis: -hint_of(example(node).stride(axis)))

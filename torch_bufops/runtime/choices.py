@@ -1,0 +1,85 @@
+"""The tilings on offer, and a cost model that ranks them for a problem."""
+
+from dataclasses import dataclass
+
+from ..kernels.config import Config, Tiling
+from ..kernels.hopper import processors
+from .plan import Plan, configure, fused_plan, library_plan, schedule_for
+from .problem import Problem
+from .views import ceil_div
+
+# Sizes that change from call to call use only these, so that a few kernels serve them all.
+GENERAL_TILINGS = (Tiling(128, 128, 64, pingpong=True), Tiling(64, 128, 64, pingpong=True))
+TILINGS = (
+    *GENERAL_TILINGS,
+    Tiling(192, 128, 64, pingpong=True),
+    Tiling(128, 256, 64, pingpong=False),
+    Tiling(128, 128, 64, pingpong=False),
+    Tiling(128, 64, 128, pingpong=False),
+    Tiling(64, 64, 128, pingpong=True),
+)
+
+# The model counts a multiprocessor's clock cycles. It only has to order candidates roughly.
+_FLOPS_PER_CYCLE = 4096
+_L2_BYTES_PER_CYCLE = 60
+_FINISHING_KERNEL_CYCLES = 3500
+_MAX_SLICES = 32
+
+
+@dataclass(frozen=True)
+class Choice:
+    """With no tiling: ATen's matmul, then the epilogue as a kernel of its own."""
+
+    tiling: Tiling | None
+    sliced: bool = False  # cut the tiles of the last wave along K
+
+    def __str__(self) -> str:
+        return "cuBLAS, then the epilogue" if self.tiling is None else str(self.tiling) + ", split-K" * self.sliced
+
+    def plan(self, problem: Problem) -> Plan:
+        if self.tiling is None:
+            return library_plan(problem)
+        config = configure(problem, self.tiling)
+        assert config is not None, "only choices that fit are offered"
+        return fused_plan(problem, config, _best_slices(problem, config) if self.sliced else 1)
+
+
+def ranked(problem: Problem, dynamic: bool) -> list[tuple[float, Choice]]:
+    """Every choice that fits in shared memory, with its estimated cycles, fastest first."""
+    estimates = []
+    for tiling in GENERAL_TILINGS if dynamic else TILINGS:
+        if config := configure(problem, tiling):
+            estimates.append((_cycles(problem, config, 1), Choice(tiling)))
+            if (slices := _best_slices(problem, config)) > 1:
+                estimates.append((_cycles(problem, config, slices), Choice(tiling, sliced=True)))
+    return sorted(estimates, key=lambda estimate: estimate[0])
+
+
+def _best_slices(problem: Problem, config: Config) -> int:
+    """The best number of slices above 1, or 1 if there is nothing to cut."""
+    whole = schedule_for(problem, config)
+    if whole.units % processors(problem.device) == 0:
+        return 1
+    options = range(2, min(_MAX_SLICES, whole.steps // 2) + 1)
+    return min(options, key=lambda slices: _cycles(problem, config, slices), default=1)
+
+
+def _cycles(problem: Problem, config: Config, slices: int) -> float:
+    tiling, schedule, blocks = config.tiling, schedule_for(problem, config, slices), processors(problem.device)
+    area, step_bytes = tiling.rows * tiling.columns, 2 * (tiling.rows + tiling.columns) * tiling.depth
+    multiply, load = 2 * area * tiling.depth / _FLOPS_PER_CYCLE, step_bytes / _L2_BYTES_PER_CYCLE
+    # The shorter of the two still costs power, which the GPU takes out of its clock rate.
+    step = (max(multiply, load) + 0.1 * min(multiply, load)) * (1.1 if config.stages < 4 else 1)
+    instructions = (len(problem.spec.program) + 2) * area / config.n_segments / 128
+    epilogue = 600 + instructions
+    main_loop = schedule.steps * step
+    waves = ceil_div(schedule.whole_tiles, blocks)
+    if tiling.pingpong:
+        cycles = waves * max(main_loop, (main_loop + epilogue) / 2, instructions) + 1.5 * epilogue
+    else:
+        cycles = waves * (main_loop + epilogue)
+    if schedule.sliced_tiles:
+        slice_waves = ceil_div(schedule.units - schedule.whole_tiles, blocks)
+        partial_sum = 2 * 4 * area / _L2_BYTES_PER_CYCLE  # written, then read
+        cycles += slice_waves * (schedule.slice_steps * step + partial_sum) + _FINISHING_KERNEL_CYCLES
+    return cycles

@@ -1,0 +1,150 @@
+"""Try plans out on scratch tensors. The user's tensors and random state are never touched."""
+
+import itertools
+import math
+import random
+import statistics
+from collections.abc import Callable, Hashable, Mapping
+from functools import partial
+from typing import TypeVar
+
+import torch
+
+from ..epilogue.evaluate import evaluate
+from ..epilogue.table import OPERATIONS
+from ..toolchain.torch_private import stall_stream
+from .launch import new_route
+from .plan import Plan
+from .problem import Problem, Reached
+
+ROUNDS = 5
+TURN_US = 3000
+HEAVY_US = 40  # a call this long outlasts its own launch
+WARM_UP_US = 120_000
+MAX_CALLS = 20  # in a turn
+CHECKED_ELEMENTS = 2**22
+_STALL_CYCLES_PER_CALL = 100_000  # longer than the host needs to queue a call
+
+Name = TypeVar("Name", bound=Hashable)
+
+
+class Trial:
+    def __init__(self, problem: Problem) -> None:
+        self.problem = problem
+        self.tensors = [view.allocate(problem.device) for view in problem.views]
+        self._generator = torch.Generator(problem.device).manual_seed(0)
+        self._fill(exact=False)
+
+    def runner(self, plan: Plan) -> Callable[[], None]:
+        return partial(plan.run, new_route(), self.tensors)
+
+    def unfused_runner(self, tail_bytes: int) -> Callable[[], None]:
+        """ATen's matmuls, then a pass that moves as many bytes as the unfused tail would."""
+        problem = self.problem
+        pairs = [(a.source, b.source) for index, a in enumerate(problem.a) for b in problem.b_of(index)]
+        tail = torch.empty(2, tail_bytes // 64 * 8, dtype=torch.int32, device=problem.device)
+
+        def run() -> None:
+            for a, b in pairs:
+                self.tensors[a] @ self.tensors[b]
+            torch.bitwise_not(tail[0], out=tail[1])
+
+        return run
+
+    def agrees(self, plan: Plan) -> bool:
+        """Whether `plan` computes the spec, on rows spread over the whole result."""
+        problem, spec = self.problem, self.problem.spec
+        self._fill(exact=True)
+        self.runner(plan)()
+        batches = self._spread(problem.batches, 8)
+        rows = self._spread(problem.rows, max(2, min(1024, CHECKED_ELEMENTS // (problem.columns * len(batches)))))
+        columns = self._spread(problem.columns, problem.columns)
+        at = {"b": batches[:, None, None], "m": rows[None, :, None], "n": columns[None, None, :]}
+
+        def batched(source: int) -> torch.Tensor:
+            tensor = self.tensors[source]
+            return tensor[batches] if tensor.dim() == 3 else tensor[None]
+
+        sums = [
+            sum(
+                batched(a.source)[:, rows].float() @ batched(problem.b_of(i)[j].source).float()
+                for i, a in enumerate(problem.a)
+            )
+            for j in range(spec.n_segments)
+        ]
+        wanted = evaluate(spec, sums, [self._gather(each, at) for each in problem.inputs])  # type: ignore[arg-type]
+        # After an approximate function, a value can land on the other side of a step.
+        jumps = any(
+            not step.dtype.is_floating_point or (step.op in OPERATIONS and OPERATIONS[step.op].jumps)
+            for step in spec.program
+        )
+        got = (self._gather(each, at) for each in problem.outputs)
+        return all(_wrong_share(*pair) <= (0.01 if jumps else 0) for pair in zip(got, wanted, strict=True))
+
+    def _fill(self, exact: bool) -> None:
+        """Random inputs. Exact ones are small multiples of a power of two: their sums are the same in any order."""
+        problem = self.problem
+        scale = 2.0 ** -(sum(problem.depths).bit_length() // 4)
+        for view, tensor in zip(problem.views, self.tensors, strict=True):
+            flat = tensor.as_strided((view.span,), (1,))
+            if view.source >= problem.first_output:
+                flat.view(torch.uint8).fill_(255)  # NaN, so that a tile that is never stored shows
+            elif not view.dtype.is_floating_point:
+                flat.random_(0, 2, generator=self._generator).add_(view.dtype != torch.bool)
+            elif view.dtype.itemsize == 1:
+                flat.view(torch.uint8).random_(40, 64, generator=self._generator)
+            elif exact:
+                flat.random_(-2, 2, generator=self._generator).add_(0.5).mul_(scale)
+            else:
+                flat.normal_(std=scale, generator=self._generator)
+
+    def _spread(self, size: int, count: int) -> torch.Tensor:
+        count = min(size, count)
+        return torch.arange(count, device=self.problem.device) * (size - 1) // max(1, count - 1)
+
+    def _gather(self, reached: Reached, at: dict[str, torch.Tensor]) -> torch.Tensor:
+        rest, indices = dict(at), []
+        for axis, size in reversed(list(zip(reached.axes, reached.view.shape, strict=True))):
+            indices.append(rest[axis] % size)
+            rest[axis] = rest[axis] // size
+        return reached.view.tensor(self.tensors)[tuple(reversed(indices))]
+
+
+def race(contenders: Mapping[Name, Callable[[], None]]) -> dict[Name, float]:
+    """Median device microseconds of a call. The GPU throttles under load, so contenders take shuffled turns."""
+    for run in contenders.values():
+        run()
+    slowest = max(_time(run, 1, stall=True)() for run in contenders.values())
+    calls = max(1, min(MAX_CALLS, round(TURN_US / slowest)))
+    order = random.Random(0)
+    if slowest > HEAVY_US:
+        # A model keeps the GPU at its power limit, where the clock is lower and other tilings win.
+        for run in itertools.islice(itertools.cycle(contenders.values()), math.ceil(WARM_UP_US / slowest)):
+            run()
+    turns = [name for _ in range(ROUNDS) for name in order.sample(list(contenders), len(contenders))]
+    readings = [(name, _time(contenders[name], calls, stall=slowest <= HEAVY_US)) for name in turns]
+    return {name: statistics.median(read() for owner, read in readings if owner == name) for name in contenders}
+
+
+def _time(run: Callable[[], None], calls: int, stall: bool) -> Callable[[], float]:
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    if stall:
+        stall_stream(_STALL_CYCLES_PER_CALL * calls)
+    start.record()
+    for _ in range(calls):
+        run()
+    end.record()
+
+    def read() -> float:
+        end.synchronize()
+        return start.elapsed_time(end) * 1000 / calls
+
+    return read
+
+
+def _wrong_share(got: torch.Tensor, wanted: torch.Tensor) -> float:
+    if not got.is_floating_point():
+        return float((got != wanted).float().mean())
+    got, wanted = got.float(), wanted.float().expand_as(got)
+    typical = float(wanted.nan_to_num(0, 0, 0).abs().mean())
+    return float((~torch.isclose(got, wanted, rtol=0.02, atol=0.02 * typical, equal_nan=True)).float().mean())

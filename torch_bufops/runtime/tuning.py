@@ -1,0 +1,158 @@
+"""Pick the fastest correct plan for a problem, once for each GPU, version, spec and size bucket."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import astuple, dataclass
+from typing import Any
+
+import torch
+import triton
+
+from ..epilogue.text import to_text
+from ..kernels.config import Tiling
+from ..toolchain.fingerprint import fingerprint
+from ..toolchain.torch_private import real_tensors
+from .cache import digest, read_entry, write_entry
+from .choices import Choice, ranked
+from .launch import Launch, compile_all
+from .plan import Operands
+from .problem import Problem
+from .source import kernel_name
+from .trial import Trial, race
+
+log = logging.getLogger(__name__)
+
+MAX_CONTENDERS = 4
+CLEAR_LOSS = 1.2  # a choice that the cost model puts this far behind the best is not timed
+LIBRARY = Choice(None)
+
+_entries: dict[str, Any] = {}
+
+
+class NoKernel(RuntimeError):
+    """None of our kernels can serve a problem. The message says why."""
+
+
+class TooLarge(NoKernel):
+    """The epilogue outgrows registers or shared memory."""
+
+
+@dataclass(frozen=True)
+class Policy:
+    dynamic: str = ""  # which of the sizes b, m, n and k change from call to call
+    forced: bool = False  # never leave the matmul to cuBLAS
+    timed: bool = True  # otherwise the cost model alone decides, and every process decides alike
+
+
+def launches_needed(problem: Problem, policy: Policy) -> list[Launch]:
+    """What `choose` would compile, for a caller that has many problems and compiles for all of them at once."""
+    known = _recall(_key(problem, policy))
+    choices = _contenders(problem, policy) if known is None else [_from_json(known)]
+    return [launch for choice in choices for launch in choice.plan(problem).launches]
+
+
+def choose(problem: Problem, policy: Policy) -> Choice:
+    if 0 in problem.depths:
+        return LIBRARY  # TMA refuses an empty dimension, and the sums are zero anyway
+    if problem.device.type != "cuda":
+        return _fitting(problem, policy)[0]
+    with torch.cuda.device(problem.device):
+        key = _key(problem, policy)
+        chosen = _measured(key, problem, lambda trial: astuple(_tune(trial, policy)))
+        return (
+            _fitting(problem, Policy(policy.dynamic, policy.forced, timed=False))[0]
+            if chosen is None
+            else _from_json(chosen)
+        )
+
+
+def time_against_unfused(problem: Problem, policy: Policy, tail_bytes: int) -> tuple[float, float] | None:
+    """Microseconds of the chosen plan and of the unfused form, or None where nothing can be timed."""
+    if problem.device.type != "cuda" or not policy.timed:
+        return None
+    plan = choose(problem, policy).plan(problem)
+
+    def measure(trial: Trial) -> list[float]:
+        return list(race({"fused": trial.runner(plan), "unfused": trial.unfused_runner(tail_bytes)}).values())
+
+    with torch.cuda.device(problem.device):
+        times = _measured(digest(_key(problem, policy), tail_bytes), problem, measure)
+    return times and (times[0], times[1])
+
+
+def _measured(key: str, problem: Problem, measure: Callable[[Trial], Any]) -> Any:
+    """The cached result of `measure`, or a new one, or None if the GPU cannot run a trial now."""
+    if _recall(key) is None and not torch.cuda.is_current_stream_capturing():
+        try:
+            with real_tensors(problem.device):
+                _entries[key] = measure(Trial(problem))
+        except torch.OutOfMemoryError:
+            log.warning("no memory to tune %s at %s; the cost model decides", kernel_name(problem.spec), problem.sizes)
+            return None
+        write_entry(key, _entries[key])
+    return _recall(key)
+
+
+def _recall(key: str) -> Any:
+    if _entries.get(key) is None:
+        _entries[key] = read_entry(key)
+    return _entries[key]
+
+
+def _tune(trial: Trial, policy: Policy) -> Choice:
+    problem, name = trial.problem, kernel_name(trial.problem.spec)
+    plans = {choice: choice.plan(problem) for choice in _fitting(problem, policy)}
+    order = list(plans)
+    if len(plans) > 1:
+        times = race({choice: trial.runner(plan) for choice, plan in plans.items()})
+        order.sort(key=times.__getitem__)
+        log.info("%s at %s: %s", name, problem.sizes, "; ".join(f"{each} {times[each]:.1f} us" for each in order))
+    for choice in order:
+        if trial.agrees(plans[choice]):
+            return choice
+        log.warning("refused %s (%s) at %s: it differs from the unfused result", name, choice, problem.sizes)
+    raise NoKernel(f"{name} differs from the unfused result")
+
+
+def _contenders(problem: Problem, policy: Policy) -> list[Choice]:
+    estimates = ranked(problem, bool(policy.dynamic))
+    if not policy.timed or problem.device.type != "cuda":
+        return [choice for _, choice in estimates[:1]]
+    close = [choice for cycles, choice in estimates[:MAX_CONTENDERS] if cycles <= CLEAR_LOSS * estimates[0][0]]
+    return close + [LIBRARY] * bool(close and policy.dynamic and not policy.forced)
+
+
+def _fitting(problem: Problem, policy: Policy) -> list[Choice]:
+    """The contenders that do not spill; failing that, the best other choice that does not."""
+    contenders = {choice: choice.plan(problem) for choice in _contenders(problem, policy)}
+    compile_all(launch for plan in contenders.values() for launch in plan.launches)
+    fitting = [choice for choice, plan in contenders.items() if plan.fits]
+    if any(choice.tiling for choice in fitting):
+        return fitting
+    for _, choice in ranked(problem, bool(policy.dynamic)):
+        if choice.plan(problem).fits:
+            return [choice, *fitting]
+    raise TooLarge(f"{kernel_name(problem.spec)} needs more registers or shared memory than the GPU has")
+
+
+def _key(problem: Problem, policy: Policy) -> str:
+    device = torch.cuda.get_device_name(problem.device) if problem.device.type == "cuda" else ""
+    versions = (
+        torch.__version__,
+        triton.__version__,
+        fingerprint("toolchain", "language", "epilogue", "kernels", "runtime"),
+    )
+    bucket = [(size - 1).bit_length() if axis in policy.dynamic else size for axis, size in problem.sizes.items()]
+    operands = Operands(problem)
+    layout = (
+        operands.a_transposed,
+        operands.b_transposed,
+        [(view.source, len(view.shape)) for view in operands.a + operands.b],
+    )
+    accesses = [each.access for each in (*problem.inputs, *problem.outputs)]
+    return digest(device, versions, to_text(problem.spec), policy, bucket, layout, accesses)
+
+
+def _from_json(fields: Any) -> Choice:
+    tiling, sliced = fields
+    return Choice(tiling and Tiling(*tiling), sliced)
