@@ -1,7 +1,6 @@
 """Side-by-side GPU timing. Under load the card throttles on power, so contenders take turns in shuffled order."""
 
 import random
-import statistics
 import time
 
 import torch
@@ -44,12 +43,12 @@ def host_ms(fn, calls):
     return (time.perf_counter() - start) * 1000 / calls
 
 
-def race(contenders, seed=0, clock=device_ms, turn_ms=TURN_MS, rounds=ROUNDS):
-    """Median milliseconds a call, by name."""
+def race(contenders, seed=0, clock=device_ms, turn_ms=TURN_MS):
+    """For each name, the milliseconds a call in every round."""
     calls = {name: max(1, round(turn_ms / clock(fn, 2))) for name, fn in contenders.items()}
     samples = {name: [] for name in contenders}
     order = random.Random(seed)
-    for _ in range(rounds):
+    for _ in range(ROUNDS):
         for name in order.sample(list(contenders), len(contenders)):
             samples[name].append(clock(contenders[name], calls[name]))
-    return {name: statistics.median(times) for name, times in samples.items()}
+    return samples

@@ -1,0 +1,66 @@
+"""Race our code against its peers, and hold each ratio to the one saved for this card."""
+
+import json
+import re
+from pathlib import Path
+from statistics import median
+
+import timing
+import torch
+
+SAVED = Path(__file__).parent / "ratios"
+NOISE = 0.035  # the most that one kernel, entered twice in a race, has differed from itself
+
+
+class SampleClock:
+    """pytest-benchmark's timer. It advances by the race's own samples, so that its tables show device time."""
+
+    now = 0.0
+
+    @classmethod
+    def read(cls):
+        return cls.now
+
+    @classmethod
+    def advance(cls, samples_ms):
+        cls.now += next(samples_ms) / 1000
+
+
+def ratios_file(card):
+    return SAVED / (re.sub(r"\W+", "-", card).lower() + ".json")
+
+
+def saved_ratios(card):
+    return json.loads(ratios_file(card).read_text()) if ratios_file(card).exists() else {}
+
+
+class Contest:
+    """The `contest` fixture. A ratio is a peer's time over ours, so above 1 we are faster."""
+
+    def __init__(self, request, benchmark):
+        self.node, self.benchmark = request.node, benchmark
+        self.saving = request.config.getoption("--save-ratios")
+
+    def __call__(self, ours, peers, target, repeats=4, **details):
+        """Race functions as CUDA graphs of `repeats` calls. `target` is the ratio wanted against the fastest peer."""
+        graphs = {name: timing.graphed(fn, repeats) for name, fn in {"bufops": ours, **peers}.items()}
+        return self.race(graphs, target, repeats=repeats, **details)
+
+    def race(self, contenders, target, repeats=1, races=3, against=None, details=None, **method):
+        """Race `contenders`, ours among them as "bufops", as they are. The median race counts."""
+        entered = {**contenders, "again": contenders["bufops"]}
+        runs = [timing.race(entered, seed, **method) for seed in range(races)]
+        ms = {name: median(median(run[name]) for run in runs) / repeats for name in entered}
+        peers = against or [name for name in contenders if name != "bufops"]
+        ratio = median(min(median(run[peer]) for peer in peers) / median(run["bufops"]) for run in runs)
+        spread = abs(ms.pop("again") / ms["bufops"] - 1)
+        card = torch.cuda.get_device_name()
+        result = {"card": card, "ratio": ratio, "target": target, "spread": spread, "ms": ms, **(details or {})}
+        self.node.user_properties.append(("contest", result))
+        self.benchmark.extra_info.update(result)
+        samples = [sample / repeats for run in runs for sample in run["bufops"]]
+        self.benchmark.pedantic(SampleClock.advance, (iter(samples),), rounds=len(samples))
+        if not self.saving and (saved := saved_ratios(card).get(self.node.name)):
+            floor = saved["ratio"] * (1 - max(NOISE, spread))
+            assert ratio >= floor, f"the ratio fell from {saved['ratio']:.3f} to {ratio:.3f}"
+        return ratio

@@ -1,0 +1,114 @@
+"""One model under one compiler, in a process of its own, so that all of them compile side by side."""
+
+import time
+from dataclasses import dataclass
+from unittest import mock
+
+import timing
+import torch
+import torch._functorch.config
+import torch._inductor.config
+import transformers
+from filelock import FileLock
+from support import models
+from support.kernels import kernels_run
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+
+from torch_bufops.runtime import tuning
+
+# Under a name of its own, the stock attention function gets no mask built for it.
+transformers.AttentionInterface.register("unmasked", sdpa_attention_forward)
+
+
+@dataclass(frozen=True)
+class Row:
+    family: str
+    batch: int
+    length: int
+    training: bool
+    padded: bool = False
+    attention: str = "sdpa"
+    layers: int | None = None
+
+    def build(self, variant):
+        changes = {"num_hidden_layers": self.layers} if self.layers else {}
+        model = models.build(self.family, "cuda", "unmasked" if variant == "unmasked" else self.attention, **changes)
+        inputs = models.inputs_for(model, self.batch, self.length, self.training)
+        if self.padded:
+            lengths = torch.linspace(self.length, self.length // 2, self.batch, device="cuda")
+            inputs["attention_mask"] = (torch.arange(self.length, device="cuda") < lengths[:, None]).long()
+        return model.train(self.training), inputs
+
+
+class Step:
+    def __init__(self, row, variant, compiler=None):
+        self.model, self.inputs = row.build(variant)
+        self.forward = (
+            torch.compile(self.model, backend=compiler, dynamic=False, fullgraph=True) if compiler else self.model
+        )
+
+    def __call__(self):
+        with torch.set_grad_enabled(self.model.training):
+            output = self.forward(**self.inputs)
+        if self.model.training:
+            self.model.zero_grad()
+            output.loss.backward()
+        return output
+
+    def result(self):
+        """Some logits of the last example, or the loss and the gradient's norm."""
+        output = self()
+        if not self.model.training:
+            return output.logits[-1:, ..., :4096].cpu()
+        gradients = [each.grad for each in self.model.parameters() if each.grad is not None]
+        return torch.stack([output.loss.detach().float(), torch.nn.utils.get_total_norm(gradients).float()]).cpu()
+
+    def turn(self, calls):
+        return timing.device_ms(self, calls)
+
+    def kernels(self):
+        with kernels_run("cuda") as names:
+            self()
+        return names
+
+    def rest(self):
+        self.model.zero_grad()
+        torch.cuda.empty_cache()
+
+
+def prepare(row, variant, lock_path):
+    """Compile, and run once. Whatever uses the GPU holds the lock, since compilers tune by timing."""
+    global step
+    gpu = FileLock(lock_path)
+    torch._inductor.config.compile_threads = 1
+    torch._functorch.config.force_non_lazy_backward_lowering = True
+    backend = torch._dynamo.lookup_backend("bufops" if variant == "bufops" else "inductor")
+    measured, facts = tuning._measured, {}
+
+    def measured_alone(key, *arguments):
+        with gpu:
+            return measured(key, *arguments)
+
+    def compile_then_lock(module, inputs):
+        with mock.patch.object(tuning, "_measured", measured_alone):
+            program = backend(module, inputs)
+        facts["compile_s"] = round(time.perf_counter() - start)
+        gpu.acquire()
+        return program
+
+    step = Step(row, variant, compile_then_lock)
+    start = time.perf_counter()
+    try:
+        step()
+        step.rest()
+        torch.cuda.reset_peak_memory_stats()
+        facts["result"] = step.result()
+        facts["peak_mb"] = torch.cuda.max_memory_allocated() >> 20
+        step.rest()
+    finally:
+        gpu.release(force=True)
+    return facts
+
+
+def call(method, *arguments):
+    return getattr(step, method)(*arguments)
