@@ -54,7 +54,7 @@ def remote(pool, *arguments):
 
 def check(name, row, eager, result):
     if row.training:
-        # Each compiler draws its own dropout masks. tests/backend/test_hugging_face.py judges gradients, without dropout.
+        # Each compiler draws its own dropout masks. The tests judge every gradient, without dropout.
         torch.testing.assert_close(result, eager.result(), rtol=0.05, atol=0)
     else:
         exact = Step(row, "eager")

@@ -6,8 +6,7 @@ from typing import Any
 from torch.fx import Graph, GraphModule
 
 from ..toolchain.fingerprint import fingerprint
-from . import inductor, lowering
-from .fuse_epilogues import fuse_epilogues
+from . import fuse_epilogues, inductor, lowering
 from .inline_ops import inline_ops
 from .masks import recover_masks
 from .options import Options, split_options
@@ -28,7 +27,7 @@ class _Rewrites(inductor.CustomGraphPass):
             each(graph)
         if "fuse_epilogues" not in self.options.skip:
             inline_ops(graph)
-            fuse_epilogues(graph, self.options)
+            fuse_epilogues.rewrite(graph, self.options)
 
     def uuid(self) -> str | None:
         """Part of Inductor's cache key. None turns that cache off, as a user's pass without a uuid does."""

@@ -26,7 +26,7 @@ class NotFused(RuntimeError):
     """Raised under `bufops.strict`."""
 
 
-def fuse_epilogues(graph: Graph, options: Options) -> None:
+def rewrite(graph: Graph, options: Options) -> None:
     sites = _Fusion(graph, options).run()
     current_record().sites += sites
     for site in sites:

@@ -10,9 +10,9 @@ from .spec import Instruction, Spec
 from .table import OPERATIONS
 
 IMPORTS = f"""\
+import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.language import PropagateNan
 from triton.language.extra import libdevice
 
 from {functions.__package__} import functions

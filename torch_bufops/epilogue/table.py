@@ -53,8 +53,8 @@ OPERATIONS = {
     "rest": Operation("{0} % {1}", torch.fmod, INTEGER),
     "fmod": Operation("libdevice.fmod({0}, {1})", torch.fmod, FLOAT, jumps=True),
     "abs": Operation("gl.abs({0})", torch.abs, NUMBER),
-    "maximum": Operation("gl.maximum({0}, {1}, PropagateNan.ALL)", torch.maximum, NUMBER),
-    "minimum": Operation("gl.minimum({0}, {1}, PropagateNan.ALL)", torch.minimum, NUMBER),
+    "maximum": Operation("gl.maximum({0}, {1}, tl.PropagateNan.ALL)", torch.maximum, NUMBER),
+    "minimum": Operation("gl.minimum({0}, {1}, tl.PropagateNan.ALL)", torch.minimum, NUMBER),
     **{
         name: Operation(f"{{0}} {symbol} {{1}}", getattr(torch, name), NUMBER, compares=True, jumps=True)
         for name, symbol in {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}.items()

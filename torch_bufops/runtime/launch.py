@@ -72,7 +72,7 @@ class Launch:
 
 def compile_all(launches: Iterable[Launch]) -> None:
     """Compile side by side. Most of the time goes to LLVM and ptxas, outside Python's lock."""
-    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+    with ThreadPoolExecutor() as pool:
         list(pool.map(lambda variant: _compile(*variant).spills, {launch.variant for launch in launches}))
 
 

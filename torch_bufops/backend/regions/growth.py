@@ -164,7 +164,7 @@ class _Growth:
         part: Any = quotient(start, size_of(inner))
         if outermost.axis != "s" or sympy.expand(length) != size_of(inner) or part not in range(len(source.parts)):
             raise (Halves if outermost.axis == "n" else Unsupported)("it takes only part of the result")
-        kept = [] if node.target is aten.select.int else [inner]
+        kept = [inner] * (example(node).dim() == len(source.layout))
         layout = layout_of(*source.layout[:axis], *kept, *source.layout[axis:][1:])
         return Member(layout, (source.parts[int(part)],), int(part))
 
@@ -261,6 +261,8 @@ def _argument(node: Node, position: int, name: str, default: Any = None) -> Any:
 def _cut_of(node: Node) -> tuple[int, sympy.Expr, sympy.Expr]:
     """The dimension, start and length of a slice, a selection or one part of a split."""
     source = first_input(node)
+    if source.target is aten.unbind.int:
+        return _argument(source, 1, "dim", 0) % (example(node).dim() + 1), sympy.Integer(node.args[1]), sympy.Integer(1)
     if node.target is operator.getitem:
         axis = _argument(source, 2, "dim", 0) % example(node).dim()
         earlier = source.meta["val"][: node.args[1]]

@@ -17,7 +17,7 @@ aten = torch.ops.aten
 MATMULS = (aten.mm.default, aten.bmm.default, aten.addmm.default, aten.baddbmm.default, aten.mm.dtype, aten.bmm.dtype)
 RESHAPES: tuple[Any, ...] = (aten.reshape.default, aten.view.default, aten._unsafe_view.default, aten.alias.default)
 RESHAPES += (aten.unsqueeze.default, aten.squeeze.dim, aten.squeeze.dims, aten.squeeze.default)
-SPLITS = (aten.split.Tensor, aten.split_with_sizes.default)
+SPLITS = (aten.split.Tensor, aten.split_with_sizes.default, aten.unbind.int)
 _ALSO_FUSED_BY_INDUCTOR = {"cat", "convert_element_type", "copy", "fma", "slice_scatter", "constant_pad_nd", "var_mean"}
 
 

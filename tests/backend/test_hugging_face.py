@@ -1,0 +1,88 @@
+"""Unmodified Hugging Face models: logits, loss and every gradient meet the numerics rule."""
+
+import copy
+import os
+
+import pytest
+import torch
+import transformers
+from support import judge, models
+from support.kernels import kernels_run
+
+TINY = {"hidden_size": 64, "num_attention_heads": 2, "num_hidden_layers": 1}
+TINY_FAMILIES = {
+    "llama": {"intermediate_size": 128, "num_key_value_heads": 1, "vocab_size": 200},
+    "gpt2": {"vocab_size": 203, "bos_token_id": 0, "eos_token_id": 0},
+    "bert": {"intermediate_size": 128, "vocab_size": 202},
+    "vit": {"intermediate_size": 128, "image_size": 64, "num_labels": 10},
+}
+NO_DROPOUT = {
+    "gpt2": {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0},
+    "bert": {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0},
+}
+
+
+def step(model, inputs, forward):
+    model.zero_grad()
+    inputs = {name: each.to(model.dtype) if each.is_floating_point() else each for name, each in inputs.items()}
+    with torch.set_grad_enabled(model.training):
+        output = forward(**inputs)
+    if not model.training:
+        return {"logits": output.logits}
+    output.loss.backward()
+    gradients = {name: each.grad for name, each in model.named_parameters() if each.grad is not None}
+    return {"logits": output.logits, "loss": output.loss, **gradients}
+
+
+def judge_model(model, inputs):
+    """Returns the names of our kernels that ran."""
+    compiled = judge.compile_fresh(model, "bufops")
+    step(model, inputs, compiled)
+    with kernels_run(model.device) as names:
+        got = step(model, inputs, compiled)
+    wide = copy.deepcopy(model).double()
+    eager, exact = step(model, inputs, model), step(wide, inputs, wide)
+    assert got.keys() == eager.keys()
+    for name in got:
+        judge.compare(name, got[name], eager[name], exact[name], torch.bfloat16)
+    return names
+
+
+def tiny(family, training, slow=True):
+    return pytest.param(family, training, marks=[pytest.mark.slow] * slow)
+
+
+@pytest.mark.parametrize(
+    ("family", "training"),
+    [
+        tiny(family, training, slow=training or family != "llama")
+        for family in TINY_FAMILIES
+        for training in (False, True)
+    ],
+)
+def test_tiny_model_in_the_simulator(family, training, monkeypatch):
+    monkeypatch.setenv("BUFOPS_SIMULATE", "1")
+    model = models.build(family, "cpu", **TINY, **TINY_FAMILIES[family], **NO_DROPOUT.get(family, {})).train(training)
+    names = judge_model(model, models.inputs_for(model, 2, 24, training))
+    assert any(activation in name for name in names for activation in ("silu", "gelu", "pow"))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("training", [False, True], ids=["inference", "training"])
+@pytest.mark.parametrize("family", TINY_FAMILIES)
+def test_two_layers_at_full_width_with_default_settings(family, training):
+    model = models.build(family, "cuda", num_hidden_layers=2, **NO_DROPOUT.get(family, {})).train(training)
+    assert judge_model(model, models.inputs_for(model, {"llama": 2, "vit": 32}.get(family, 8), 512, training))
+
+
+@pytest.mark.slow
+def test_pretrained_distilgpt2_in_the_simulator(monkeypatch):
+    monkeypatch.setenv("BUFOPS_SIMULATE", "1")
+    name = "distilbert/distilgpt2"
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16, use_cache=False).eval()
+    tokens = transformers.AutoTokenizer.from_pretrained(name)(
+        " ".join(os.__doc__.split()), return_tensors="pt"
+    ).input_ids
+    assert tokens.shape[1] >= 128
+    names = judge_model(model, {"input_ids": tokens[:, :128]})
+    assert len([name for name in names if not name.endswith("_slices")]) == 6 * 4 + 1, "a matmul stayed unfused"
