@@ -31,6 +31,9 @@ def pytest_terminal_summary(terminalreporter, config):
     results = {each.head_line: value for each in reports for key, value in each.user_properties if key == "contest"}
     if results:
         terminalreporter.section("peer's time over ours")
+    for each in reports:
+        for figures in (value for key, value in each.user_properties if key == "note"):
+            terminalreporter.line(f"{each.head_line}: {figures}")
     for name, result in results.items():
         card, ratio, target, spread, ms, *_ = result.values()
         verdict = "met" if ratio >= target else "within spread" if ratio >= target * (1 - spread) else "MISSED"

@@ -46,6 +46,10 @@ class Contest:
         graphs = {name: timing.graphed(fn, repeats) for name, fn in {"bufops": ours, **peers}.items()}
         return self.race(graphs, target, repeats=repeats, **details)
 
+    def note(self, figures):
+        """Figures that are no ratio of times, for the summary."""
+        self.node.user_properties.append(("note", figures))
+
     def race(self, contenders, target, repeats=1, races=3, against=None, details=None, **method):
         """Race `contenders`, ours among them as "bufops", as they are. The median race counts."""
         entered = {**contenders, "again": contenders["bufops"]}

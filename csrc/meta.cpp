@@ -1,94 +1,126 @@
-// Schemas, argument checks and meta kernels. Sizes stay symbolic: size() would silently specialize them.
+// Schemas and meta kernels of the matmul operators.
+//
+// Each public operator has a private twin, `_check_<name>`, with its schema. That is the meta kernel again, run with
+// real devices: the eager implementation calls it, so that eager and compiled calls fail with the same words.
 
-#include <ATen/core/Tensor.h>
 #include <ATen/ops/empty.h>
 #include <torch/library.h>
+
+#include "checks.h"
 
 namespace bufops {
 namespace {
 
-using at::Tensor;
-using MaybeTensor = std::optional<Tensor>;
-using Shape = std::vector<c10::SymInt>;
+using namespace checks;
 
-bool is_real_float(at::ScalarType dtype) {
-  return dtype == at::kBFloat16 || dtype == at::kHalf || dtype == at::kFloat || dtype == at::kDouble;
+Tensor empty(const Tensor& like, const Shape& shape, at::ScalarType dtype) {
+  return at::empty_symint(shape, like.options().dtype(dtype));
 }
 
-std::string name_of(at::ScalarType dtype) {
-  return "torch." + std::string(c10::getDtypeNames(dtype).first);
-}
+struct Result {
+  Shape shape;
+  at::ScalarType dtype;
+};
 
-Shape product_shape(const Tensor& a, c10::SymInt columns) {
-  Shape shape = a.sym_sizes().vec();
-  shape.back() = std::move(columns);
-  return shape;
-}
-
-void check_device(const char* name, const Tensor& tensor, const Tensor& a) {
-  TORCH_CHECK(tensor.device() == a.device(), "bufops.gemm: ", name, " is on ", tensor.device(), " but a is on ",
-              a.device(), "; move them to one device");
-}
-
-void check_addend(const char* name, const MaybeTensor& addend, const Tensor& a, const Shape& shape,
-                  at::ScalarType out_dtype) {
-  if (!addend) return;
-  check_device(name, *addend, a);
-  TORCH_CHECK(addend->scalar_type() == a.scalar_type() || addend->scalar_type() == out_dtype, "bufops.gemm: ", name,
-              " is ", name_of(addend->scalar_type()), " but a is ", name_of(a.scalar_type()),
-              "; cast it to the dtype of a, or to out_dtype");
-  auto complaint = [&] {
-    return c10::str("bufops.gemm: ", name, " of shape ", addend->sym_sizes(), " must broadcast to the result's shape ",
-                    c10::SymIntArrayRef(shape));
-  };
-  TORCH_CHECK(addend->dim() <= std::ssize(shape), complaint());
-  for (int64_t back = 1; back <= addend->dim(); ++back) {
-    c10::SymInt size = addend->sym_size(-back);
-    TORCH_SYM_CHECK(size.sym_eq(1).sym_or(size.sym_eq(shape[shape.size() - back])), complaint());
-  }
-}
-
-void check_gemm(const Tensor& a, const Tensor& b, const MaybeTensor& bias, const MaybeTensor& residual,
-                std::string_view activation, std::optional<at::ScalarType> out_dtype) {
+Result gemm(const Tensor& a, const Tensor& b, const MaybeTensor& bias, const MaybeTensor& residual,
+            std::string_view activation, double /*alpha*/, std::optional<at::ScalarType> out_dtype) {
+  const char* op = "bufops.gemm";
   TORCH_CHECK(activation == "none" || activation == "relu" || activation == "gelu" || activation == "gelu_tanh" ||
                   activation == "silu",
-              "bufops.gemm: unknown activation '", activation, "'; use none, relu, gelu, gelu_tanh or silu");
-  check_device("b", b, a);
-  TORCH_CHECK(a.scalar_type() == b.scalar_type() && is_real_float(a.scalar_type()), "bufops.gemm: a is ",
-              name_of(a.scalar_type()), " and b is ", name_of(b.scalar_type()),
-              "; cast both to one of bfloat16, float16, float32 and float64");
-  at::ScalarType result = out_dtype.value_or(a.scalar_type());
-  TORCH_CHECK(is_real_float(result), "bufops.gemm: out_dtype is ", name_of(result),
+              op, ": unknown activation '", activation, "'; use none, relu, gelu, gelu_tanh or silu");
+  Result result{product(op, a, b), out_dtype.value_or(a.scalar_type())};
+  TORCH_CHECK(is_real_float(result.dtype), op, ": out_dtype is ", name_of(result.dtype),
               "; use bfloat16, float16, float32 or float64");
-  auto complaint = [&](const char* problem) {
-    return c10::str("bufops.gemm: ", problem, ": a has shape ", a.sym_sizes(), " and b has shape ", b.sym_sizes(),
-                    "; pass a as [..., M, K] and b as [K, N] or [..., K, N]");
+  auto check_addend = [&](Named addend) {
+    same_device(op, addend, {"a", a});
+    const at::ScalarType dtype = addend.tensor.scalar_type();
+    TORCH_CHECK(dtype == a.scalar_type() || dtype == result.dtype, op, ": ", addend.name, " is ", name_of(dtype),
+                " but a is ", name_of(a.scalar_type()), "; cast it to the dtype of a, or to out_dtype");
+    broadcasts(op, addend, result.shape);
   };
-  TORCH_CHECK(a.dim() >= 2 && (b.dim() == 2 || b.dim() == a.dim()), complaint("wrong number of dimensions"));
-  TORCH_SYM_CHECK(a.sym_size(-1).sym_eq(b.sym_size(-2)), complaint("K differs"));
-  for (int64_t axis = 0; axis < b.dim() - 2; ++axis) {
-    TORCH_SYM_CHECK(a.sym_size(axis).sym_eq(b.sym_size(axis)), complaint("batch sizes differ"));
+  if (bias) check_addend({"bias", *bias});
+  if (residual) check_addend({"residual", *residual});
+  return result;
+}
+
+Result gemm_softmax(const Tensor& a, const Tensor& b, const MaybeTensor& bias, double /*scale*/, bool /*log*/) {
+  const char* op = "bufops.gemm_softmax";
+  Result result{product(op, a, b), a.scalar_type()};
+  if (bias) {
+    same_device_and_float(op, {"bias", *bias}, {"a", a});
+    broadcasts(op, {"bias", *bias}, result.shape);
   }
-  Shape shape = product_shape(a, b.sym_size(-1));
-  check_addend("bias", bias, a, shape, result);
-  check_addend("residual", residual, a, shape, result);
+  return result;
 }
 
-Tensor gemm(const Tensor& a, const Tensor& b, const MaybeTensor& bias, const MaybeTensor& residual,
-            std::string_view activation, double /*alpha*/, std::optional<at::ScalarType> out_dtype) {
-  check_gemm(a, b, bias, residual, activation, out_dtype);
-  return at::empty_symint(product_shape(a, b.sym_size(-1)), a.options().dtype(out_dtype.value_or(a.scalar_type())));
+at::ScalarType loss_dtype(const Tensor& input) {
+  return input.scalar_type() == at::kDouble ? at::kDouble : at::kFloat;
 }
 
-std::tuple<Tensor, Tensor> gemm_with_preactivation(const Tensor& a, const Tensor& b, const MaybeTensor& bias,
-                                                   const MaybeTensor& residual, std::string_view activation,
-                                                   double alpha, std::optional<at::ScalarType> out_dtype) {
-  Tensor result = gemm(a, b, bias, residual, activation, alpha, out_dtype);
-  return {result, at::empty_symint(result.sym_sizes(), result.options())};
+Result linear_cross_entropy(const Tensor& input, const Tensor& weight, const Tensor& target, const MaybeTensor& bias,
+                            int64_t /*ignore_index*/, std::string_view reduction, double label_smoothing,
+                            std::optional<double> softcap) {
+  const char* op = "bufops.linear_cross_entropy";
+  TORCH_CHECK(reduction == "mean" || reduction == "sum" || reduction == "none", op, ": unknown reduction '", reduction,
+              "'; use mean, sum or none");
+  TORCH_CHECK(0 <= label_smoothing && label_smoothing <= 1, op, ": label_smoothing is ", label_smoothing,
+              "; use a number from 0 to 1");
+  TORCH_CHECK(!softcap || (*softcap > 0 && std::isfinite(*softcap)), op, ": softcap is ", softcap.value_or(0),
+              "; use a finite, positive number, or None");
+  same_device_and_float(op, {"linear_weight", weight}, {"input", input});
+  same_device(op, {"target", target}, {"input", input});
+  TORCH_CHECK(target.scalar_type() == at::kLong, op, ": target is ", name_of(target.scalar_type()),
+              "; pass class indices as torch.int64");
+  auto complaint = [&] {
+    return c10::str(op, ": input has shape ", input.sym_sizes(), ", linear_weight ", weight.sym_sizes(), " and target ",
+                    target.sym_sizes(), "; pass them as [..., H], [V, H] and [...]");
+  };
+  TORCH_CHECK(input.dim() == target.dim() + 1 && weight.dim() == 2, complaint());
+  TORCH_SYM_CHECK(input.sym_size(-1).sym_eq(weight.sym_size(1)), complaint());
+  for (int64_t axis = 0; axis < target.dim(); ++axis) {
+    TORCH_SYM_CHECK(input.sym_size(axis).sym_eq(target.sym_size(axis)), complaint());
+  }
+  if (bias) {
+    same_device_and_float(op, {"linear_bias", *bias}, {"input", input});
+    TORCH_SYM_CHECK(bias->dim() == 1 ? bias->sym_size(0).sym_eq(weight.sym_size(0)) : c10::SymBool(false), op,
+                    ": linear_bias has shape ", bias->sym_sizes(), "; pass one number for each of the ",
+                    weight.sym_size(0), " classes");
+  }
+  return {reduction == "none" ? target.sym_sizes().vec() : Shape{}, loss_dtype(input)};
 }
 
-// Output i is widths[i] products wide. The spec is not parsed here.
+// The kernels that follow from a function that checks the arguments and describes the result.
+template <auto describe>
+struct Kernels;
+template <typename... Rest, Result (*describe)(const Tensor&, Rest...)>
+struct Kernels<describe> {
+  static void check(const Tensor& first, Rest... rest) { describe(first, rest...); }
+  static Tensor meta(const Tensor& first, Rest... rest) {
+    const Result result = describe(first, rest...);
+    return empty(first, result.shape, result.dtype);
+  }
+  static std::tuple<Tensor, Tensor> meta_twice(const Tensor& first, Rest... rest) {
+    return {meta(first, rest...), meta(first, rest...)};
+  }
+};
+
+// A gradient that is not wanted is empty.
+std::tuple<Tensor, Tensor, Tensor, Tensor> token_losses(const Tensor& input, const Tensor& weight,
+                                                        const Tensor& /*target*/, const MaybeTensor& /*bias*/,
+                                                        const MaybeTensor& /*token_weights*/, std::array<bool, 3> wanted,
+                                                        int64_t /*ignore_index*/, double /*label_smoothing*/,
+                                                        std::optional<double> /*softcap*/, bool /*simulate*/) {
+  const at::ScalarType wide = loss_dtype(input), of_input = input.scalar_type() == at::kBFloat16 ? at::kBFloat16 : wide;
+  const Shape none{0};
+  return {empty(input, {input.sym_size(0)}, wide), empty(input, wanted[0] ? input.sym_sizes().vec() : none, of_input),
+          empty(input, wanted[1] ? weight.sym_sizes().vec() : none, wide),
+          empty(input, wanted[2] ? Shape{weight.sym_size(0)} : none, wide)};
+}
+
+// Output i is widths[i] products wide. Where it holds reductions, the product's columns or its rows shrink by
+// column_groups[i] or row_groups[i], and groups of columns come before the rows. The spec is not parsed here.
 std::vector<Tensor> fused_gemm(at::TensorList operands, int64_t first_b, at::IntArrayRef widths,
+                               at::IntArrayRef row_groups, at::IntArrayRef column_groups,
                                at::ArrayRef<at::ScalarType> dtypes, std::string_view /*spec*/,
                                std::string_view /*dynamic*/, bool /*forced*/, bool /*timed*/) {
   TORCH_CHECK(0 < first_b && first_b < std::ssize(operands) && widths.size() == dtypes.size(),
@@ -96,33 +128,50 @@ std::vector<Tensor> fused_gemm(at::TensorList operands, int64_t first_b, at::Int
   const Tensor& a = operands[0];
   std::vector<Tensor> outputs;
   for (size_t i = 0; i < widths.size(); ++i) {
-    Shape shape = product_shape(a, operands[first_b].sym_size(-1) * widths[i]);
-    outputs.push_back(at::empty_symint(shape, a.options().dtype(dtypes[i])));
+    Shape shape = with_last_size(a, operands[first_b].sym_size(-1) * widths[i]);
+    c10::SymInt &rows = shape[shape.size() - 2], &columns = shape.back();
+    rows = (rows + (row_groups.at(i) - 1)) / row_groups[i];
+    if (column_groups.at(i) > 1) columns = std::exchange(rows, (columns + (column_groups[i] - 1)) / column_groups[i]);
+    outputs.push_back(empty(a, shape, dtypes[i]));
   }
   return outputs;
+}
+
+template <typename Kernel>
+void define(torch::Library& library, const std::string& name, const std::string& signature, Kernel meta) {
+  library.def((name + signature).c_str(), {at::Tag::pt2_compliant_tag});
+  library.impl(name.c_str(), torch::dispatch(c10::DispatchKey::Meta, meta));
+}
+
+template <auto describe>
+void define_public(torch::Library& library, const std::string& name, const std::string& arguments) {
+  define(library, name, arguments + " -> Tensor", &Kernels<describe>::meta);
+  library.def(("_check_" + name + arguments + " -> ()").c_str(), &Kernels<describe>::check);
 }
 
 }  // namespace
 
 TORCH_LIBRARY_FRAGMENT(bufops, library) {
-  const std::string arguments =
+  const std::string gemm_arguments =
       "(Tensor a, Tensor b, Tensor? bias=None, Tensor? residual=None, *, str activation='none', float alpha=1.0, "
       "ScalarType? out_dtype=None)";
-  library.def(("gemm" + arguments + " -> Tensor").c_str(), {at::Tag::pt2_compliant_tag});
-  library.def(("_gemm_with_preactivation" + arguments + " -> (Tensor, Tensor)").c_str(), {at::Tag::pt2_compliant_tag});
-  library.def(
-      "_check_gemm(Tensor a, Tensor b, Tensor? bias, Tensor? residual, str activation, ScalarType? out_dtype) -> ()",
-      &check_gemm);
-  library.def(
-      "_fused_gemm(Tensor[] operands, int first_b, int[] widths, ScalarType[] dtypes, str spec, str dynamic, "
-      "bool forced, bool timed) -> Tensor[]",
-      {at::Tag::pt2_compliant_tag});
-}
-
-TORCH_LIBRARY_IMPL(bufops, Meta, library) {
-  library.impl("gemm", &gemm);
-  library.impl("_gemm_with_preactivation", &gemm_with_preactivation);
-  library.impl("_fused_gemm", &fused_gemm);
+  define_public<gemm>(library, "gemm", gemm_arguments);
+  define_public<gemm_softmax>(library, "gemm_softmax",
+                              "(Tensor a, Tensor b, Tensor? bias=None, *, float scale=1.0, bool log=False)");
+  define_public<linear_cross_entropy>(
+      library, "linear_cross_entropy",
+      "(Tensor input, Tensor linear_weight, Tensor target, Tensor? linear_bias=None, *, int ignore_index=-100, "
+      "str reduction='mean', float label_smoothing=0.0, float? softcap=None)");
+  define(library, "_gemm_with_preactivation", gemm_arguments + " -> (Tensor, Tensor)", &Kernels<gemm>::meta_twice);
+  define(library, "_token_losses",
+         "(Tensor input, Tensor weight, Tensor target, Tensor? bias, Tensor? token_weights, bool[3] wanted, "
+         "int ignore_index, float label_smoothing, float? softcap, *, bool simulate=False) "
+         "-> (Tensor, Tensor, Tensor, Tensor)",
+         &token_losses);
+  define(library, "_fused_gemm",
+         "(Tensor[] operands, int first_b, int[] widths, int[] row_groups, int[] column_groups, ScalarType[] dtypes, "
+         "str spec, str dynamic, bool forced, bool timed) -> Tensor[]",
+         &fused_gemm);
 }
 
 }  // namespace bufops

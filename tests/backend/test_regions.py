@@ -36,7 +36,7 @@ out bf16[mn] v6""",
         emit_epilogue(parse(specs_of(graph).replace("\n", "; "))),
         """\
 @gluon.jit
-def epilogue(acc, inputs):
+def epilogue(acc, inputs, place=()):
     v0 = acc[0]
     v1 = inputs[0]
     v2 = v1.to(gl.float32)
@@ -128,7 +128,7 @@ def test_a_norm_backward_is_not_spilled_in_fp32():
 @pytest.mark.parametrize(
     ("tail", "reason"),
     [
-        (lambda y: torch.special.i0e(y), "i0e.default: it is not an elementwise operation"),
+        (lambda y: torch.special.i0e(y), "i0e.default (test_regions.py:"),
         (lambda y: y.double() * 2, "torch.float64 is not an epilogue type"),
         (lambda y: y[..., :24].exp(), "it takes only part of the result"),
         (lambda y: y[..., ::2].exp(), "strided slice"),

@@ -11,6 +11,14 @@ import pytest
 from torch_bufops.runtime import cache, native
 
 ROOT = Path(__file__).parents[2]
+SLOW_COMPILER = """#!/bin/sh
+for out; do :; done
+echo >> "$0.calls"
+printf half > "$out"
+sleep 0.2
+[ -z "$DIE" ] || kill -9 $$
+printf whole > "$out"
+"""
 PROGRAM = """
 import importlib.metadata, torch, torch_bufops
 (entry,) = importlib.metadata.Distribution.at(next(__import__("pathlib").Path().glob("*.dist-info"))).entry_points
@@ -47,9 +55,7 @@ def test_installs_and_runs_outside_the_checkout(tmp_path, route):
 def fake_compiler(tmp_path, monkeypatch):
     """Counts its calls, and takes its time over writing each output."""
     script = tmp_path / "cxx"
-    script.write_text(
-        '#!/bin/sh\nfor out; do :; done\necho >> "$0.calls"\nprintf half > "$out"\nsleep 0.2\n[ -z "$DIE" ] || kill -9 $$\nprintf whole > "$out"\n'
-    )
+    script.write_text(SLOW_COMPILER)
     script.chmod(0o755)
     monkeypatch.setenv("CXX", str(script))
     monkeypatch.setenv("BUFOPS_CACHE_DIR", str(tmp_path / "cache"))

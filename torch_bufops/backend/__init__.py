@@ -8,6 +8,7 @@ from torch.fx import Graph, GraphModule
 from ..toolchain.fingerprint import fingerprint
 from . import fuse_epilogues, inductor, lowering
 from .inline_ops import inline_ops
+from .loss import account_for_losses, fuse_losses
 from .masks import recover_masks
 from .options import Options, split_options
 from .sites import current_record
@@ -25,8 +26,9 @@ class _Rewrites(inductor.CustomGraphPass):
     def __call__(self, graph: Graph) -> None:
         for each in self.users:
             each(graph)
+        inline_ops(graph)
+        account_for_losses(graph, self.options)
         if "fuse_epilogues" not in self.options.skip:
-            inline_ops(graph)
             fuse_epilogues.rewrite(graph, self.options)
 
     def uuid(self) -> str | None:
@@ -48,6 +50,8 @@ def bufops(
     patches[inductor.PASS_HOOK] = _Rewrites(ours, inductor.setting(inductor.PASS_HOOK, patches))
     if "recover_masks" not in ours.skip:
         current_record().masks += recover_masks(module)
+    if "fuse_losses" not in ours.skip:
+        fuse_losses(module, ours)
     return inductor.compile_graph(module, inputs, patches)
 
 

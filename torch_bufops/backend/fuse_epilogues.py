@@ -6,16 +6,18 @@ from typing import Any
 from torch.fx import Graph, Node
 
 from ..epilogue.text import to_text
+from ..kernels.hopper import is_hopper
 from ..runtime import tuning
 from ..runtime.launch import compile_all
 from ..runtime.source import kernel_name
 from .candidates import Candidate, Declined, Finder
 from .inductor import publish
 from .options import Options
-from .origin import module_path
-from .regions.growth import MAX_OPERATIONS
-from .regions.nodes import MATMULS, matmul_sizes
-from .sites import Site, current_record
+from .origin import module_path, note_on
+from .padding import unpadded
+from .regions.nodes import MATMULS, consumers, example, matmul_sizes
+from .regions.reductions import drop_second_softmax
+from .sites import Site, current_record, phase_of, shown_shape
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +29,13 @@ class NotFused(RuntimeError):
 
 
 def rewrite(graph: Graph, options: Options) -> None:
-    sites = _Fusion(graph, options).run()
+    if options.simulate or any(is_hopper(example(node).device) for node in graph.nodes if node.target in MATMULS):
+        drop_second_softmax(graph)
+    with unpadded(graph) as narrowed:
+        sites = _Fusion(graph, options, Finder(graph, options, narrowed)).run()
+    if sites:
+        graph.eliminate_dead_code()
+        graph.lint()
     current_record().sites += sites
     for site in sites:
         log.info("%s", site)
@@ -36,33 +44,28 @@ def rewrite(graph: Graph, options: Options) -> None:
 
 
 class _Fusion:
-    def __init__(self, graph: Graph, options: Options) -> None:
-        self.graph, self.options, self.finder = graph, options, Finder(graph, options)
-        inputs = graph.find_nodes(op="placeholder")
-        self.phase = "backward" if any(node.name.startswith("tangents") for node in inputs) else "forward"
+    def __init__(self, graph: Graph, options: Options, finder: Finder) -> None:
+        self.graph, self.options, self.finder = graph, options, finder
+        self.phase = phase_of(graph)
         self.sites: dict[Node, Site] = {}
 
     def run(self) -> list[Site]:
         """All regions are found first, so that their kernels compile side by side."""
-        matmuls = [node for node in self.graph.nodes if node.target in MATMULS]
-        claimed = self.finder.facts.claimed
-        candidates = [found for matmul in matmuls if matmul not in claimed and (found := self._find(matmul))]
+        matmuls = [node for node in self.graph.nodes if node.target in MATMULS and any(consumers(node))]
+        candidates = [found for matmul in matmuls if not self.finder.is_taken(matmul) and (found := self._find(matmul))]
         distinct = {(each.problem, each.policy) for each in candidates}
         compile_all(launch for each in distinct for launch in tuning.launches_needed(*each))
         chosen = [winner for candidate in candidates if (winner := self._decide(candidate))]
         for each in chosen:
             log.debug("%s", to_text(each.description.spec))
             self.finder.splicer.splice(each.region, each.description, each.policy)
-        if chosen:
-            self.graph.eliminate_dead_code()
-            self.graph.lint()
         return [self.sites[matmul] for matmul in matmuls]
 
-    def _find(self, matmul: Node, max_operations: int = MAX_OPERATIONS) -> Candidate | None:
+    def _find(self, matmul: Node, *limits: Any) -> Candidate | None:
         try:
-            return self.finder.find(matmul, max_operations)
+            return self.finder.find(matmul, *limits)
         except Declined as declined:
-            self._decline((matmul,), declined)
+            self._decline(self.finder.seed_of(matmul).all_matmuls, declined)
             return None
 
     def _decide(self, candidate: Candidate) -> Candidate | None:
@@ -70,19 +73,23 @@ class _Fusion:
         try:
             choice = tuning.choose(problem, policy)
         except tuning.NoKernel as refusal:
-            self._decline(region.matmuls, Declined(str(refusal)))
-            if not isinstance(refusal, tuning.TooLarge) or not region.operations:
+            can_cut = isinstance(refusal, tuning.TooLarge) and region.operations > 0
+            self._decline(region.all_matmuls, Declined(str(refusal), expected=can_cut))
+            if not can_cut:
                 return None
             self.finder.facts.claimed.difference_update(region.members)
-            smaller = self._find(region.matmuls[0], region.operations // 2)
+            by_groups = any(member.reduction for member in region.members.values())  # the first thing to try
+            smaller = self._find(region.matmuls[0], region.operations // (1 if by_groups else 2), False)
             return smaller and self._decide(smaller)
         times = tuning.time_against_unfused(problem, policy, candidate.saved_bytes)
         timing = {"fused_us": times[0], "unfused_us": times[1]} if times else {}
         if times and times[0] * REQUIRED_GAIN > times[1] and not policy.forced:
-            self._decline(region.matmuls, Declined("the unfused form is as fast or faster", region.ending()), **timing)
+            self._decline(
+                region.all_matmuls, Declined("the unfused form is as fast or faster", region.ending()), **timing
+            )
             return None
         kernel = {"operations": candidate.description.operations, "kernel": kernel_name(problem.spec)}
-        self._record(region.matmuls, True, region.ending(), tiling=str(choice), **kernel, **timing)
+        self._record(region.all_matmuls, True, region.ending(), tiling=str(choice), **kernel, **timing)
         self._be_strict(region.matmuls[0], region.ending(elementwise_only=True))
         return candidate
 
@@ -92,8 +99,10 @@ class _Fusion:
 
     def _record(self, matmuls: tuple[Node, ...], fused: bool, reason: str, **details: Any) -> None:
         for matmul in matmuls:
-            shape = tuple(int(size) if size.is_Integer else str(size) for size in matmul_sizes(matmul))
-            self.sites[matmul] = Site(module_path(matmul), self.phase, shape, fused, reason, **details)
+            notes = "; ".join(filter(None, (reason, note_on(matmul) * (self.phase == "forward"))))
+            self.sites[matmul] = Site(
+                module_path(matmul), self.phase, shown_shape(matmul_sizes(matmul)), fused, notes, **details
+            )
 
     def _be_strict(self, matmul: Node, complaint: str) -> None:
         if complaint and self.options.strict:

@@ -7,6 +7,7 @@ from typing import Any
 import sympy
 import torch
 import torch._functorch.config
+from torch._dispatch.python import enable_python_dispatcher
 from torch._inductor import config
 from torch._inductor.compile_fx import compile_fx
 from torch._inductor.custom_graph_pass import CustomGraphPass
@@ -65,21 +66,46 @@ def hint_of(size: Any) -> int:
     return int(hinted.xreplace(dict.fromkeys(hinted.free_symbols, sympy.Integer(1024))))
 
 
+def example_hint(size: Any) -> int:
+    """The same for a size in Dynamo's graph, where one that depends on data counts as 0."""
+    return (size.node.hint or 0) if isinstance(size, torch.SymInt) else size
+
+
+def add_dynamo_call(origin: Node, target: Any, first: Node, *args: Any, **kwargs: Any) -> Node:
+    """A call of a function, or of a method by name, at the insertion point of Dynamo's graph.
+
+    AOTAutograd's cache accepts a method call only on a node that has an example.
+    """
+    method = isinstance(target, str)
+    node = origin.graph.create_node("call_method" if method else "call_function", target, (first, *args), kwargs)
+    inherit_origin(node, origin)
+    examples: Any = map_arg(node.args, lambda each: each.meta["example_value"])
+    with examples[0].fake_mode, torch.no_grad(), enable_python_dispatcher():
+        node.meta["example_value"] = (getattr(torch.Tensor, target) if method else target)(*examples, **kwargs)
+    return node
+
+
 def depends_on_data(size: sympy.Expr) -> bool:
     return any(symbol not in V.fake_mode.shape_env.backed_var_to_val for symbol in size.free_symbols)
 
 
-def inline(node: Node, function: Callable[..., Any]) -> None:
-    """Replace `node` by the decomposed trace of `function`, which takes the node's positional arguments."""
-    examples = map_arg(node.args, lambda argument: argument.meta["val"])
+def trace_before(node: Node, function: Callable[..., Any], arguments: Sequence[Any]) -> Any:
+    """Put the decomposed trace of `function(*arguments)` ahead of `node`, and return the nodes of its results."""
+    examples = map_arg(tuple(arguments), lambda argument: argument.meta["val"])
     with V.fake_mode, torch.fx.traceback.preserve_node_meta():  # which keeps the names of decomposed operators
         trace = fwd_only(function, list(examples)).graph
-    copies: dict[Node, Any] = dict(zip(trace.find_nodes(op="placeholder"), node.args, strict=True))
+    copies: dict[Node, Any] = dict(zip(trace.find_nodes(op="placeholder"), arguments, strict=True))
     with node.graph.inserting_before(node):
-        results: Any = node.graph.graph_copy(trace, copies)
+        results = node.graph.graph_copy(trace, copies)
     for original, copy in copies.items():
         if original.op != "placeholder":
             inherit_origin(copy, node)
+    return results
+
+
+def inline(node: Node, function: Callable[..., Any]) -> None:
+    """Replace `node` by the trace of `function`, which takes the node's positional arguments."""
+    results = trace_before(node, function, node.args)
     if isinstance(results, Node):
         node.replace_all_uses_with(results)
     for item in list(node.users):

@@ -1,24 +1,31 @@
 """Open up our public operators, so that their matmuls grow regions like any other."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 from torch.fx import Graph
 
-from ..ops.gemm import gemm, gemm_with_preactivation, through_aten
+from ..ops import gemm, gemm_softmax, linear_cross_entropy
 from .inductor import inline
 from .regions.nodes import example, first_input
 
+_BODIES: dict[Any, Callable[..., Any]] = {
+    gemm.gemm: lambda *tensors, **options: gemm.through_aten(*tensors, **options)[0],
+    gemm.gemm_with_preactivation: gemm.through_aten,
+    gemm_softmax.gemm_softmax: gemm_softmax.through_aten,
+    linear_cross_entropy.linear_cross_entropy: linear_cross_entropy.loss_only,
+}
+
 
 def inline_ops(graph: Graph) -> None:
-    for target in (gemm, gemm_with_preactivation):
+    for target, body in _BODIES.items():
         for node in graph.find_nodes(op="call_function", target=target):
             # A wider result stays with the operator: ATen would get it from an fp32 matmul.
             dtype = example(first_input(node)).dtype
             if (node.kwargs.get("out_dtype") or dtype) == dtype:
-                inline(node, partial(_decomposed, target is gemm, node.kwargs))
+                inline(node, partial(_call, body, node.kwargs))
 
 
-def _decomposed(result_only: bool, options: Any, *tensors: Any) -> Any:
-    results = through_aten(*tensors, **options)
-    return results[0] if result_only else results
+def _call(body: Callable[..., Any], options: Any, *tensors: Any) -> Any:
+    return body(*tensors, **options)

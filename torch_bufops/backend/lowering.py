@@ -2,20 +2,20 @@
 
 from typing import Any
 
-import torch
 from torch._inductor import ir, lowering
 from torch._inductor.virtualized import V
 
-from ..ops.fused import fused_gemm
+from ..ops.fused import fused_gemm, kernel_arguments
 from ..runtime import call
 from ..runtime.cache import digest
+from .inductor import expression_of
 
 
 class FusedGemm(ir.ExternKernel):
-    def __init__(self, operands: list[Any], outputs: list[Any], kernel_arguments: tuple[Any, ...]) -> None:
+    def __init__(self, operands: list[Any], outputs: list[Any], arguments: tuple[Any, ...]) -> None:
         layout = ir.NoneLayout(device=outputs[0].get_device())
         super().__init__(None, layout, self.unwrap_storage([*operands, *outputs]))
-        self.kernel_arguments = kernel_arguments
+        self.arguments = arguments
         self.mutation_outputs = [ir.MutationOutput(layout, output, self) for output in outputs]
         V.graph.register_operation(self)
 
@@ -26,30 +26,26 @@ class FusedGemm(ir.ExternKernel):
         return ir.OrderedSet()
 
     def codegen(self, wrapper: Any) -> None:
-        spec = self.kernel_arguments[0]
-        name = f"bufops_{spec.split()[0]}_{digest(self.kernel_arguments)[:8]}"
+        spec = self.arguments[0]
+        name = f"bufops_{spec.split()[0]}_{digest(self.arguments)[:8]}"
         root = wrapper.get_root_graph() if hasattr(wrapper, "get_root_graph") else wrapper
         root.add_import_once(f"from {call.__name__} import kernel as bufops_kernel")
-        root.add_import_once(f"{name} = bufops_kernel{self.kernel_arguments!r}")
+        root.add_import_once(f"{name} = bufops_kernel{self.arguments!r}")
         tensors: Any = self.inputs
         wrapper.writeline(f"{name}({', '.join(tensor.codegen_reference() for tensor in tensors)})")
 
 
 @lowering.register_lowering(fused_gemm, type_promotion_kind=None)
-def _lower(operands: list[Any], first_b: int, widths: list[int], dtypes: list[torch.dtype], *arguments: Any) -> Any:
+def _lower(operands: list[Any], *arguments: Any) -> Any:
     if V.graph.cpp_wrapper:
-        fallback = lowering.fallback_handler(fused_gemm, add_to_fallback_set=False)
-        return fallback(operands, first_b, widths, dtypes, *arguments)
+        return lowering.fallback_handler(fused_gemm, add_to_fallback_set=False)(operands, *arguments)
     # The kernel plans from the strides and addresses that it really gets, so any settled layout is right.
     settled = [ir.ExternKernel.realize_input(operand) for operand in operands]
     for operand in settled:
         ir.as_storage_and_layout(operand, freeze=True)
-    *rows, _ = operands[0].get_size()
-    columns, device = operands[first_b].get_size()[-1], operands[0].get_device()
-    shapes = [[*rows, columns * width] for width in widths]
-    outputs = [
-        lowering.empty_strided(shape, ir.FlexibleLayout.contiguous_strides(shape), dtype=dtype, device=device)
-        for shape, dtype in zip(shapes, dtypes, strict=True)
-    ]
-    FusedGemm(settled, outputs, arguments)
+    outputs = []
+    for fake in V.graph.current_node.meta["val"]:
+        sizes, strides = (list(map(expression_of, numbers)) for numbers in (fake.shape, fake.stride()))
+        outputs.append(lowering.empty_strided(sizes, strides, dtype=fake.dtype, device=fake.device))
+    FusedGemm(settled, outputs, kernel_arguments(arguments))
     return outputs

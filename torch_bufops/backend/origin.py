@@ -1,6 +1,7 @@
 """Where in the user's model a node comes from."""
 
 import re
+from pathlib import Path
 
 from torch.fx import Node
 
@@ -21,3 +22,18 @@ def module_path(node: Node) -> str:
     # Dynamo names a module by the expression that reaches it, such as L['self']._modules['layers'].
     path = re.sub(r"(?:\._modules)?\[['\"]?([^\]'\"]*)['\"]?\]", r".\1", source)
     return re.sub(r"^[LG]\.(self(\.|$))?", "", path)
+
+
+def source_line(node: Node) -> str:
+    """The line that made `node`, as " (model.py:12)", or "" if it is not known."""
+    frames = re.findall(r'File "([^"]+)", line (\d+)', node.meta.get("stack_trace") or "")
+    return f" ({Path(frames[-1][0]).name}:{frames[-1][1]})" if frames else ""
+
+
+def leave_note(node: Node, note: str) -> None:
+    """For the report. PyTorch hands the entry "custom" on to every node that `node` is traced into."""
+    node.meta["custom"] = {**node.meta.get("custom", {}), "bufops": note}
+
+
+def note_on(node: Node) -> str:
+    return node.meta.get("custom", {}).get("bufops", "")

@@ -1,9 +1,12 @@
 """What happened to each matmul."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+
+import sympy
+from torch.fx import Graph
 
 from .masks import MaskDecision
 
@@ -26,6 +29,15 @@ class Site:
 class Record:
     sites: list[Site] = field(default_factory=list)
     masks: list[MaskDecision] = field(default_factory=list)
+
+
+def phase_of(graph: Graph) -> str:
+    inputs = graph.find_nodes(op="placeholder")
+    return "backward" if any(node.name.startswith("tangents") for node in inputs) else "forward"
+
+
+def shown_shape(sizes: Iterable[sympy.Expr]) -> tuple[int | str, ...]:
+    return tuple(int(size) if size.is_Integer else str(size) for size in sizes)
 
 
 _record: ContextVar[Record] = ContextVar("record")

@@ -105,6 +105,7 @@ _PTX_INSTRUCTIONS: dict[str, Function] = {
     "div.approx.f32": np.divide,
     "div.full.f32": np.divide,
     "copysign.f32": lambda sign, magnitude: np.copysign(magnitude, sign),  # the reverse of C's order
+    "sub.rn.f32": np.subtract,
     "max.f32": np.fmax,
     "min.f32": np.fmin,
     "max.NaN.f32": np.maximum,

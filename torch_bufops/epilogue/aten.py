@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from ..toolchain.torch_private import real_tensors
 from .builder import Builder, Unsupported, Value, working_dtype
 from .spec import Number
 from .table import OPERATIONS
@@ -188,11 +189,35 @@ def _is_nan(call: Call, x: Term) -> Value:
 
 def _convert(call: Call, x: Term, dtype: torch.dtype) -> Value:
     if dtype.is_floating_point and dtype.itemsize == 1:
-        raise Unsupported("casts to fp8 saturate on the GPU where eager gives NaN or infinity")
+        return _to_fp8(call.build, call.build.cast(call.exact(x, x.example.dtype), torch.float32), dtype)
     if not dtype.is_floating_point:
         return call.exact(x)
     # A decomposition narrows only to restore its operator's dtype. A cast that the user wrote is meant to round.
     return call.build.rounded(x.value, dtype) if call.explicit else call.read(x)
+
+
+def _to_fp8(build: Builder, value: Value, dtype: torch.dtype) -> Value:
+    """The GPU saturates. Eager overflows to infinity or NaN, except where newer releases saturate too."""
+    largest = torch.finfo(dtype).max
+    with real_tensors(torch.device("cpu")):
+        overflowed = int(torch.tensor(2 * largest, device="cpu").to(dtype).view(torch.uint8))
+    half_step = 2.0 ** (math.frexp(largest)[1] - 2) * torch.finfo(dtype).eps
+    # A tie rounds to the even neighbour, which is the largest number in e4m3 and beyond it in e5m2.
+    beyond = build("gt" if dtype == torch.float8_e4m3fn else "ge", build("abs", value), largest + half_step)
+    bits = build.bitcast(build.cast(value, dtype), torch.uint8)
+    return build.bitcast(build("where", beyond, build("or", build("and", bits, 0x80), overflowed), bits), dtype)
+
+
+def _bitcast(call: Call, x: Term, dtype: torch.dtype) -> Value:
+    return call.build.bitcast(call.build.cast(x.value, x.example.dtype), dtype)
+
+
+def _shift(op: str, call: Call, x: Argument, y: Argument) -> Value:
+    """A count that is negative or too large shifts every bit out."""
+    build, value, count, last = call.build, call.read(x), call.read(y), 8 * call.dtype.itemsize - 1
+    within = build("and", build("ge", count, 0), build("le", count, last))
+    shifted = build(op, value, build("where", within, count, last))
+    return shifted if op == "shift_right" and call.dtype.is_signed else build("where", within, shifted, 0)
 
 
 def _full(call: Call, size: Any, fill_value: Number, **placement: Any) -> Value:
@@ -209,6 +234,9 @@ _RULES: dict[str, Callable[..., Value]] = {
     **{name: partial(_compare, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")},
     **{f"bitwise_{name}": partial(_binary, name) for name in ("and", "or", "xor")},
     **{f"logical_{name}": partial(_logical, name) for name in ("and", "or", "xor")},
+    **{name: partial(_shift, "shift_left") for name in ("bitwise_left_shift", "__lshift__")},
+    **{name: partial(_shift, "shift_right") for name in ("bitwise_right_shift", "__rshift__")},
+    "view": _bitcast,  # the other forms of view move no data, and never get here
     "logical_not": partial(_logical, "xor"),
     "bitwise_not": _invert,
     "neg": _negate,

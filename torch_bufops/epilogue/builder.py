@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 import numpy
 import torch
 
-from .spec import Instruction, Number, Operand, Output, Spec, fits
-from .table import DTYPE_NAMES, OPERATIONS
+from .spec import SPANS, Instruction, Number, Operand, Output, Spec, fits
+from .table import DTYPE_NAMES, INDICES, OPERATIONS
 
 
 class Unsupported(Exception):
@@ -45,6 +45,25 @@ class Builder:
         working = working_dtype(dtype)
         self.inputs.append(Operand(dtype, axes))
         return self.cast(self._append(Instruction("input", dtype, literal=len(self.inputs) - 1)), working)
+
+    def index(self, name: str) -> Value:
+        """One of INDICES."""
+        return self._append(Instruction("index", torch.int32, literal=INDICES.index(name)))
+
+    def reduce(self, op: str, value: Value) -> Value:
+        """Apply one of the table's REDUCTIONS."""
+        return self._append(Instruction(op, torch.float32, (self.cast(value, torch.float32).index,)))
+
+    def exponential_sum(self, value: Value, scale: float = 1) -> tuple[Value, Value]:
+        """For each group of columns, its maximum, and the sum of `exp(scale * (value - maximum))`."""
+        top = self.reduce("row_max", value)
+        shift = self("where", self("eq", self("abs", top), math.inf), 0, top)  # or a masked group would give NaN
+        return top, self.reduce("row_sum", self("exp_flushed", self("mul", self("sub_exact", value, shift), scale)))
+
+    def bitcast(self, value: Value, dtype: torch.dtype) -> Value:
+        if torch.bool in (value.dtype, dtype) or value.dtype.itemsize != dtype.itemsize:
+            raise Unsupported(f"the bits of {value.dtype} are not one {dtype}")
+        return self._append(Instruction("bitcast", dtype, (value.index,)))
 
     def constant(self, number: Number, dtype: torch.dtype) -> Value:
         if dtype.is_floating_point:
@@ -90,6 +109,7 @@ class Builder:
         outputs: Sequence[tuple[torch.dtype, str, Sequence[Value]]],
         n_segments: int = 1,
         k_segments: int = 1,
+        span: int = min(SPANS),
     ) -> Spec:
         """The spec that stores `outputs`, each a dtype, its axes and its values, without dead instructions."""
         stored = [[self.cast(value, kind).index for value in values] for kind, _, values in outputs]
@@ -110,6 +130,7 @@ class Builder:
                 Output(kind, axes, tuple(moved[index] for index in indices))
                 for (kind, axes, _), indices in zip(outputs, stored, strict=True)
             ),
+            span if any(step.op.startswith("row_") for step in program) else 0,
         )
 
     def _append(self, instruction: Instruction) -> Value:
@@ -149,8 +170,14 @@ class Builder:
             x, scale = self._factored(inner[0])
             scale = 1 if math.isclose(scale, math.sqrt(0.5), rel_tol=1e-7) else scale * math.sqrt(2)
             return x and self("mul", self("normal_cdf", self("mul", x, scale)), 2)
+        if op == "add" and (zeros := [repr(self.literal(value)) == "-0.0" for value in values]).count(True):
+            return values[zeros[0]]  # the other one
+        if op == "sub" and self._operands_of(values[1], "row_max"):
+            return self("sub_exact", *values)
         if op == "div":
             dividend, divisor = values
+            if self._operands_of(divisor, "row_sum") and self.literal(dividend) is None:
+                return self("mul", dividend, self("div", 1, divisor))  # one division a row
             if (number := self.literal(divisor)) and 2.0**-126 <= abs(number) <= 2.0**126:
                 return self("mul", dividend, 1 / number)  # as eager does on a GPU
             # x / (1 + exp(y)) = x * sigmoid(-y)

@@ -7,7 +7,7 @@ import torch
 from ..toolchain.descriptors import GLUON_DTYPES
 from . import functions
 from .spec import Instruction, Spec
-from .table import OPERATIONS
+from .table import OPERATIONS, REDUCTIONS
 
 IMPORTS = f"""\
 import triton.language as tl
@@ -23,8 +23,12 @@ _RENAMED |= {torch.float8_e4m3fn: "float8e4nv", torch.float8_e5m2: "float8e5"}
 
 
 def emit_epilogue(spec: Spec) -> str:
-    """Source of `epilogue(acc, inputs)`, which returns a tile for each of `spec.stored`. Bools are bytes outside."""
-    lines = ["@gluon.jit", "def epilogue(acc, inputs):"]
+    """Source of a function that returns a tile for each of `spec.stored`. Bools are bytes outside it.
+
+    A program with indices or reductions also takes `place`: the batch, the rows, the columns, and which of these rows
+    and columns exist.
+    """
+    lines = ["@gluon.jit", "def epilogue(acc, inputs, place=()):"]
     lines += [f"    v{position} = {_expression(step)}" for position, step in enumerate(spec.program)]
     results = [f"v{index}" + ".to(gl.uint8)" * (spec.program[index].dtype == torch.bool) for index in spec.stored]
     return "\n".join([*lines, f"    return ({', '.join(results)},)", ""])
@@ -38,6 +42,10 @@ def _expression(step: Instruction) -> str:
             return f"acc[{step.literal}]"
         case "input":
             return f"inputs[{step.literal}]" + " != 0" * (step.dtype == torch.bool)
+        case "index":
+            return f"place[{step.literal}]"
+        case "bitcast":
+            return f"{operands[0]}.to({dtype}, bitcast=True)"
         case "cast":
             return f"{operands[0]} != 0" if step.dtype == torch.bool else f"{operands[0]}.to({dtype})"
         case "const" if repr(step.literal) == "-0.0":  # Triton turns every zero literal into +0
@@ -45,4 +53,8 @@ def _expression(step: Instruction) -> str:
         case "const":
             finite = math.isfinite(step.literal or 0)
             return f"gl.cast({step.literal if finite else f'float({str(step.literal)!r})'}, {dtype})"
+    if reduction := REDUCTIONS.get(step.op):
+        axis, restored = (1, ":, None") if reduction.along_row else (0, "None, :")
+        present = f"gl.where(place[{3 + axis}], {operands[0]}, float({str(reduction.identity)!r}))"
+        return f"gl.reduce({present}, {axis}, functions.combine_{reduction.kind})[{restored}]"
     return OPERATIONS[step.op].gluon.format(*operands)

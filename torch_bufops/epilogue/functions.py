@@ -1,5 +1,6 @@
 """Device functions behind the operations that Triton lacks, or has only in a slow form."""
 
+import triton.language as tl
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
@@ -12,6 +13,33 @@ def _instruction(PTX: gl.constexpr, x: gl.tensor) -> gl.tensor:
 @gluon.jit
 def tanh(x: gl.tensor) -> gl.tensor:
     return _instruction("tanh.approx.f32 $0, $1;", x)
+
+
+@gluon.jit
+def exp_flushed(x: gl.tensor) -> gl.tensor:
+    """Results below 2**-126 become zero, which saves three instructions."""
+    return _instruction("ex2.approx.ftz.f32 $0, $1;", x * 1.44269504)
+
+
+@gluon.jit
+def sub_exact(x: gl.tensor, y: gl.tensor) -> gl.tensor:
+    """Never contracted with a multiplication before it, so that a row's maximum minus itself is zero."""
+    return gl.inline_asm_elementwise("sub.rn.f32 $0, $1, $2;", "=f,f,f", [x, y], gl.float32, True, 1)
+
+
+@gluon.jit
+def combine_sum(x: gl.tensor, y: gl.tensor) -> gl.tensor:
+    return x + y
+
+
+@gluon.jit
+def combine_max(x: gl.tensor, y: gl.tensor) -> gl.tensor:
+    return gl.maximum(x, y, tl.PropagateNan.ALL)
+
+
+@gluon.jit
+def combine_min(x: gl.tensor, y: gl.tensor) -> gl.tensor:
+    return gl.minimum(x, y, tl.PropagateNan.ALL)
 
 
 @gluon.jit

@@ -1,14 +1,18 @@
 """A spec says what one fused kernel computes, whatever the sizes and strides of its tensors."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 import torch
 
-from .table import DTYPE_NAMES, OPERATIONS
+from .table import DTYPE_NAMES, GROUP_ROWS, INDICES, OPERATIONS, REDUCTIONS
 
 MATMUL_DTYPES = (torch.bfloat16, torch.float16)
+
+SOURCES = ("acc", "input", "const", "index")
+SPANS = (64, 128, 256)
 
 Number = bool | int | float
 
@@ -31,12 +35,14 @@ class Operand:
 
 @dataclass(frozen=True)
 class Output(Operand):
-    values: tuple[int, ...]  # instructions whose results lie side by side along n
+    """After an optional b, `axes` is mn; or gm, a value for each row and group of columns; or gn, the reverse."""
+
+    values: tuple[int, ...]  # instructions whose results lie side by side along the last axis
 
 
 @dataclass(frozen=True, eq=False)
 class Instruction:
-    """`op` is a name in OPERATIONS, "cast", or a source: "acc", "input" or "const", which `literal` specifies."""
+    """`op` is in OPERATIONS or REDUCTIONS, or "cast" or "bitcast", or one of the SOURCES, which `literal` specifies."""
 
     op: str
     dtype: torch.dtype
@@ -64,6 +70,7 @@ class Spec:
     inputs: tuple[Operand, ...]
     program: tuple[Instruction, ...]
     outputs: tuple[Output, ...]
+    span: int = 0  # the columns that a row reduction combines; a row no wider than this is reduced whole
 
     def __post_init__(self) -> None:
         _require(re.fullmatch(r"\w+", self.name, re.ASCII), f"the name {self.name!r} is not an identifier")
@@ -76,10 +83,45 @@ class Spec:
             _require(all(0 <= index < position for index in instruction.operands), f"v{position} reads ahead")
             _require(self._is_well_typed(instruction), f"v{position} is ill-typed: {instruction}")
         for output in self.outputs:
-            _require(output.axes in ("mn", "bmn") and output.values, f"an output has axes {output.axes!r} or no value")
+            _require(re.fullmatch("b?(mn|gm|gn)", output.axes), f"an output has the axes {output.axes!r}")
+            _require(
+                len(output.values) == 1 or (output.values and output.axes[-1] == "n"), "an output has no one value"
+            )
             for index in output.values:
                 _require(0 <= index < len(self.program), f"an output names v{index}, which does not exist")
                 _require(self.program[index].dtype == output.dtype, f"v{index} is stored as {output.dtype} uncast")
+                varies = output.axes.lstrip("bg")
+                _require(self._varies_along[index] == set(varies), f"v{index} does not vary along just {varies}")
+        reduces_rows = any(step.op in REDUCTIONS and REDUCTIONS[step.op].along_row for step in self.program)
+        _require(self.span in (SPANS if reduces_rows else (0,)), f"the span {self.span} does not suit the program")
+
+    @cached_property
+    def reduces(self) -> bool:
+        return any(step.op in REDUCTIONS for step in self.program)
+
+    def shape_of(self, output: Output, a_shape: Sequence[int], columns: int) -> tuple[int, ...]:
+        *batch, rows, _ = a_shape
+        if output.axes.endswith("gm"):
+            return (*batch, -(-columns // self.span), rows)
+        return (*batch, -(-rows // GROUP_ROWS) if output.axes.endswith("gn") else rows, columns * len(output.values))
+
+    @cached_property
+    def _varies_along(self) -> list[set[str]]:
+        """For each instruction, along which of m and n its value can change within one group."""
+        axes: list[set[str]] = []
+        for step in self.program:
+            along = set().union(*(axes[index] for index in step.operands))
+            if step.op in REDUCTIONS:
+                _require(along == {"m", "n"}, f"{step.op} of v{step.operands[0]}, which is broadcast")
+                along = {"m" if REDUCTIONS[step.op].along_row else "n"}
+            elif step.op in ("acc", "input", "index"):
+                number = int(step.literal or 0)
+                letters = (
+                    "mn" if step.op == "acc" else "bmn"[number] if step.op == "index" else self.inputs[number].axes
+                )
+                along = set(letters) - {"b"}
+            axes.append(along)
+        return axes
 
     @cached_property
     def stored(self) -> tuple[int, ...]:
@@ -95,13 +137,24 @@ class Spec:
             return type(literal) is int and 0 <= literal < len(self.inputs) and dtype == self.inputs[literal].dtype
         if op == "const":
             return fits(literal, dtype)
+        if op == "index":
+            return type(literal) is int and 0 <= literal < len(INDICES) and dtype == torch.int32
         if op == "cast":
             return len(types) == 1 and dtype in DTYPE_NAMES
+        if op == "bitcast":
+            return len(types) == 1 and types[0].itemsize == dtype.itemsize and torch.bool not in (dtype, *types)
+        if op in REDUCTIONS:
+            return types == [dtype] and dtype == torch.float32
         operation = OPERATIONS.get(op)
         if operation is None or len(types) != operation.arity or (op == "where" and types.pop(0) != torch.bool):
             return False
         result = torch.bool if operation.compares else types[0]
         return len(set(types)) == 1 and types[0] in operation.dtypes and dtype == result
+
+
+def span_for(columns: int) -> int | None:
+    """The span that holds a whole row, if one does."""
+    return next((span for span in SPANS if columns <= span), None)
 
 
 def fits(literal: Number | None, dtype: torch.dtype) -> bool:

@@ -1,5 +1,6 @@
 """The operations of the epilogue IR. Each entry gives its typing, its Gluon and its meaning in PyTorch."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -46,6 +47,7 @@ def _library(names: str, operands: str) -> dict[str, Operation]:
 OPERATIONS = {
     "add": Operation("{0} + {1}", torch.add, NUMBER),
     "sub": Operation("{0} - {1}", torch.sub, NUMBER),
+    "sub_exact": Operation("functions.sub_exact({0}, {1})", torch.sub, FLOAT),
     "mul": Operation("{0} * {1}", torch.mul, NUMBER),
     "div": Operation("{0} / {1}", torch.div, FLOAT),
     "div_exact": Operation("gl.div_rn({0}, {1})", torch.div, FLOAT),
@@ -62,6 +64,8 @@ OPERATIONS = {
     "and": Operation("{0} & {1}", torch.bitwise_and, BITS),
     "or": Operation("{0} | {1}", torch.bitwise_or, BITS),
     "xor": Operation("{0} ^ {1}", torch.bitwise_xor, BITS),
+    "shift_left": Operation("{0} << {1}", torch.bitwise_left_shift, INTEGER),  # by less than the type's width
+    "shift_right": Operation("{0} >> {1}", torch.bitwise_right_shift, INTEGER),
     "where": Operation("gl.where({0}, {1}, {2})", torch.where, NUMBER | BITS),  # the first operand is bool
     "floor": Operation("gl.floor({0})", torch.floor, FLOAT, jumps=True),
     "ceil": Operation("gl.ceil({0})", torch.ceil, FLOAT, jumps=True),
@@ -72,7 +76,32 @@ OPERATIONS = {
         for name in ("exp", "exp2", "log", "log2", "sqrt", "rsqrt", "sin", "cos")
     },
     **{name: Operation(f"functions.{name}({{0}})", getattr(torch, name), FLOAT) for name in ("tanh", "sigmoid", "erf")},
+    "exp_flushed": Operation("functions.exp_flushed({0})", torch.exp, FLOAT),
     "normal_cdf": Operation("functions.normal_cdf({0})", torch.special.ndtr, FLOAT),
     **_library("expm1 log1p log10 tan asin acos atan sinh cosh asinh acosh atanh erfc", "{0}"),
     **_library("pow atan2 copysign hypot", "{0}, {1}"),
+}
+
+INDICES = ("batch", "row", "column")  # of each element in the product, as int32
+GROUP_ROWS = 64
+
+
+@dataclass(frozen=True)
+class Reduction:
+    """Combines fp32 values within aligned groups: of a spec's `span` columns, or of GROUP_ROWS rows."""
+
+    along_row: bool
+    kind: str
+    identity: float
+    reference: Callable[..., torch.Tensor]
+
+
+REDUCTIONS = {
+    f"{axis}_{kind}": Reduction(axis == "row", kind, identity, reference)
+    for axis in ("row", "column")
+    for kind, identity, reference in (
+        ("sum", 0.0, torch.sum),
+        ("max", -math.inf, torch.amax),
+        ("min", math.inf, torch.amin),
+    )
 }

@@ -10,20 +10,22 @@ from functools import cache
 
 import torch
 
-from .spec import Instruction, Number, Operand, Output, Spec, SpecError
+from .spec import SOURCES, Instruction, Number, Operand, Output, Spec, SpecError
 from .table import DTYPE_NAMES
 
 SEPARATOR = "; "
 _DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
 _TYPE = "|".join(_DTYPES)
-_SOURCES = ("acc", "input", "const")
 
 
 def to_text(spec: Spec) -> str:
-    statements = [f"{spec.name} {DTYPE_NAMES[spec.dtype]} k{spec.k_segments} n{spec.n_segments}"]
+    statements = [
+        f"{spec.name} {DTYPE_NAMES[spec.dtype]} k{spec.k_segments} n{spec.n_segments}"
+        + f" s{spec.span}" * bool(spec.span)
+    ]
     statements += [f"in {_operand(operand)}" for operand in spec.inputs]
     for position, step in enumerate(spec.program):
-        arguments = repr(step.literal) if step.op in _SOURCES else _values(step.operands)
+        arguments = repr(step.literal) if step.op in SOURCES else _values(step.operands)
         statements.append(f"v{position} {DTYPE_NAMES[step.dtype]} {step.op} {arguments}")
     statements += [f"out {_operand(output)} {_values(output.values)}" for output in spec.outputs]
     return SEPARATOR.join(statements)
@@ -32,7 +34,7 @@ def to_text(spec: Spec) -> str:
 @cache
 def parse(text: str) -> Spec:
     first, *statements = text.split(SEPARATOR)
-    header = re.fullmatch(rf"(\w+) ({_TYPE}) k(\d+) n(\d+)", first)
+    header = re.fullmatch(rf"(\w+) ({_TYPE}) k(\d+) n(\d+)(?: s(\d+))?", first)
     if header is None:
         raise SpecError(f"damaged spec: cannot read the header {first!r}")
     inputs: list[Operand] = []
@@ -43,7 +45,7 @@ def parse(text: str) -> Spec:
             inputs.append(Operand(_DTYPES[match[1]], match[2]))
         elif match := re.fullmatch(rf"out ({_TYPE})\[(\w*)\]((?: v\d+)+)", statement):
             outputs.append(Output(_DTYPES[match[1]], match[2], _indices(match[3])))
-        elif match := re.fullmatch(rf"v{len(program)} ({_TYPE}) ({'|'.join(_SOURCES)}) (\S+)", statement):
+        elif match := re.fullmatch(rf"v{len(program)} ({_TYPE}) ({'|'.join(SOURCES)}) (\S+)", statement):
             dtype = _DTYPES[match[1]]
             literal = _literal(match[3], dtype if match[2] == "const" else torch.int32)
             program.append(Instruction(match[2], dtype, literal=literal))
@@ -52,7 +54,9 @@ def parse(text: str) -> Spec:
         else:
             raise SpecError(f"damaged spec: cannot read {statement!r}")
     segments = int(header[3]), int(header[4])
-    return Spec(header[1], _DTYPES[header[2]], *segments, tuple(inputs), tuple(program), tuple(outputs))
+    return Spec(
+        header[1], _DTYPES[header[2]], *segments, tuple(inputs), tuple(program), tuple(outputs), int(header[5] or 0)
+    )
 
 
 def _operand(operand: Operand) -> str:

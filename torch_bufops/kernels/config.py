@@ -31,6 +31,7 @@ class Access:
     has_rows: bool
     has_columns: bool
     vectorized: bool  # rows are contiguous, and start and end on multiples of 8 elements
+    grouped: str = ""  # "m" or "n": the axis along which it holds one value for each group
 
 
 @dataclass(frozen=True)
@@ -41,9 +42,12 @@ class Config:
     b_transposed: bool  # stored as [N, K]
     inputs: tuple[Access, ...]
     outputs: tuple[Access, ...]
+    span: int = 0  # of row reductions, which a chunk must equal
+    whole_spans: bool = False  # no span hangs over the last column
     chunk: int = 64  # the epilogue works on one band by this many columns at a time
     input_stages: int = 2
     output_stages: int = 2
+    strip_elements: int = 1024  # few, so that many blocks add up a tile's slices
 
     @property
     def width(self) -> int:
@@ -75,8 +79,8 @@ class Config:
 
     @property
     def strip(self) -> tuple[int, int]:
-        """The part of a tile that one block of a finishing kernel takes: 8 elements a thread."""
-        return 1024 // self.width, self.width
+        """The part of a tile that one block of a finishing kernel takes."""
+        return self.strip_elements // self.width, self.width
 
     @property
     def input_places(self) -> tuple[int, ...]:
@@ -102,7 +106,7 @@ class Config:
     @property
     def registers(self) -> tuple[int, int]:
         """For a consumer's and a producer's threads. Three warpgroups share 504."""
-        return (240, 24) if self.crowded else (232, 40)
+        return (240, 24) if self.crowded or self.chunk > 128 else (232, 40)
 
     @cached_property
     def stages(self) -> int:
@@ -110,18 +114,19 @@ class Config:
         streamed = self.input_stages * sum(access.itemsize for access in self.inputs if access.by_tma)
         staged = self.output_stages * sum(access.itemsize for access in self.outputs if access.by_tma)
         # Triton changes the layout of a pointer store through scratch memory.
-        scratch = max((access.itemsize for access in self.outputs if not access.by_tma), default=0)
+        scratch = max((access.itemsize for access in self.outputs if not (access.by_tma or access.grouped)), default=0)
+        scratch = max(scratch, any(access.grouped == "m" for access in self.outputs))  # warps exchange their sums
         epilogue = 2 * BAND_ROWS * self.chunk * (streamed + staged + scratch)
         stage = 2 * (self.tiling.rows + self.tiling.columns) * self.tiling.depth
         return min(MAX_STAGES, (SHARED_BYTES - BARRIER_BYTES - epilogue) // stage)
 
     def fitted(self) -> "Config | None":
         """This configuration with the roomiest epilogue that leaves the operand ring deep enough, if any does."""
-        if self.n_segments > 1 and self.width < 64:
-            return None  # segments must not share a swizzled row
+        if self.width < max(self.span, 64 * (self.n_segments > 1)):
+            return None  # a span must lie within a tile, and segments must not share a swizzled row
         widest = min(self.width, 32 if self.crowded else 64)
         options = [
-            replace(self, chunk=chunk, input_stages=input_stages, output_stages=output_stages)
+            replace(self, chunk=self.span or chunk, input_stages=input_stages, output_stages=output_stages)
             for chunk, input_stages, output_stages in ((widest, 2, 2), (32, 3, 2), (32, 2, 2), (32, 2, 1), (32, 1, 1))
         ]
         return next((option for wanted in (5, 4, 3, 2) for option in options if option.stages >= wanted), None)

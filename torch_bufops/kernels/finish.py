@@ -4,7 +4,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from .. import language as bl
-from .pointers import load_tile, row_major_layout, store_tile
+from .pointers import load_tile, place_of, row_major_layout, store_tile
 from .schedule import Schedule, tile_origin
 
 LOADS_IN_FLIGHT = gl.constexpr(6)
@@ -24,7 +24,7 @@ def _finish_strip(
     values = ()
     for i in gl.static_range(len(inputs)):
         values += (load_tile(inputs[i], schedule, origin, CONFIG.strip, LAYOUT, CONFIG.inputs[i]),)
-    results = EPILOGUE(sums, values)
+    results = EPILOGUE(sums, values, place_of(schedule, origin, CONFIG.strip, LAYOUT, CONFIG))
     for i in gl.static_range(len(outputs)):
         store_tile(outputs[i], schedule, origin, results[i], CONFIG.outputs[i])
 
@@ -71,10 +71,15 @@ def finish_products(
     CONFIG: gl.constexpr,
     EPILOGUE: gl.constexpr,
 ) -> None:
-    """Finish fp32 products, one for each N segment, whose access is the last in `CONFIG.inputs`. A tile is a strip."""
+    """Finish fp32 products, one for each N segment, or none where K is 0. A tile is a strip.
+
+    The products' access is the last in `CONFIG.inputs`.
+    """
     LAYOUT: gl.constexpr = row_major_layout(CONFIG.width, True)
     ACCESS: gl.constexpr = CONFIG.inputs[len(inputs)]
     origin = tile_origin(schedule, gl.program_id(0), CONFIG)
     bl.follow_previous_kernel()
     sums = [load_tile(product, schedule, origin, CONFIG.strip, LAYOUT, ACCESS) for product in products]
+    if len(products) == 0:
+        sums = (gl.zeros(CONFIG.strip, gl.float32, LAYOUT),) * CONFIG.n_segments
     _finish_strip(sums, inputs, outputs, schedule, origin, CONFIG, EPILOGUE)

@@ -25,7 +25,7 @@ def _offset(index: gl.tensor, parts: gl.tuple, ACCESS: gl.constexpr) -> gl.tenso
 @gluon.jit
 def _address(
     tensor: gl.tuple,
-    schedule: Schedule,
+    limits: gl.tuple,
     origin: gl.tuple,
     SHAPE: gl.constexpr,
     LAYOUT: gl.constexpr,
@@ -39,15 +39,15 @@ def _address(
     if ACCESS.has_rows:
         rows = row + gl.arange(0, SHAPE[0], gl.SliceLayout(1, LAYOUT))
         pointer += _offset(rows, row_parts, ACCESS)[:, None]
-        mask &= (rows < schedule.rows)[:, None]
+        mask &= (rows < limits[0])[:, None]
     if ACCESS.has_columns:
         columns = column + gl.arange(0, SHAPE[1], gl.SliceLayout(0, LAYOUT))
         if ACCESS.vectorized:
             pointer += columns[None, :]
-            mask &= (columns < schedule.columns // 8 * 8)[None, :]
+            mask &= (columns < limits[1] // 8 * 8)[None, :]
         else:
             pointer += _offset(columns, column_parts, ACCESS)[None, :]
-            mask &= (columns < schedule.columns)[None, :]
+            mask &= (columns < limits[1])[None, :]
     return pointer, mask
 
 
@@ -60,7 +60,7 @@ def load_tile(
     LAYOUT: gl.constexpr,
     ACCESS: gl.constexpr,
 ) -> gl.tensor:
-    pointer, mask = _address(tensor, schedule, origin, SHAPE, LAYOUT, ACCESS)
+    pointer, mask = _address(tensor, (schedule.rows, schedule.columns), origin, SHAPE, LAYOUT, ACCESS)
     return gl.load(pointer, mask)
 
 
@@ -76,5 +76,33 @@ def row_major_layout(columns: int, vectorized: bool) -> gl.BlockedLayout:
 def store_tile(tensor: gl.tuple, schedule: Schedule, origin: gl.tuple, value: gl.tensor, ACCESS: gl.constexpr) -> None:
     SHAPE: gl.constexpr = value.shape
     LAYOUT: gl.constexpr = row_major_layout(SHAPE[1], ACCESS.vectorized)
-    pointer, mask = _address(tensor, schedule, origin, SHAPE, LAYOUT, ACCESS)
+    pointer, mask = _address(tensor, (schedule.rows, schedule.columns), origin, SHAPE, LAYOUT, ACCESS)
     gl.store(pointer, gl.convert_layout(value, LAYOUT), mask)
+
+
+@gluon.jit
+def store_group(
+    tensor: gl.tuple, schedule: Schedule, origin: gl.tuple, value: gl.tensor, GROUP: gl.constexpr, ACCESS: gl.constexpr
+) -> None:
+    """Store the one row or column that a chunk contributes to a tensor of reductions over groups of GROUP."""
+    batch, row, column = origin
+    rows, columns = schedule.rows, schedule.columns
+    if ACCESS.grouped == "m":
+        row, rows = row // GROUP, gl.cdiv(rows, GROUP)
+    else:
+        column, columns = column // GROUP, gl.cdiv(columns, GROUP)
+    SHAPE: gl.constexpr = value.shape
+    LAYOUT: gl.constexpr = value.type.layout
+    pointer, mask = _address(tensor, (rows, columns), (batch, row, column), SHAPE, LAYOUT, ACCESS)
+    gl.store(pointer, value, mask)
+
+
+@gluon.jit
+def place_of(
+    schedule: Schedule, origin: gl.tuple, SHAPE: gl.constexpr, LAYOUT: gl.constexpr, CONFIG: gl.constexpr
+) -> gl.tuple:
+    """The epilogue's `place`: where a tile lies, and which of its rows and columns exist."""
+    batch, row, column = origin
+    rows = (row + gl.arange(0, SHAPE[0], gl.SliceLayout(1, LAYOUT)))[:, None]
+    within = gl.arange(0, SHAPE[1], gl.SliceLayout(0, LAYOUT))[None, :]
+    return batch, rows, column + within, rows < schedule.rows, (within < schedule.columns - column) | CONFIG.whole_spans

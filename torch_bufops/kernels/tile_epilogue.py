@@ -5,7 +5,7 @@ from triton.experimental.gluon import language as gl
 
 from .. import language as bl
 from .hopper import BAND_ROWS
-from .pointers import load_tile, store_tile
+from .pointers import load_tile, place_of, store_group, store_tile
 from .schedule import Schedule
 
 BAND = gl.constexpr(BAND_ROWS)
@@ -78,11 +78,21 @@ def _finish_chunk(
             inputs += (load_tile(tensor, schedule, origin, (BAND, CONFIG.chunk), LAYOUT, CONFIG.inputs[i]),)
         else:
             inputs += (vectors[i],)
-    results = EPILOGUE(sums, inputs)
+    results = EPILOGUE(sums, inputs, place_of(schedule, origin, (BAND, CONFIG.chunk), LAYOUT, CONFIG))
     queued = ()
     for i in gl.static_range(len(results)):
         if CONFIG.outputs[i].by_tma:
             queued += (results[i],)
+        elif CONFIG.outputs[i].grouped != "":
+            tensor = pointer_outputs[CONFIG.output_places[i]]
+            store_group(
+                tensor,
+                schedule,
+                origin,
+                results[i],
+                BAND if CONFIG.outputs[i].grouped == "m" else CONFIG.chunk,
+                CONFIG.outputs[i],
+            )
         else:
             store_tile(pointer_outputs[CONFIG.output_places[i]], schedule, origin, results[i], CONFIG.outputs[i])
     if CONFIG.streamed_outputs:

@@ -1,20 +1,19 @@
 """`bufops::gemm`: activation(alpha * (a @ b) + bias) + residual."""
 
-import itertools
 from functools import lru_cache, partial
 from typing import Any
 
 import torch
 
 from ..epilogue.builder import Builder
-from ..epilogue.spec import MATMUL_DTYPES, Operand
-from ..kernels.hopper import is_hopper
+from ..epilogue.spec import Operand
 from ..runtime.native import operators
 from ..runtime.tuning import Policy
-from ..toolchain.torch_private import without_dispatch_keys
-from . import switches
+from ..toolchain.torch_private import below_autograd
 from .activations import ACTIVATIONS
 from .fused import describe, fused_gemm, library
+from .products import Product, policy, runs_kernels
+from .registration import autocast_all, autocast_applies, register
 
 Tensor = torch.Tensor
 gemm = operators.gemm.default
@@ -53,58 +52,20 @@ def _run(
     alpha: float = 1.0,
     out_dtype: torch.dtype | None = None,
 ) -> Any:
-    operators._check_gemm.default(a, b, bias, residual, activation, out_dtype)
     out_dtype = out_dtype or a.dtype
-    simulated = a.device.type == "cpu" and switches.is_set("simulate")
-    if a.dtype in MATMUL_DTYPES and out_dtype != torch.float64 and (simulated or is_hopper(a.device)):
-        results = _through_kernel(a, b, bias, residual, (activation, alpha, out_dtype, keep_preactivation))
-    elif a.dtype in MATMUL_DTYPES and switches.is_set("strict"):
-        raise RuntimeError(
-            f"bufops.gemm: BUFOPS_STRICT is set, and no kernel makes {out_dtype} on {a.device}; "
-            "kernels need a Hopper GPU, or BUFOPS_SIMULATE=1 on the CPU, and an out_dtype up to float32"
-        )
+    if out_dtype != torch.float64 and runs_kernels("gemm", a):
+        product = Product(a, b, bias, residual)
+        form = (a.dtype, product.batch, *product.addends, activation, alpha, out_dtype, keep_preactivation, policy())
+        results: Any = [each.view(product.shape) for each in fused_gemm(product.operands, *_describe(*form))]
     else:
         results = through_aten(a, b, bias, residual, activation=activation, alpha=alpha, out_dtype=out_dtype)
     return tuple(results) if keep_preactivation else results[0]
 
 
-def _through_kernel(a: Tensor, b: Tensor, bias: Tensor | None, residual: Tensor | None, options: Any) -> Any:
-    shape = (*a.shape[:-1], b.shape[-1])
-    if b.dim() == 2:
-        letters = "m" * (a.dim() - 1) + "n"
-        a = a.flatten(0, -2)
-    else:
-        letters = "b" * (a.dim() - 2) + "mn"
-        a, b = a.flatten(0, -3), b.flatten(0, -3)
-    addends = [None if each is None else _along_axes(each.expand(shape), letters) for each in (bias, residual)]
-    kinds = [addend and Operand(addend[0].dtype, addend[1]) for addend in addends]
-    forced = any(map(switches.is_set, ("force", "strict")))
-    policy = Policy("bmnk", forced, timed=not torch.are_deterministic_algorithms_enabled())
-    operands = [a, b, *(addend[0] for addend in addends if addend)]
-    results = fused_gemm(operands, *_describe(a.dtype, "bmn"[-a.dim() :], *kinds, *options, policy))
-    return [result.view(shape) for result in results]
-
-
-def _along_axes(addend: Tensor, letters: str) -> tuple[Tensor, str]:
-    """View an expanded addend with as few dimensions as its strides allow, and name the axis of each."""
-    sizes: list[int] = []
-    strides: list[int] = []
-    axes = ""
-    dimensions = zip(letters, addend.shape, addend.stride(), strict=True)
-    for letter, group in itertools.groupby(dimensions, key=lambda dimension: dimension[0]):
-        parts = [(size, stride) for _, size, stride in group if size != 1]
-        for size, stride in parts if any(stride for _, stride in parts) else ():
-            if axes.endswith(letter) and strides[-1] == size * stride:
-                sizes[-1], strides[-1] = sizes[-1] * size, stride
-            else:
-                sizes, strides, axes = [*sizes, size], [*strides, stride], axes + letter
-    return addend.as_strided(sizes, strides) if addend.numel() else addend.new_empty(sizes), axes
-
-
 @lru_cache(maxsize=1024)
 def _describe(
     dtype: torch.dtype,
-    axes: str,
+    batch: str,
     bias: Operand | None,
     residual: Operand | None,
     activation: str,
@@ -119,27 +80,70 @@ def _describe(
     result = ACTIVATIONS[activation].build(build, before)
     result = build("add", result, build.input(residual.dtype, residual.axes)) if residual else result
     parts = ("gemm", bias and "bias", activation != "none" and activation, residual and "residual")
-    outputs = [(out_dtype, axes, [value]) for value in (result, before)[: 1 + keep_preactivation]]
+    outputs = [(out_dtype, batch + "mn", [value]) for value in (result, before)[: 1 + keep_preactivation]]
     return describe(build.finish("_".join(part for part in parts if part), dtype, outputs), policy)
 
 
-def _autocast(device_type: str, key: torch.DispatchKey, *tensors: Tensor | None, **options: Any) -> Tensor:
+def save_product(ctx: Any, a: Tensor, b: Tensor, bias: Tensor | None, also: Tensor | None) -> None:
+    """Keep what `product_gradients` needs, for a function whose first inputs are a, b and bias; and `also`."""
+    wants_a, wants_b = ctx.needs_input_grad[:2]
+    ctx.save_for_backward(a if wants_b else None, b if wants_a else None, also)
+    ctx.dtype, ctx.shares_b, ctx.bias_shape = a.dtype, b.dim() == 2, None if bias is None else bias.shape
+
+
+def product_gradients(ctx: Any, a: Any, b: Any, gradient: Tensor, alpha: float) -> tuple[Tensor | None, ...]:
+    """Of a, b and bias, from that of `alpha * (a @ b) + bias`. They can be differentiated again."""
+    wants_a, wants_b, wants_bias = ctx.needs_input_grad[:3]
+    of_bias = gradient.sum_to_size(ctx.bias_shape) if wants_bias else None
+    gradient = gradient.to(ctx.dtype)
+    with torch.autocast(gradient.device.type, enabled=False):
+        of_a = gemm(gradient, b.mT, alpha=alpha) if wants_a else None
+        if wants_b and ctx.shares_b:
+            a, gradient = a.flatten(0, -2), gradient.flatten(0, -2)
+        return of_a, gemm(a.mT, gradient, alpha=alpha) if wants_b else None, of_bias
+
+
+class _Gemm(torch.autograd.Function):
+    """Returns the result and, where there is an activation, that activation's input."""
+
+    @staticmethod
+    def forward(a: Tensor, b: Tensor, bias: Tensor | None, residual: Tensor | None, options: dict[str, Any]) -> Any:
+        with below_autograd():
+            if options.get("activation", "none") == "none":
+                return gemm(a, b, bias, residual, **options), None
+            return gemm_with_preactivation(a, b, bias, residual, **options)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        a, b, bias, residual, ctx.options = inputs
+        save_product(ctx, a, b, bias, output[1])
+        ctx.set_materialize_grads(False)
+        ctx.residual_shape = None if residual is None else residual.shape
+
+    @staticmethod
+    def backward(ctx: Any, of_result: Tensor | None, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
+        a, b, preactivation = ctx.saved_tensors
+        of_residual = None
+        if of_result is not None:
+            through = ACTIVATIONS[ctx.options.get("activation", "none")].backward(of_result, preactivation)
+            gradient = through if gradient is None else gradient + through
+            of_residual = of_result.sum_to_size(ctx.residual_shape) if ctx.needs_input_grad[3] else None
+        if gradient is None:
+            return (None,) * 5
+        return *product_gradients(ctx, a, b, gradient, ctx.options.get("alpha", 1.0)), of_residual, None
+
+
+def _differentiate(a: Tensor, b: Tensor, bias: Any = None, residual: Any = None, **options: Any) -> Tensor:
+    return _Gemm.apply(a, b, bias, residual, options)[0]
+
+
+def _autocast(dtype: torch.dtype, a: Tensor, b: Tensor, bias: Any = None, residual: Any = None, **options: Any) -> Any:
     """As in `activation(linear(a, b, bias)) + residual`: the linear part is cast, and the sum promotes."""
-    dtype = torch.get_autocast_dtype(device_type)
-    linear = [each.to(dtype) if _autocast_applies(each) else each for each in tensors[:3]]  # type: ignore[union-attr]
-    residual = tensors[3] if len(tensors) > 3 else None
-    if residual is not None and _autocast_applies(residual) and residual.dtype != dtype:
+    if autocast_applies(residual) and residual.dtype != dtype:
         options["out_dtype"] = options.get("out_dtype") or torch.float32
         residual = residual.to(options["out_dtype"])
-    with without_dispatch_keys(torch.DispatchKeySet(key)):
-        return gemm(*linear, residual=residual, **options)
+    return [*autocast_all(dtype, a, b, bias)[0], residual], options
 
 
-def _autocast_applies(tensor: Tensor | None) -> bool:
-    return tensor is not None and tensor.is_floating_point() and tensor.dtype != torch.float64
-
-
-library.impl("gemm", partial(_run, False), "CompositeExplicitAutograd")
+register("gemm", partial(_run, False), _differentiate, _autocast)
 library.impl("_gemm_with_preactivation", partial(_run, True), "CompositeExplicitAutograd")
-library.impl("gemm", partial(_autocast, "cpu", torch.DispatchKey.AutocastCPU), "AutocastCPU")
-library.impl("gemm", partial(_autocast, "cuda", torch.DispatchKey.AutocastCUDA), "AutocastCUDA")

@@ -41,7 +41,10 @@ class Kernel:
         return choose(problem, self.policy).plan(problem) if views[-1].span else Plan()
 
 
+kernel_for = cache(Kernel)
+
+
 @cache
 def kernel(spec: str, dynamic: str, forced: bool, timed: bool) -> Kernel:
     """Inductor's generated code calls this once for each spec, with the fields of a Policy."""
-    return Kernel(parse(spec), Policy(dynamic, forced, timed))
+    return kernel_for(parse(spec), Policy(dynamic, forced, timed))

@@ -10,8 +10,10 @@ from .views import ceil_div
 
 # Sizes that change from call to call use only these, so that a few kernels serve them all.
 GENERAL_TILINGS = (Tiling(128, 128, 64, pingpong=True), Tiling(64, 128, 64, pingpong=True))
+WIDEST_ROWS = Tiling(64, 256, 64, pingpong=True)  # and this, where a reduction needs 256 columns in one tile
 TILINGS = (
     *GENERAL_TILINGS,
+    WIDEST_ROWS,
     Tiling(192, 128, 64, pingpong=True),
     Tiling(128, 256, 64, pingpong=False),
     Tiling(128, 128, 64, pingpong=False),
@@ -47,7 +49,8 @@ class Choice:
 def ranked(problem: Problem, dynamic: bool) -> list[tuple[float, Choice]]:
     """Every choice that fits in shared memory, with its estimated cycles, fastest first."""
     estimates = []
-    for tiling in GENERAL_TILINGS if dynamic else TILINGS:
+    general = GENERAL_TILINGS if problem.spec.span < WIDEST_ROWS.columns else (WIDEST_ROWS,)
+    for tiling in general if dynamic else TILINGS:
         if config := configure(problem, tiling):
             estimates.append((_cycles(problem, config, 1), Choice(tiling)))
             if (slices := _best_slices(problem, config)) > 1:
@@ -58,7 +61,7 @@ def ranked(problem: Problem, dynamic: bool) -> list[tuple[float, Choice]]:
 def _best_slices(problem: Problem, config: Config) -> int:
     """The best number of slices above 1, or 1 if there is nothing to cut."""
     whole = schedule_for(problem, config)
-    if whole.units % processors(problem.device) == 0:
+    if problem.spec.reduces or whole.units % processors(problem.device) == 0:
         return 1
     options = range(2, min(_MAX_SLICES, whole.steps // 2) + 1)
     return min(options, key=lambda slices: _cycles(problem, config, slices), default=1)

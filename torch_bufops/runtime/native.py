@@ -16,14 +16,20 @@ from ..toolchain.fingerprint import PACKAGE
 from .cache import cache_folder, digest
 
 # A wheel holds the sources inside the package, a checkout beside it.
-SOURCES = sorted([*PACKAGE.glob("csrc/*.cpp")] or PACKAGE.parent.glob("csrc/*.cpp"))
+_FOLDER = PACKAGE / "csrc" if (PACKAGE / "csrc").exists() else PACKAGE.parent / "csrc"
+SOURCES = sorted(_FOLDER.glob("*.cpp"))
 _TORCH = Path(torch.__file__).parent
 _FLAGS = ("-O1", "-std=c++20", "-fPIC", f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}")
 
 
 def library_path() -> Path:
     torch_build = (torch.__version__, torch.version.git_version, torch.version.cuda)
-    key = digest(torch_build, os.uname().machine, _FLAGS, [source.read_bytes() for source in SOURCES])
+    key = digest(
+        torch_build,
+        os.uname().machine,
+        _FLAGS,
+        [path.read_bytes() for path in (*SOURCES, *sorted(_FOLDER.glob("*.h")))],
+    )
     return cache_folder() / "native" / f"bufops_{key}.so"
 
 

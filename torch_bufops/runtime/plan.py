@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ..kernels.config import Access, Config, Tiling
+from ..kernels.config import Config, Tiling
 from ..kernels.hopper import BAND_ROWS, SHARED_BYTES, processors
 from ..kernels.schedule import Schedule
 from . import launch
@@ -17,7 +17,7 @@ from .source import module_of
 from .views import View, ceil_div
 
 GROUP_ROWS = 1024  # of the output, that a wave of tiles spans
-_STRIPS = Tiling(8, 128, 1, pingpong=False)  # the tiles of the epilogue as a kernel of its own
+_STRIPS = Tiling(32, 128, 1, pingpong=False)  # the tiles of the epilogue as a kernel of its own
 
 Stage = Callable[[Sequence[torch.Tensor]], torch.Tensor]
 
@@ -66,9 +66,9 @@ def configure(problem: Problem, tiling: Tiling) -> Config | None:
     """None if the epilogue leaves this tiling too little shared memory."""
     operands = Operands(problem)
     inputs, outputs = (tuple(each.access for each in side) for side in (problem.inputs, problem.outputs))
-    return Config(
-        tiling, problem.spec.n_segments, operands.a_transposed, operands.b_transposed, inputs, outputs
-    ).fitted()
+    spec, transposes = problem.spec, (operands.a_transposed, operands.b_transposed)
+    whole_spans = bool(spec.span) and problem.columns % spec.span == 0
+    return Config(tiling, spec.n_segments, *transposes, inputs, outputs, spec.span, whole_spans).fitted()
 
 
 def schedule_for(problem: Problem, config: Config, slices: int = 1) -> Schedule:
@@ -108,31 +108,32 @@ def fused_plan(problem: Problem, config: Config, slices: int = 1) -> Plan:
 
 
 def library_plan(problem: Problem) -> Plan:
-    """ATen's matmul in fp32, then the epilogue as a kernel of its own."""
-    shape = (*problem.a[0].shape[:-1], problem.columns)
-    segments = range(problem.spec.n_segments)
-    axes = "bmn"[-len(shape) :]
-    products = [Reached(View.dense(len(problem.views) + segment, torch.float32, shape), axes) for segment in segments]
-    inputs: tuple[Access, ...] = tuple(each.access for each in (*problem.inputs, products[0]))
-    tiling = replace(_STRIPS, columns=_STRIPS.columns * len(segments))
-    config = Config(tiling, len(segments), False, False, inputs, tuple(each.access for each in problem.outputs))
-    schedule = schedule_for(problem, config)
-    arguments = (tuple(product.by_pointer() for product in products), *_by_pointer(problem), schedule)
+    """ATen's matmul in fp32, then the epilogue as a kernel of its own. With K = 0, that kernel alone."""
+    shape, count = (*problem.a[0].shape[:-1], problem.columns), problem.spec.n_segments
+    products = [
+        Reached(View.dense(len(problem.views) + j, torch.float32, shape), "bmn"[-len(shape) :]) for j in range(count)
+    ]
+    inputs, outputs = (
+        tuple(each.access for each in side) for side in ((*problem.inputs, products[0]), problem.outputs)
+    )
+    tiling = replace(_STRIPS, columns=_STRIPS.columns * count)
+    config = Config(tiling, count, False, False, inputs, outputs, strip_elements=_STRIPS.rows * _STRIPS.columns)
+    schedule, segments = schedule_for(problem, config), range(count if any(problem.depths) else 0)
+    arguments = (tuple(products[j].by_pointer() for j in segments), *_by_pointer(problem), schedule)
     epilogue = Launch(module_of(problem.spec).epilogue_kernel, (schedule.units, 1, 1), arguments, config)
-    return Plan((epilogue,), tuple(partial(_product, problem, segment) for segment in segments))
-
-
-def wide_matmul(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-    """The product of two matrices, or of two batches, in fp32."""
-    if not a.is_cuda or a.shape[-1] == 0:
-        return a.float() @ b.float()
-    return (torch.bmm if a.dim() == 3 else torch.mm)(a, b, out_dtype=torch.float32)
+    return Plan((epilogue,), tuple(partial(_product, problem, j) for j in segments))
 
 
 def _product(problem: Problem, segment: int, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
-    pairs = ((a, problem.b_of(index)[segment]) for index, a in enumerate(problem.a))
-    first, *others = (wide_matmul(tensors[a.source], tensors[b.source]) for a, b in pairs)
+    pairs = [(tensors[a.source], tensors[problem.b_of(index)[segment].source]) for index, a in enumerate(problem.a)]
+    first, *others = (_fp32_matmul(a, b) for a, b in pairs)
     return sum(others, first).contiguous()
+
+
+def _fp32_matmul(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    if not a.is_cuda:
+        return a.float() @ b.float()  # ATen has out_dtype only for GPUs
+    return (torch.bmm if a.dim() == 3 else torch.mm)(a, b, out_dtype=torch.float32)
 
 
 def _by_route(side: Sequence[Reached], block: tuple[int, int]) -> tuple[Any, Any]:

@@ -12,6 +12,7 @@ from ..toolchain.descriptors import TMA_ALIGNMENT
 from .launch import Pointer, Wide
 from .views import View
 
+_GROUPED = {"mn": "", "gm": "n", "gn": "m"}
 INDEX_LIMIT = 2**31 - 2**10  # TMA coordinates are 32-bit, and a tile may hang over the edge
 
 
@@ -22,26 +23,28 @@ class Reached:
     view: View
     axes: str
     stored: bool = False
+    grouped: str = ""  # the axis along which it holds one value for each group
 
     @cached_property
     def tma_view(self) -> View | None:
         # A TMA store rounds each row up to 16 bytes, which would overwrite whatever follows it.
         if self.stored and self.view.shape[-1] * self.view.dtype.itemsize % TMA_ALIGNMENT:
             return None
-        return self.view.for_tma() if self.axes in ("mn", "bmn") else None
+        return self.view.for_tma() if self.axes in ("mn", "bmn") and not self.grouped else None
 
     @cached_property
     def access(self) -> Access:
         shape, strides = self.view.shape, self.view.strides
         vectorized = (
             self.axes.count("n") == 1
+            and not self.grouped
             and self.view.aligned
             and strides[-1] == 1
             and shape[-1] % 8 == 0
             and all(stride % 8 == 0 or size == 1 for size, stride in zip(shape[:-1], strides, strict=False))
         )
         by_tma = self.tma_view is not None
-        return Access(self.view.dtype.itemsize, by_tma, "m" in self.axes, "n" in self.axes, vectorized)
+        return Access(self.view.dtype.itemsize, by_tma, "m" in self.axes, "n" in self.axes, vectorized, self.grouped)
 
     def by_pointer(self) -> tuple[Any, ...]:
         """The argument that kernels/pointers.py reads."""
@@ -101,7 +104,7 @@ class Problem:
     def outputs(self) -> tuple[Reached, ...]:
         """One for each of `spec.stored`."""
         return tuple(
-            Reached(part, kind.axes, stored=True)
+            Reached(part, kind.axes.replace("g", grouped := _GROUPED[kind.axes[-2:]]), True, grouped)
             for view, kind in zip(self.views[self.first_output :], self.spec.outputs, strict=True)
             for part in _typed(view, kind).column_parts(len(kind.values))
         )

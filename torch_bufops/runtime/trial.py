@@ -11,18 +11,19 @@ from typing import TypeVar
 import torch
 
 from ..epilogue.evaluate import evaluate
-from ..epilogue.table import OPERATIONS
+from ..epilogue.spec import SPANS
+from ..epilogue.table import GROUP_ROWS, OPERATIONS
 from ..toolchain.torch_private import stall_stream
 from .launch import new_route
 from .plan import Plan
 from .problem import Problem, Reached
+from .views import View
 
 ROUNDS = 5
 TURN_US = 3000
 HEAVY_US = 40  # a call this long outlasts its own launch
 WARM_UP_US = 120_000
 MAX_CALLS = 20  # in a turn
-CHECKED_ELEMENTS = 2**22
 _STALL_CYCLES_PER_CALL = 100_000  # longer than the host needs to queue a call
 
 Name = TypeVar("Name", bound=Hashable)
@@ -39,40 +40,41 @@ class Trial:
         return partial(plan.run, new_route(), self.tensors)
 
     def unfused_runner(self, tail_bytes: int) -> Callable[[], None]:
-        """ATen's matmuls, then a pass that moves as many bytes as the unfused tail would."""
+        """ATen's matmuls, padded as Inductor pads them, then a pass over as many bytes as the unfused tail moves."""
         problem = self.problem
-        pairs = [(a.source, b.source) for index, a in enumerate(problem.a) for b in problem.b_of(index)]
+        operands = {view.source: _padded(self.tensors[view.source]) for view in problem.a + problem.b}
+        pairs = [
+            (operands[a.source], operands[b.source]) for index, a in enumerate(problem.a) for b in problem.b_of(index)
+        ]
         tail = torch.empty(2, tail_bytes // 64 * 8, dtype=torch.int32, device=problem.device)
 
         def run() -> None:
             for a, b in pairs:
-                self.tensors[a] @ self.tensors[b]
+                a @ b
             torch.bitwise_not(tail[0], out=tail[1])
 
         return run
 
     def agrees(self, plan: Plan) -> bool:
-        """Whether `plan` computes the spec, on rows spread over the whole result."""
+        """Whether `plan` computes the spec, on blocks spread over the whole result."""
         problem, spec = self.problem, self.problem.spec
         self._fill(exact=True)
         self.runner(plan)()
-        batches = self._spread(problem.batches, 8)
-        rows = self._spread(problem.rows, max(2, min(1024, CHECKED_ELEMENTS // (problem.columns * len(batches)))))
-        columns = self._spread(problem.columns, problem.columns)
+        batches = self._blocks(problem.batches, 1, 4)
+        rows, columns = (
+            self._blocks(problem.rows, GROUP_ROWS, 16 // len(batches)),
+            self._blocks(problem.columns, max(SPANS), 16),
+        )
         at = {"b": batches[:, None, None], "m": rows[None, :, None], "n": columns[None, None, :]}
 
-        def batched(source: int) -> torch.Tensor:
-            tensor = self.tensors[source]
-            return tensor[batches] if tensor.dim() == 3 else tensor[None]
+        def product(a: View, b: View) -> torch.Tensor:
+            left, right = self.tensors[a.source][..., rows, :], self.tensors[b.source][..., columns]
+            left, right = (each[batches] if each.dim() == 3 else each[None] for each in (left, right))
+            return left.float() @ right.float()
 
-        sums = [
-            sum(
-                batched(a.source)[:, rows].float() @ batched(problem.b_of(i)[j].source).float()
-                for i, a in enumerate(problem.a)
-            )
-            for j in range(spec.n_segments)
-        ]
-        wanted = evaluate(spec, sums, [self._gather(each, at) for each in problem.inputs])  # type: ignore[arg-type]
+        products = [[product(a, b) for b in problem.b_of(index)] for index, a in enumerate(problem.a)]
+        sums = [torch.stack(terms).sum(0) for terms in zip(*products, strict=True)]
+        wanted = evaluate(spec, sums, [self._gather(each, at) for each in problem.inputs], list(at.values()))
         # After an approximate function, a value can land on the other side of a step.
         jumps = any(
             not step.dtype.is_floating_point or (step.op in OPERATIONS and OPERATIONS[step.op].jumps)
@@ -98,12 +100,20 @@ class Trial:
             else:
                 flat.normal_(std=scale, generator=self._generator)
 
-    def _spread(self, size: int, count: int) -> torch.Tensor:
-        count = min(size, count)
-        return torch.arange(count, device=self.problem.device) * (size - 1) // max(1, count - 1)
+    def _blocks(self, size: int, block: int, count: int) -> torch.Tensor:
+        """The indices of up to `count` aligned blocks, the first and the last among them."""
+        last = (size - 1) // block
+        starts = sorted({block * (last * position // (count - 1)) for position in range(count)})
+        return torch.tensor(
+            [index for start in starts for index in range(start, min(start + block, size))], device=self.problem.device
+        )
 
     def _gather(self, reached: Reached, at: dict[str, torch.Tensor]) -> torch.Tensor:
         rest, indices = dict(at), []
+        if reached.grouped:
+            rest[reached.grouped] = rest[reached.grouped] // (
+                GROUP_ROWS if reached.grouped == "m" else self.problem.spec.span
+            )
         for axis, size in reversed(list(zip(reached.axes, reached.view.shape, strict=True))):
             indices.append(rest[axis] % size)
             rest[axis] = rest[axis] // size
@@ -140,6 +150,14 @@ def _time(run: Callable[[], None], calls: int, stall: bool) -> Callable[[], floa
         return start.elapsed_time(end) * 1000 / calls
 
     return read
+
+
+def _padded(matrix: torch.Tensor) -> torch.Tensor:
+    """`matrix` in the same layout, with sizes that are multiples of 8."""
+    if matrix.stride(-1) != 1 and matrix.stride(-2) == 1:
+        return _padded(matrix.mT).mT
+    extra = [-size % 8 for size in matrix.shape[-2:]]
+    return torch.nn.functional.pad(matrix, (0, extra[1], 0, extra[0])) if any(extra) else matrix
 
 
 def _wrong_share(got: torch.Tensor, wanted: torch.Tensor) -> float:

@@ -52,8 +52,6 @@ def launches_needed(problem: Problem, policy: Policy) -> list[Launch]:
 
 
 def choose(problem: Problem, policy: Policy) -> Choice:
-    if 0 in problem.depths:
-        return LIBRARY  # TMA refuses an empty dimension, and the sums are zero anyway
     if problem.device.type != "cuda":
         return _fitting(problem, policy)[0]
     with torch.cuda.device(problem.device):
@@ -115,11 +113,13 @@ def _tune(trial: Trial, policy: Policy) -> Choice:
 
 
 def _contenders(problem: Problem, policy: Policy) -> list[Choice]:
+    if 0 in problem.depths:
+        return [LIBRARY]  # TMA refuses an empty dimension
     estimates = ranked(problem, bool(policy.dynamic))
     if not policy.timed or problem.device.type != "cuda":
         return [choice for _, choice in estimates[:1]]
     close = [choice for cycles, choice in estimates[:MAX_CONTENDERS] if cycles <= CLEAR_LOSS * estimates[0][0]]
-    return close + [LIBRARY] * bool(close and policy.dynamic and not policy.forced)
+    return close + [LIBRARY] * bool(close and policy.dynamic and not policy.forced and not problem.spec.reduces)
 
 
 def _fitting(problem: Problem, policy: Policy) -> list[Choice]:
@@ -127,7 +127,7 @@ def _fitting(problem: Problem, policy: Policy) -> list[Choice]:
     contenders = {choice: choice.plan(problem) for choice in _contenders(problem, policy)}
     compile_all(launch for plan in contenders.values() for launch in plan.launches)
     fitting = [choice for choice, plan in contenders.items() if plan.fits]
-    if any(choice.tiling for choice in fitting):
+    if any(choice.tiling for choice in fitting) or 0 in problem.depths:
         return fitting
     for _, choice in ranked(problem, bool(policy.dynamic)):
         if choice.plan(problem).fits:
@@ -142,7 +142,9 @@ def _key(problem: Problem, policy: Policy) -> str:
         triton.__version__,
         fingerprint("toolchain", "language", "epilogue", "kernels", "runtime"),
     )
-    bucket = [(size - 1).bit_length() if axis in policy.dynamic else size for axis, size in problem.sizes.items()]
+    bucket = [
+        size and (size - 1).bit_length() + 1 if axis in policy.dynamic else size for axis, size in problem.sizes.items()
+    ]
     operands = Operands(problem)
     layout = (
         operands.a_transposed,

@@ -3,13 +3,14 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import torch
 from torch.fx import Node
 
 from ...epilogue.builder import Unsupported
 from .elementwise import check_translatable
-from .growth import GraphFacts, Region
-from .layout import Layout, broadcast_from, reshaped
-from .nodes import RESHAPES, aten, bytes_of, example, first_input, is_in_memory, is_tensor, matmul_operands, shape_of
+from .layout import Layout, broadcast_from, pieces_of, reshaped
+from .nodes import MATMULS, RESHAPES, addend_of, aten, bytes_of, example, first_input, is_in_memory, is_tensor, shape_of
+from .region import GraphFacts, Region
 
 MAX_DEPTH = 32
 
@@ -43,13 +44,7 @@ class Branches:
 
     def loads_of_member(self, node: Node) -> frozenset[Side]:
         """What the kernel reads to compute one member of the region."""
-        if node in self.region.matmuls:
-            addend = matmul_operands(node)[2]
-            inputs = [addend] if addend and node.kwargs.get("beta", 1) != 0 else []
-        else:
-            inputs = [each for each in node.all_input_nodes if is_tensor(each) and each not in self.region.members]
-        layout = self.region.members[node].layout
-        return frozenset().union(*(self.loads(self.side(each, layout)) for each in inputs))
+        return frozenset().union(*map(self.loads, self._inputs(Side(node, self.region.members[node].layout))))
 
     def is_loaded(self, side: Side) -> bool:
         return side in self.loads(side)
@@ -58,16 +53,30 @@ class Branches:
         """What the kernel reads to get `side`: the tensor itself, or what it is recomputed from."""
         if side not in self._loads:
             self._loads[side] = frozenset({side})
-            if depth < MAX_DEPTH and self._can_recompute(side.node):
+            # The accumulator holds the earlier summands, so no sum of them may be loaded as well.
+            in_sum = side.node in self.region.summands or side.node in self.region.additions
+            if in_sum or (depth < MAX_DEPTH and self._can_recompute(side)):
                 sources = frozenset().union(*(self.loads(each, depth + 1) for each in self._inputs(side)))
-                if _worth_recomputing(side.node, sources):
+                if in_sum or _worth_recomputing(side.node, sources):
                     self._loads[side] = sources
         return self._loads[side]
 
     def _inputs(self, side: Side) -> Iterator[Side]:
-        return (self.side(each, side.layout) for each in side.node.all_input_nodes if is_tensor(each))
+        inputs = [addend_of(side.node)] if side.node.target in MATMULS else side.node.all_input_nodes
+        outside = (each for each in inputs if each and is_tensor(each) and each not in self.region.members)
+        return (self.side(each, side.layout) for each in outside)
 
-    def _can_recompute(self, node: Node) -> bool:
+    def index_axis(self, side: Side) -> str | None:
+        """The axis of the product whose indices `side` counts, if it is an `arange` over a whole one."""
+        node, pieces = side.node, pieces_of(side.layout)
+        plain = node.target is torch.ops.prims.iota.default and (node.kwargs["start"], node.kwargs["step"]) == (0, 1)
+        whole = plain and len(pieces) == 1 and pieces[0].size == self.region.extents.get(pieces[0].axis)
+        return pieces[0].axis if whole else None
+
+    def _can_recompute(self, side: Side) -> bool:
+        if self.index_axis(side):
+            return True
+        node = side.node
         root, mutations = self.region.matmuls[0], self.facts.mutations_before
         if node in self.facts.claimed or mutations[node] != mutations[root]:
             return False

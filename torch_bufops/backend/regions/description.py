@@ -3,26 +3,26 @@
 from dataclasses import dataclass
 from functools import partial
 
+import torch
 from torch.fx import Node
 
-from ...epilogue.builder import Builder, Value
-from ...epilogue.spec import Spec
+from ...epilogue.builder import Builder, Value, working_dtype
+from ...epilogue.spec import SPANS, Spec
+from ...epilogue.table import INDICES
 from .branches import Branches, Side
 from .elementwise import translate_node
 from .feeds import Feed, feed_for
-from .growth import Region
 from .layout import Layout, pieces_of
-from .nodes import aten, example, first_input, is_view, matmul_operands, source_name
-from .traffic import stored_members
-
-MAX_NAME_PARTS = 6
+from .nodes import addend_of, aten, example, first_input, is_view, matmul_operands, source_name
+from .reductions import Reduction, whole_row_span
+from .region import Region
 
 
 @dataclass(frozen=True)
 class Description:
     spec: Spec
     feeds: tuple[Feed, ...]
-    results: tuple[Node, ...]  # the node that each output replaces
+    results: dict[Node, tuple[int, ...]]  # for each node that is replaced, the outputs that stand for it
     operations: tuple[str, ...]  # as the user's code named them
 
 
@@ -36,22 +36,44 @@ class _Writer:
         self.values: dict[Node, list[Value]] = {}
         self.side_values: dict[tuple[Side, int], Value] = {}
         self.inputs: list[Feed] = []
+        self.outputs: list[tuple[torch.dtype, str, list[Value]]] = []
         self.operations: dict[str, None] = {}
 
     def write(self) -> Description:
         region = self.region
-        for node in region.members:
-            self.values[node] = self._member(node)
-        a = matmul_operands(region.matmuls[0])[0]
-        weights = [Feed(matmul_operands(matmul)[1]) for matmul in region.matmuls]
+        results: dict[Node, tuple[int, ...]] = {}
+        for node, member in region.members.items():
+            self.values[node] = values = self._member(node)
+            if node in region.stored:
+                has_columns = not self._reduces_whole_rows or any(each.axis == "n" for each in pieces_of(member.layout))
+                results[node] = (
+                    self._output(example(node).dtype, "mn" if has_columns else "gm", values, shared=False),
+                )
+                if any(each.op.startswith("row") for each in region.partials.values()):
+                    # Whoever uses a row's statistics reads the stored numbers, so they must be of those.
+                    self.values[node] = [self.build.rounded(value, example(node).dtype) for value in values]
+        results |= {node: self._partial(node, reduction) for node, reduction in region.partials.items()}
+        left = [Feed(matmul_operands(matmul)[0]) for matmul in (*region.summands, region.matmuls[0])]
+        right = [Feed(matmul_operands(matmul)[1]) for matmul in region.all_matmuls]
         if region.packed:
             half = region.extents["n"]
-            weights = [Feed(weights[0].node, ((aten.slice.Tensor, -1, start, start + half),)) for start in (0, half)]
-        results = stored_members(region, region.members.keys())
-        outputs = [(example(node).dtype, "bmn"[-example(a).dim() :], self.values[node]) for node in results]
-        name = "_".join(list(self.operations)[:MAX_NAME_PARTS])
-        spec = self.build.finish(name, example(a).dtype, outputs, n_segments=len(weights))
-        return Description(spec, (Feed(a), *weights, *self.inputs), tuple(results), tuple(self.operations))
+            right = [Feed(right[0].node, ((aten.slice.Tensor, -1, start, start + half),)) for start in (0, half)]
+        words = [word for word in self.operations if word != "cast" or len(self.operations) == 2]
+        name, dtype = "_".join(words[:3] + words[3:][-3:]), example(left[0].node).dtype
+        span = (self._reduces_whole_rows and whole_row_span(region.extents)) or min(SPANS)
+        spec = self.build.finish(name, dtype, self.outputs, len(right) // len(left), len(left), span)
+        return Description(spec, (*left, *right, *self.inputs), results, tuple(self.operations))
+
+    @property
+    def _reduces_whole_rows(self) -> bool:
+        return any(member.reduction for member in self.region.members.values())
+
+    def _output(self, dtype: torch.dtype, axes: str, values: list[Value], shared: bool = True) -> int:
+        output = dtype, "b" * (example(self.region.matmuls[0]).dim() - 2) + axes, values
+        if shared and output in self.outputs:
+            return self.outputs.index(output)
+        self.outputs.append(output)
+        return len(self.outputs) - 1
 
     def _member(self, node: Node) -> list[Value]:
         member = self.region.members[node]
@@ -62,19 +84,37 @@ class _Writer:
             self.operations[node.target.overloadpacket.__name__] = None  # type: ignore[union-attr]
             return [self._product(node, min(segments), part) for part, segments in enumerate(member.parts)]
         self._note(node)
+        if member.reduction:
+            return self._reduced(member.reduction)
         if node.target is aten.cat.default:
             return [self.values[each][0] for each in node.args[0]]  # type: ignore[union-attr,index]
         readers = (partial(self._input, member.layout, part) for part in range(len(member.parts)))
         return [translate_node(self.build, node, reader) for reader in readers]
 
+    def _reduced(self, reduction: Reduction) -> list[Value]:
+        build = self.build
+        return [
+            build("mul", build.reduce(reduction.op, each), reduction.scale) for each in self.values[reduction.source]
+        ]
+
+    def _partial(self, node: Node, reduction: Reduction) -> tuple[int, ...]:
+        self._note(node)
+        if reduction.shift:
+            statistics = self.build.exponential_sum(self.values[reduction.source][0], reduction.scale)
+            return tuple(self._output(torch.float32, "gm", [value]) for value in statistics)
+        return (
+            self._output(torch.float32, "gm" if reduction.op.startswith("row") else "gn", self._reduced(reduction)),
+        )
+
     def _product(self, matmul: Node, segment: int, part: int) -> Value:
-        build, addend = self.build, matmul_operands(matmul)[2]
-        alpha, beta = (float(matmul.kwargs.get(name, 1)) for name in ("alpha", "beta"))  # type: ignore[arg-type]
-        product = build("mul", build.accumulator(segment), alpha)
-        if addend is None or beta == 0:  # with beta = 0 the addend is not read, even if it holds NaN
-            return product
-        term = self._side(self.branches.side(addend, self.region.members[matmul].layout), part)
-        return build("add", product, build("mul", build.cast(term, product.dtype), beta))
+        product = self.build("mul", self.build.accumulator(segment), _coefficient(matmul, "alpha"))
+        return self.build("add", product, self._addend(Side(matmul, self.region.members[matmul].layout), part))
+
+    def _addend(self, matmul: Side, part: int) -> Value:
+        if (addend := addend_of(matmul.node)) is None:
+            return self.build.constant(-0.0, torch.float32)  # adding it changes nothing, not even a zero's sign
+        term = self.build.cast(self._input(matmul.layout, part, addend), torch.float32)
+        return self.build("mul", term, _coefficient(matmul.node, "beta"))
 
     def _input(self, layout: Layout, part: int, node: Node) -> Value:
         return self.values[node][part] if node in self.values else self._side(self.branches.side(node, layout), part)
@@ -82,17 +122,29 @@ class _Writer:
     def _side(self, side: Side, part: int) -> Value:
         part = part if any(piece.axis == "s" for piece in pieces_of(side.layout)) else 0
         if (side, part) not in self.side_values:
-            if self.branches.is_loaded(side):
-                feed, axes = feed_for(side, part, self.region.extents)
-                self.inputs.append(feed)
-                value = self.build.input(example(side.node).dtype, axes)
-            else:
-                value = translate_node(self.build, side.node, partial(self._input, side.layout, part))
-                if side.node.all_input_nodes:
-                    self._note(side.node)
-            self.side_values[side, part] = value
+            self.side_values[side, part] = self._new_side(side, part)
         return self.side_values[side, part]
+
+    def _new_side(self, side: Side, part: int) -> Value:
+        if self.branches.is_loaded(side):
+            feed, axes = feed_for(side, part, self.region.extents)
+            self.inputs.append(feed)
+            return self.build.input(example(side.node).dtype, axes)
+        if side.node in self.region.summands:
+            return self._addend(side, part)  # its product is in the accumulator already
+        if axis := self.branches.index_axis(side):
+            return self.build.cast(
+                self.build.index(INDICES["bmn".index(axis)]), working_dtype(example(side.node).dtype)
+            )
+        value = translate_node(self.build, side.node, partial(self._input, side.layout, part))
+        if side.node.all_input_nodes:
+            self._note(side.node)
+        return value
 
     def _note(self, node: Node) -> None:
         name = source_name(node).strip("_")
         self.operations["cast" if name in ("to_copy", "convert_element_type") else name] = None
+
+
+def _coefficient(matmul: Node, name: str) -> float:
+    return float(matmul.kwargs.get(name, 1))  # type: ignore[arg-type]

@@ -8,7 +8,7 @@ from torch.fx import Node
 
 from ...epilogue.aten import Term, is_known, operator_name, translate
 from ...epilogue.builder import Builder, Unsupported, Value
-from .nodes import example, is_tensor, source_name
+from .nodes import example, is_tensor, is_view, source_name
 
 
 def translate_node(build: Builder, node: Node, value_of: Callable[[Node], Value]) -> Value:
@@ -21,6 +21,8 @@ def translate_node(build: Builder, node: Node, value_of: Callable[[Node], Value]
 
     if not is_tensor(node):
         raise Unsupported("it is not an elementwise operation that the epilogue knows")
+    if is_view(node):
+        raise Unsupported("it is a view")
     args, kwargs = tuple(map(convert, node.args)), {name: convert(value) for name, value in node.kwargs.items()}
     explicit = source_name(node) in ("_to_copy", operator_name(node.target))
     return translate(build, node.target, args, kwargs, example(node).dtype, explicit)
@@ -29,7 +31,7 @@ def translate_node(build: Builder, node: Node, value_of: Callable[[Node], Value]
 def is_elementwise(node: Node) -> bool:
     """Whether or not the epilogue knows it. A copy is not arithmetic."""
     tagged = torch.Tag.pointwise in getattr(node.target, "tags", ())
-    return (tagged or is_known(node.target)) and operator_name(node.target) != "clone"
+    return (tagged or is_known(node.target)) and operator_name(node.target) != "clone" and not is_view(node)
 
 
 def check_translatable(node: Node, device: torch.device) -> None:

@@ -1,97 +1,47 @@
-"""Grow a region: from a matmul, take every user whose elements each depend on one element of the product."""
+"""Grow a region: from a matmul, take every user that one tile of the product is enough to compute."""
 
 import heapq
 import operator
-from dataclasses import dataclass, field
+from dataclasses import replace
 from typing import Any
 
 import sympy
 import torch
-from torch.fx import Graph, Node
+from torch.fx import Node
 
 from ...epilogue.builder import Unsupported
 from ..inductor import expression_of
-from .elementwise import check_translatable, is_elementwise
-from .layout import Layout, Piece, layout_of, quotient, reshaped, size_of
-from .nodes import MATMULS, RESHAPES, SPLITS, aten, example, first_input, is_tensor, is_view, matmul_operands, shape_of
+from .elementwise import check_translatable
+from .layout import Layout, Piece, broadcast_from, layout_of, quotient, reshaped, size_of
+from .nodes import (
+    MATMULS,
+    RESHAPES,
+    SPLITS,
+    argument,
+    aten,
+    example,
+    first_input,
+    is_tensor,
+    is_view,
+    matmul_operands,
+    shape_of,
+)
+from .reductions import KINDS, exponential_sum_from, reduction_at, whole_row_span
+from .region import GraphFacts, Halves, Member, Region, Waits
 
 MAX_OPERATIONS = 96
 _CUTS = (aten.slice.Tensor, aten.select.int, operator.getitem)
 
 
-class Waits(Unsupported):
-    """A user needs something that cannot be computed before the matmul."""
-
-    def __init__(self, blocker: Node, reason: str) -> None:
-        super().__init__(reason)
-        self.blocker = blocker
-
-
-class Halves(Unsupported):
-    """A user takes part of the columns, which needs the matmul to run as two N segments."""
-
-
-@dataclass(frozen=True)
-class Member:
-    layout: Layout
-    parts: tuple[frozenset[int], ...]  # for each index along s, the N segments that it depends on
-    part: int | None = None  # for a cut: which part of its input it is
-
-
-class GraphFacts:
-    """What all regions of one graph share."""
-
-    def __init__(self, graph: Graph) -> None:
-        self.claimed: set[Node] = set()
-        self.mutations_before: dict[Node, int] = {}
-        count = 0
-        for node in graph.nodes:
-            self.mutations_before[node] = count
-            count += node.op == "call_function" and node.is_impure() and "assert" not in str(node.target)
-
-
-@dataclass
-class Region:
-    """The fused operator will stand where the first matmul stands."""
-
-    matmuls: tuple[Node, ...]
-    packed: bool  # one matmul whose halves are the two N segments
-    members: dict[Node, Member] = field(default_factory=dict)  # in graph order
-    stops: dict[Node, Unsupported] = field(default_factory=dict)
-
-    @property
-    def extents(self) -> dict[str, sympy.Expr]:
-        *batch, rows, columns = shape_of(self.matmuls[0])
-        return {"b": sympy.Mul(*batch), "m": rows, "n": quotient(columns, 2) if self.packed else columns}
-
-    @property
-    def operations(self) -> int:
-        return sum(node not in self.matmuls and not is_view(node) for node in self.members)
-
-    @property
-    def is_gate(self) -> bool:
-        return self.packed or len(self.matmuls) > 1
-
-    def ending(self, elementwise_only: bool = False) -> str:
-        """What stopped the growth. Every region ends at the next matmul, which is not worth a mention."""
-        stops = [(node, stop) for node, stop in self.stops.items() if node.target not in MATMULS]
-        if elementwise_only:
-            stops = [(node, stop) for node, stop in stops if is_elementwise(node) and not isinstance(stop, Waits)]
-        return "; ".join(dict.fromkeys(f"stopped at {node.target}: {stop}" for node, stop in stops))
-
-    @property
-    def segments_meet(self) -> bool:
-        return any(len(part) > 1 for member in self.members.values() for part in member.parts)
-
-
-def grow(matmul: Node, facts: GraphFacts, max_operations: int = MAX_OPERATIONS) -> Region:
-    """The region of `matmul`. It is a gate, with two N segments, if these meet in it."""
-    plain = _Growth(Region((matmul,), packed=False), facts, max_operations).run()
-    for stop in plain.stops.values():
+def grow(seed: Region, facts: GraphFacts, max_operations: int = MAX_OPERATIONS) -> Region:
+    """Grow from the matmul in `seed`. The result is a gate, with two N segments, if these meet in it."""
+    (matmul,) = seed.matmuls
+    plain = _Growth(replace(seed, members={}, stops={}, partials={}), facts, max_operations).run()
+    for stop in plain.stops.values() if not seed.summands else ():
         if isinstance(stop, Halves) and quotient(shape_of(matmul)[-1], 2) is not None:
-            gate = Region((matmul,), packed=True)
+            gate = Region((matmul,), packed=True, whole_rows=seed.whole_rows)
         elif isinstance(stop, Waits) and stop.blocker not in facts.claimed and _are_siblings(matmul, stop.blocker):
-            gate = Region((matmul, stop.blocker), packed=False)
+            gate = Region((matmul, stop.blocker), whole_rows=seed.whole_rows)
         else:
             continue
         if _Growth(gate, facts, max_operations).run().segments_meet:
@@ -104,6 +54,7 @@ class _Growth:
         self.region, self.facts, self.room = region, facts, max_operations
         self.root = region.matmuls[0]
         self.available: set[Node] = set()
+        self.reduced: list[Layout] = []  # of the tensors whose rows the region reduces whole
 
     def run(self) -> Region:
         region, queue, seen = self.region, list(self.region.matmuls), set(self.region.matmuls)
@@ -113,6 +64,9 @@ class _Growth:
                 region.members[node] = self._place(node)
             except Unsupported as stop:
                 region.stops[node] = stop
+                if isinstance(stop, Waits) and self.room and (source := region.members.get(first_input(node))):
+                    whole = len(source.parts) == 1 and stop.blocker in region.members
+                    region.partials |= exponential_sum_from(node, source.layout, region.extents) if whole else {}
                 continue
             for user in node.users:
                 if user not in seen and user.op != "output":
@@ -127,11 +81,23 @@ class _Growth:
             return self._place_matmul(node)
         if is_view(node) or node.target is aten.clone.default:
             return self._place_view(node, self.region.members[first_input(node)])
+        if node in self.region.additions:
+            return self._place_elementwise(node)
         if self.room == 0:
             raise Unsupported("the epilogue would outgrow the GPU's registers or shared memory")
-        member = self._place_concatenation(node) if node.target is aten.cat.default else self._place_elementwise(node)
+        place = self._place_reduction if node.target in KINDS else self._place_elementwise
+        member = self._place_concatenation(node) if node.target is aten.cat.default else place(node)
         self.room -= 1
         return member
+
+    def _place_reduction(self, node: Node) -> Member:
+        source, extents = self.region.members[first_input(node)], self.region.extents
+        reduction = reduction_at(node, source.layout, extents)
+        if not reduction.op.startswith("row") or not self.region.whole_rows or not whole_row_span(extents):
+            self.region.partials[node] = reduction
+            raise Unsupported("it spans several tiles, and Inductor's kernel reads the result anyway")
+        self.reduced.append(source.layout)
+        return Member(reduction.layout, source.parts, reduction=reduction)
 
     def _place_matmul(self, node: Node) -> Member:
         _, b, addend = matmul_operands(node)
@@ -171,7 +137,7 @@ class _Growth:
     def _place_concatenation(self, node: Node) -> Member:
         tensors: Any = node.args[0]
         members = [self.region.members[each] for each in tensors if each in self.region.members]
-        axis, layout = _argument(node, 1, "dim", 0) % example(node).dim(), members[0].layout
+        axis, layout = argument(node, 1, "dim", 0) % example(node).dim(), members[0].layout
         alike = all(member.layout == layout and len(member.parts) == 1 for member in members)
         columns = [
             piece
@@ -195,12 +161,18 @@ class _Growth:
         for each in inputs:
             if each not in self.region.members:
                 self._require_available(each)
-        layout, *others = {((),) * (example(node).dim() - len(member.layout)) + member.layout for member in members}
-        if others or not _fills(node, layout):
+        layouts = [((),) * (example(node).dim() - len(member.layout)) + member.layout for member in members]
+
+        def covers(layout: Layout) -> bool:
+            """A row's statistic may be broadcast back along the row that it came from."""
+            spread = (broadcast_from(layout, tuple(map(size_of, each))) == each for each in layouts)
+            return _fills(node, layout) and all(spread)
+
+        layout = next(filter(covers, [*layouts, *self.reduced]), None)
+        if layout is None or len({len(member.parts) for member in members}) > 1:
             raise Unsupported("it broadcasts the product, or combines different elements of it")
-        return Member(
-            layout, tuple(frozenset().union(*part) for part in zip(*(each.parts for each in members), strict=True))
-        )
+        parts = zip(*(member.parts for member in members), strict=True)
+        return Member(layout, tuple(frozenset().union(*part) for part in parts))
 
     def _require_available(self, needed: Node) -> None:
         """`needed` must stand before the first matmul, or be free to move there with all that it depends on."""
@@ -253,25 +225,20 @@ def _strides(node: Node) -> list[sympy.Expr]:
     return [expression_of(step) for step, size in zip(example(node).stride(), shape_of(node), strict=True) if size != 1]
 
 
-def _argument(node: Node, position: int, name: str, default: Any = None) -> Any:
-    value = node.args[position] if position < len(node.args) else node.kwargs.get(name, default)
-    return value.meta["val"] if isinstance(value, Node) else value
-
-
 def _cut_of(node: Node) -> tuple[int, sympy.Expr, sympy.Expr]:
     """The dimension, start and length of a slice, a selection or one part of a split."""
     source = first_input(node)
     if source.target is aten.unbind.int:
-        return _argument(source, 1, "dim", 0) % (example(node).dim() + 1), sympy.Integer(node.args[1]), sympy.Integer(1)
+        return argument(source, 1, "dim", 0) % (example(node).dim() + 1), sympy.Integer(node.args[1]), sympy.Integer(1)
     if node.target is operator.getitem:
-        axis = _argument(source, 2, "dim", 0) % example(node).dim()
+        axis = argument(source, 2, "dim", 0) % example(node).dim()
         earlier = source.meta["val"][: node.args[1]]
         return axis, sympy.Add(*(expression_of(part.shape[axis]) for part in earlier)), shape_of(node)[axis]
-    axis = _argument(node, 1, "dim", 0) % example(source).dim()
-    start = expression_of(_argument(node, 2, "start") or 0)
+    axis = argument(node, 1, "dim", 0) % example(source).dim()
+    start = expression_of(argument(node, 2, "start") or 0)
     start += shape_of(source)[axis] if start.is_negative else 0
     if node.target is aten.select.int:
         return axis, start, sympy.Integer(1)
-    if _argument(node, 4, "step", 1) != 1:
+    if argument(node, 4, "step", 1) != 1:
         raise Unsupported("it takes a strided slice of the result")
     return axis, start, shape_of(node)[axis]

@@ -8,9 +8,11 @@ from typing import Any
 import sympy
 import torch
 from torch.fx import Node
+from torch.fx.node import map_arg
 
 from ...epilogue.aten import operator_name
 from ..inductor import expression_of, hint_of
+from ..origin import inherit_origin
 
 aten = torch.ops.aten
 
@@ -25,12 +27,27 @@ def example(node: Node) -> torch.Tensor:
     return node.meta["val"]
 
 
-def is_tensor(argument: Any) -> bool:
-    return isinstance(argument, Node) and isinstance(argument.meta.get("val"), torch.Tensor)
+def is_tensor(value: Any) -> bool:
+    return isinstance(value, Node) and isinstance(value.meta.get("val"), torch.Tensor)
 
 
 def first_input(node: Node) -> Node:
     return node.all_input_nodes[0]
+
+
+def argument(node: Node, position: int, name: str, default: Any = None) -> Any:
+    """An argument that is no tensor, however it was passed."""
+    value = node.args[position] if position < len(node.args) else node.kwargs.get(name, default)
+    return value.meta["val"] if isinstance(value, Node) else value
+
+
+def add_call(origin: Node, target: Any, *args: Any, **kwargs: Any) -> Node:
+    """A new node at the graph's insertion point, with its example."""
+    node = origin.graph.call_function(target, args, kwargs)
+    inherit_origin(node, origin)
+    with example(origin).fake_mode:  # type: ignore[attr-defined]
+        node.meta["val"] = target(*map_arg(args, lambda each: each.meta["val"]), **kwargs)
+    return node
 
 
 def shape_of(node: Node) -> tuple[sympy.Expr, ...]:
@@ -44,13 +61,18 @@ def bytes_of(node: Node) -> int:
 
 def matmul_operands(matmul: Node) -> tuple[Node, Node, Node | None]:
     """a, b and the addend."""
-    tensors: list[Any] = [argument for argument in matmul.args if isinstance(argument, Node)]
+    tensors: list[Any] = [each for each in matmul.args if isinstance(each, Node)]
     return tensors[-2], tensors[-1], tensors[0] if len(tensors) == 3 else None
 
 
 def matmul_sizes(matmul: Node) -> tuple[sympy.Expr, ...]:
     """(M, N, K), or (B, M, N, K)."""
     return (*shape_of(matmul), shape_of(matmul_operands(matmul)[0])[-1])
+
+
+def addend_of(matmul: Node) -> Node | None:
+    """With beta = 0 the addend is not read, even if it holds NaN."""
+    return matmul_operands(matmul)[2] if matmul.kwargs.get("beta", 1) != 0 else None
 
 
 def is_view(node: Node) -> bool:

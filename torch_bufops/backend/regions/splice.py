@@ -1,23 +1,23 @@
 """Put the fused operator in place of a region."""
 
-import functools
 import operator
 from collections.abc import Iterable
+from functools import partial, reduce
 from typing import Any
 
 import sympy
 import torch
 from torch.fx import Graph, Node
-from torch.fx.node import map_arg
 
 from ...ops.fused import describe, fused_gemm
+from ...ops.statistics import join_exponential_sums
 from ...runtime.tuning import Policy
-from ..inductor import FloorDiv, expression_of, hint_of
-from ..origin import inherit_origin
+from ..inductor import FloorDiv, expression_of, hint_of, trace_before
 from .description import Description
 from .feeds import Step, steps_from_result
-from .growth import Region
-from .nodes import aten, example, is_tensor, shape_of
+from .nodes import add_call, aten, example, is_tensor, shape_of
+from .reductions import KINDS, Reduction
+from .region import Region
 
 _ARITHMETIC = {sympy.Add: operator.add, sympy.Mul: operator.mul, sympy.Pow: operator.pow, FloorDiv: operator.floordiv}
 
@@ -52,12 +52,37 @@ class Splicer:
         with self.graph.inserting_before(root):
             operands = [self._viewed(node, feed.steps) for node, feed in zip(sources, description.feeds, strict=True)]
             call = self._call(fused_gemm, operands, *describe(description.spec, policy))
-            for index, old in enumerate(description.results):
-                new = self._viewed(
-                    self._call(operator.getitem, call, index), steps_from_result(region.members[old].layout)
+            outputs = [self._call(operator.getitem, call, index) for index in range(len(description.spec.outputs))]
+        for old, indices in description.results.items():
+            if old in region.partials:
+                new = self._finished(old, region.partials[old], [outputs[index] for index in indices])
+            else:
+                with self.graph.inserting_before(root):
+                    new = self._viewed(outputs[indices[0]], steps_from_result(region.members[old].layout))
+                    new = self._with_strides_of(old, new)
+            self._replaced[old] = new
+            old.replace_all_uses_with(new)
+
+    def _finished(self, old: Node, reduction: Reduction, partials: list[Node]) -> Node:
+        """The rest of a reduction, over the groups. It stands where the old one stood."""
+        steps = steps_from_result(reduction.layout)
+        with self.graph.inserting_before(old):
+            if reduction.shift:
+                top, total = trace_before(old, partial(join_exponential_sums, scale=reduction.scale), partials)
+                # The shift lines up with the rows before they are reduced.
+                rows = steps_from_result(reduction.kept_layout)
+                shift = self._replaced.get(reduction.shift, reduction.shift)
+                operands = [self._viewed(top, rows), self._viewed(total, rows), shift]
+                new = trace_before(
+                    old, lambda top, total, shift: total * ((top - shift) * reduction.scale).exp(), operands
                 )
-                self._replaced[old] = new = self._with_strides_of(old, new)
-                old.replace_all_uses_with(new)
+                new = self._viewed(new, steps[-1:])
+            else:
+                combine = {kind: target for target, kind in reversed(KINDS.items())}[reduction.op.split("_")[1]]
+                new = self._viewed(self._call(combine, partials[0], [-2]), steps)
+            if example(new).dtype != example(old).dtype:
+                new = self._call(torch.ops.prims.convert_element_type.default, new, example(old).dtype)
+            return self._with_strides_of(old, new)
 
     def _hoist(self, needed: list[Node]) -> None:
         late: set[Node] = set()
@@ -70,11 +95,7 @@ class Splicer:
             self._root.prepend(node)
 
     def _call(self, target: Any, *args: Any, **kwargs: Any) -> Node:
-        node = self.graph.call_function(target, args, kwargs)
-        inherit_origin(node, self._root)
-        with example(self._root).fake_mode:  # type: ignore[attr-defined]
-            node.meta["val"] = target(*map_arg(args, lambda each: each.meta["val"]), **kwargs)
-        return node
+        return add_call(self._root, target, *args, **kwargs)
 
     def _size(self, size: Any) -> Any:
         if isinstance(size, list):
@@ -84,7 +105,7 @@ class Splicer:
         if size in self._size_sources:
             node, axis = self._size_sources[size]
             return node if axis is None else self._call(aten.sym_size.int, node, axis)
-        return functools.reduce(functools.partial(self._call, _ARITHMETIC[type(size)]), map(self._size, size.args))
+        return reduce(partial(self._call, _ARITHMETIC[type(size)]), map(self._size, size.args))
 
     def _viewed(self, node: Node, steps: Iterable[Step]) -> Node:
         """Apply `steps`, less those that change nothing or that the next one overrides."""

@@ -10,42 +10,50 @@ from typing import NamedTuple
 
 from torch.fx import Node
 
+from ..inductor import hint_of
 from .branches import Branches
-from .growth import Region, Waits
-from .nodes import MATMULS, base_of, bytes_of, consumers, inductor_fuses, is_in_memory, is_view
+from .nodes import MATMULS, base_of, bytes_of, consumers, example, inductor_fuses, is_in_memory, is_view
+from .region import Region, Waits
+
+CACHED_ROW = 16384  # columns. Inductor's softmax reads each row twice, and a shorter one mostly from a cache.
+PARTIALS_SHARE = 1 / 32  # of a half-precision tensor's bytes, for one fp32 value in 64
+
+
+class Cut(NamedTuple):
+    kept: frozenset[Node]  # members that leave the graph
+    with_partials: bool  # whether the reductions that need finishing are fused too
 
 
 class Traffic(NamedTuple):
-    inside: int  # bytes that our kernel reads and writes, the matmul's operands aside
-    outside: int  # bytes that Inductor's kernels then move on the region's account
-
-
-def stored_members(region: Region, kept: Set[Node]) -> list[Node]:
-    """The members whose results are needed outside. Views of them stay in the graph."""
-    candidates = (node for node in region.members if node in kept and not is_view(node))
-    return [node for node in candidates if any(user not in kept for user in consumers(node))]
+    inside: float  # bytes that our kernel reads and writes, the matmul's operands aside
+    outside: float  # bytes that Inductor's kernels then move on the region's account
 
 
 def trim(region: Region, branches: Branches) -> tuple[Region, int]:
     """The best part of `region`, and the bytes that fusing it takes off Inductor's kernels."""
     model = _Model(region, branches)
-    kept = frozenset(region.members)
-    while True:
-        options = [model.without(node, kept) for node in region.members if node in kept and model.can_drop(node)]
-        best = min(reversed(options), key=lambda option: sum(model.traffic(option)), default=kept)
-        if sum(model.traffic(best)) >= sum(model.traffic(kept)):
-            break
-        kept = best
-    saved = model.traffic(frozenset(region.matmuls)).outside - model.traffic(kept).outside
-    return replace(region, members={node: each for node, each in region.members.items() if node in kept}), max(0, saved)
+    cuts = [model.descend(Cut(frozenset(region.members), fused)) for fused in sorted({False, bool(region.partials)})]
+    best = min(cuts, key=model.total)
+    saved = model.traffic(Cut(frozenset(region.matmuls), False)).outside - model.traffic(best).outside
+    saved += sum(map(bytes_of, region.summands))
+    partials, computed, done = region.partials if best.with_partials else {}, model.computed(best), model.done(best)
+    trimmed = replace(
+        region,
+        members={node: member for node, member in region.members.items() if node in computed},
+        stored=tuple(node for node in model.work if node in best.kept and not done.issuperset(model.consumers[node])),
+        partials=partials,
+        stops={node: stop for node, stop in region.stops.items() if node not in done},
+    )
+    return trimmed, max(0, int(saved))
 
 
 class _Model:
     def __init__(self, region: Region, branches: Branches) -> None:
         self.region = region
         self.work = [node for node in region.members if not is_view(node)]
+        self.chains = [node for each in region.partials.values() for node in each.chain]
         self.bytes = {node: bytes_of(node) for node in self.work}
-        self.consumers = {node: list(consumers(node)) for node in self.work}
+        self.consumers = {node: list(consumers(node)) for node in self.work + self.chains}
         self.loads = {node: {side.node for side in branches.loads_of_member(node)} for node in self.work}
         loaded = set().union(*self.loads.values())
         # One that is not in memory yet must first be written for us, but costs a kernel of Inductor's nothing.
@@ -53,30 +61,63 @@ class _Model:
         self.cost_to_inductor = {
             node: bytes_of(node) * (is_in_memory(node) and not self._read_anyway(node)) for node in loaded
         }
+        product = example(region.matmuls[0])
+        self.product_bytes = bytes_of(region.matmuls[0]) * 2 / product.dtype.itemsize
+        second_read = 1 if hint_of(product.shape[-1]) > CACHED_ROW else 0.25
+        self.softmax_bytes = self.product_bytes * second_read * bool(self.chains)
 
-    def can_drop(self, node: Node) -> bool:
-        return node not in self.region.matmuls and not is_view(node)
+    def descend(self, cut: Cut) -> Cut:
+        """Drop a member and all that follows from it, for as long as that helps."""
+        while True:
+            droppable = (node for node in reversed(self.work) if node in cut.kept and node not in self.region.required)
+            best = min((self._without(node, cut) for node in droppable), key=self.total, default=cut)
+            if self.total(best) >= self.total(cut):
+                return cut
+            cut = best
 
-    def without(self, dropped: Node, kept: frozenset[Node]) -> frozenset[Node]:
-        gone = {dropped}
-        for node in self.region.members:
-            if not gone.isdisjoint(node.all_input_nodes):
-                gone.add(node)
-        return kept - gone
+    def computed(self, cut: Cut) -> Set[Node]:
+        """What our kernel computes. A member that only leads to a fused reduction may also stay in the graph."""
+        needed = {each.source for each in self.region.partials.values() if cut.with_partials}
+        for node in reversed(self.region.members):
+            if node in needed:
+                needed.update(node.all_input_nodes)
+        return cut.kept | (needed & self.region.members.keys())
 
-    def traffic(self, kept: Set[Node]) -> Traffic:
-        ours = set().union(*(self.loads[node] for node in self.work if node in kept))
-        theirs = set().union(*(self.loads[node] for node in self.work if node not in kept))
-        inside = sum(self.cost_to_us[node] for node in ours)
-        outside = sum(self.cost_to_inductor[node] for node in theirs)
+    def done(self, cut: Cut) -> set[Node]:
+        """The nodes that Inductor no longer runs."""
+        done = set(cut.kept)
+        if cut.with_partials:
+            done.update(self.region.partials)
+            for node in reversed(self.work + self.chains):
+                if done.issuperset(self.consumers[node]):
+                    done.add(node)
+        return done
+
+    def total(self, cut: Cut) -> float:
+        return sum(self.traffic(cut))
+
+    def traffic(self, cut: Cut) -> Traffic:
+        computed, done = self.computed(cut), self.done(cut)
+        ours = set().union(*(self.loads[node] for node in self.work if node in computed))
+        theirs = set().union(*(self.loads[node] for node in self.work if node not in done))
+        partials = self.product_bytes * PARTIALS_SHARE * len(self.region.partials) * cut.with_partials
+        inside = partials + sum(self.cost_to_us[node] for node in ours)
+        outside = (partials or self.softmax_bytes) + sum(self.cost_to_inductor[node] for node in theirs)
         for node in self.work:
-            others = [user for user in self.consumers[node] if user not in kept]
-            if node in kept:
+            others = [user for user in self.consumers[node] if user not in done]
+            if node in cut.kept:
                 inside += self.bytes[node] * bool(others)
                 outside += self.bytes[node] * any(map(self._joins_tail, others))
             else:
                 outside += self.bytes[node] * (not all(map(self._joins_tail, others)))
         return Traffic(inside, outside)
+
+    def _without(self, dropped: Node, cut: Cut) -> Cut:
+        gone = {dropped}
+        for node in self.region.members:
+            if not gone.isdisjoint(node.all_input_nodes):
+                gone.add(node)
+        return cut._replace(kept=cut.kept - gone)
 
     def _joins_tail(self, user: Node) -> bool:
         """Whether `user` would share a kernel of Inductor's with the part of the region that we leave."""
@@ -85,9 +126,6 @@ class _Model:
 
     def _read_anyway(self, loaded: Node) -> bool:
         """Whether a later reduction's kernel reads `loaded` too, as in a norm's backward."""
-        waiting = [
-            node
-            for node, stop in self.region.stops.items()
-            if isinstance(stop, Waits) and stop.blocker in self.region.members
-        ]
+        stops = self.region.stops.items()
+        waiting = [node for node, stop in stops if isinstance(stop, Waits) and stop.blocker in self.region.members]
         return any(base_of(each) is base_of(loaded) for node in waiting for each in node.all_input_nodes)

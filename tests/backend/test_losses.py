@@ -1,0 +1,140 @@
+"""Linear, then cross-entropy, as people write it."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import judge
+from support.graphs import rewritten
+from support.kernels import check_fused, random
+
+import torch_bufops
+from torch_bufops.backend.loss import fuse_losses
+from torch_bufops.backend.options import Options
+from torch_bufops.ops.linear_cross_entropy import linear_cross_entropy
+
+CLASSES = 203
+
+
+def widen(tensor):
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def shifted(x, w, bias, labels):
+    logits = widen(F.linear(x, w))[..., :-1, :].contiguous()
+    return F.cross_entropy(logits.view(-1, logits.size(-1)), labels[:, 1:].reshape(-1))
+
+
+def capped(x, w, bias, labels):
+    logits = 5 * torch.tanh(widen(x @ w.T + bias) / 5)
+    return F.cross_entropy(logits.flatten(0, 1), labels.flatten(), label_smoothing=0.1, reduction="sum")
+
+
+def classes_second(x, w, bias, labels):
+    return torch.nn.CrossEntropyLoss(ignore_index=-100)(F.linear(x, w, bias).transpose(1, 2), labels)
+
+
+def token_weights(x, w, bias, labels):
+    losses = F.cross_entropy(widen(F.linear(x, w)).view(-1, CLASSES), labels.view(-1), reduction="none")
+    return (losses * torch.arange(len(losses), device=x.device)).sum()
+
+
+def gathered(x, w, bias, labels):
+    return widen(F.linear(x, w)).log_softmax(-1).gather(-1, labels.clamp_min(0).unsqueeze(-1)).squeeze(-1)
+
+
+def negative_log_likelihood(x, w, bias, labels):
+    flat = F.linear(x.flatten(0, 1), w)
+    return F.nll_loss(
+        F.log_softmax(flat.view(2, -1, CLASSES)[:, 1:].reshape(-1, CLASSES), dim=1), labels[:, 1:].flatten()
+    )
+
+
+def changed_in_between(x, w, bias, labels):
+    hidden, targets = x.detach() * 1, labels.flatten().clone()
+    logits = F.linear(hidden, w.detach(), bias).flatten(0, 1)
+    hidden.mul_(2)
+    targets[:3] = -100
+    return F.cross_entropy(widen(logits), targets) + hidden.sum() * 0 + (x.sum() + w.sum()) * 0
+
+
+def tied(x, w, bias, labels):
+    return F.cross_entropy(widen(F.linear(x + w[labels.clamp_min(0)], w)).flatten(0, 1), labels.flatten())
+
+
+def builtin(x, w, bias, labels):
+    return F.linear_cross_entropy(x.flatten(0, 1), w, labels.flatten())
+
+
+FORMS = [shifted, capped, classes_second, token_weights, gathered, negative_log_likelihood, changed_in_between, tied]
+FORMS += [builtin] * hasattr(F, "linear_cross_entropy")
+USE_BIAS = (capped, classes_second, changed_in_between)
+
+
+def arguments(fn, device="cpu", dtype=torch.bfloat16):
+    labels = torch.randint(CLASSES, (2, 35), device=device)
+    labels[:, ::5] = -100
+    x, w = (
+        random(2, 35, 32, device=device, dtype=dtype, grad=True),
+        random(CLASSES, 32, scale=0.3, device=device, dtype=dtype, grad=True),
+    )
+    return x, w, random(CLASSES, device=device, dtype=dtype, grad=fn in USE_BIAS), labels
+
+
+def rewriting_only(calls):
+    """A backend that applies the rewrite and runs the result eagerly, with the operator going through ATen."""
+
+    def backend(module, inputs):
+        fuse_losses(module, Options(simulate=True, force=True))
+        calls.extend(module.graph.find_nodes(op="call_function", target=linear_cross_entropy))
+        return module
+
+    return backend
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("fn", FORMS)
+def test_spellings(fn, dynamic):
+    judge.check(rewriting_only(calls := []), fn, arguments(fn), dynamic=dynamic, backward_passes=2)
+    assert len(calls) == 1
+
+
+@pytest.mark.parametrize("fn", [shifted, capped, token_weights])
+def test_on_the_kernels(device, fn):
+    assert "bufops_cross_entropy_gradient_epilogue" in check_fused(fn, arguments(fn, device), backward_passes=2)
+
+
+def test_scaled_fp16_loss_under_autocast(device):
+    def scaled(x, w, bias, labels):
+        return F.cross_entropy(F.linear(x, w).flatten(0, 1), labels.flatten()) * 4096
+
+    assert check_fused(scaled, arguments(scaled, device, torch.float32), autocast=torch.float16)
+
+
+def test_option_reaches_the_operator_and_the_report_lists_its_matmuls():
+    args = arguments(shifted)
+    report = torch_bufops.explain_with(shifted, {"options": {"bufops.simulate": True}}, *args)
+    assert [(site.shape, site.fused) for site in report.sites] == [
+        ((68, CLASSES, 32), True),
+        ((68, 32, CLASSES), True),
+        ((CLASSES, 32, 68), True),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("loss", "reason"),
+    [
+        (lambda y, t: F.cross_entropy(y, t, weight=y.new_ones(CLASSES)), "class weights"),
+        (lambda y, t: F.cross_entropy(y, y.new_ones(y.shape) / CLASSES), "not int64 class indices"),
+        (lambda y, t: (F.cross_entropy(y, t), y), "used elsewhere too"),
+        (lambda y, t: F.cross_entropy(y / 2, t), "scaled or capped by something other"),
+        (lambda y, t: F.cross_entropy(y[:, :100], t), "getitem stands between"),
+        (lambda y, t: F.cross_entropy(y.view(CLASSES, -1).transpose(0, 1), t), "view stands between"),
+        (lambda y, t: F.nll_loss(y.log_softmax(0), t), "log_softmax stands between"),
+    ],
+)
+def test_other_forms_get_a_reason(loss, reason):
+    x, w, _, labels = arguments(None)
+    with torch.no_grad():
+        report, _ = rewritten(lambda x, w, t: loss(F.linear(x, w), t), x.flatten(0, 1), w, labels.flatten())
+    (site,) = report.sites
+    assert "the loss keeps its logits" in site.reason and reason in site.reason

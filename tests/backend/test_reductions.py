@@ -1,0 +1,144 @@
+"""Softmax and other reductions in the epilogue, and sums of matmuls."""
+
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import kernels
+from support.graphs import outline, rewritten, specs_of
+from support.kernels import check_fused
+
+
+@pytest.fixture
+def random(device):
+    return partial(kernels.random, device=device)
+
+
+def test_narrow_softmax_is_one_kernel_and_its_backward_another():
+    def router(x, w, experts):
+        return F.linear(x, w).softmax(-1) @ experts
+
+    args = kernels.random(40, 32, grad=True), kernels.random(200, 32), kernels.random(200, 32)
+    _, graphs = rewritten(router, *args)
+    for graph in graphs:
+        assert set(outline(graph).split()) <= {"_fused_gemm", "getitem", "permute"}
+        assert "s256" in specs_of(graph) and "row_sum" in specs_of(graph)
+
+
+@pytest.mark.parametrize("columns", [50, 256, 333])
+def test_masked_and_scaled_softmax(random, columns):
+    def probabilities(x, w, bias, mask):
+        return (F.linear(x, w, bias).masked_fill(mask, -torch.inf) / 0.7).softmax(-1)
+
+    mask = random(2, 35, columns) > 0.5
+    mask[0, 0], mask[0, 1, :-1] = True, True  # a row of only -inf, and one that starts with it
+    (name,) = check_fused(probabilities, (random(2, 35, 32), random(columns, 32), random(columns), mask))
+    assert "softmax" in name
+
+
+@pytest.mark.parametrize(
+    "finish",
+    [
+        lambda y: (y * 0.3).log_softmax(-1),
+        lambda y: (y.float() / -3).softmax(-1),
+        lambda y: (y.tanh() * 30).logsumexp(-1),
+    ],
+)
+def test_wide_rows_take_their_statistics_from_the_epilogue(finish):
+    _, (graph,) = rewritten(lambda x, w: finish(F.linear(x, w)), kernels.random(40, 32), kernels.random(1000, 32))
+    assert specs_of(graph).count("out f32[gm]") == 2
+    reduced = [node.args[0].meta["val"] for node in graph.graph.nodes if "amax" in node.name or "sum" in node.name]
+    assert reduced and all(each.numel() <= 40 * 16 for each in reduced), "a reduction still reads whole rows"
+
+
+def test_logsumexp_stores_no_scores(random):
+    def partition(x, w):
+        return F.linear(x, w).logsumexp(-1)
+
+    args = random(70, 32), random(700, 32)
+    assert check_fused(partition, args) == ["bufops_mm_logsumexp"]
+    assert "[mn]" not in specs_of(rewritten(partition, *(each.cpu() for each in args))[1][0])
+
+
+def test_returned_logits_are_written_once_and_the_loss_is_consistent_with_them(random):
+    def head(x, w, labels):
+        logits = F.linear(x, w)
+        return F.cross_entropy(logits.to(torch.promote_types(logits.dtype, torch.float32)), labels), logits
+
+    x, w = random(70, 32, scale=3, grad=True), random(403, 32, grad=True)
+    labels = F.linear(x, w).argmax(-1)  # so sure of them that a mismatch in rounding would swamp the loss
+    assert any("log_softmax" in name for name in check_fused(head, (x, w, labels)))
+    forward = rewritten(head, x.cpu(), w.cpu(), labels.cpu())[1][0]
+    assert specs_of(forward).count("[mn]") == 1
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_another_axis_is_not_taken_for_the_row(random, axis):
+    def square(x, w):
+        return F.linear(x, w).softmax(axis)
+
+    assert check_fused(square, (random(16, 16, 32), random(16, 32, scale=0.3)))
+
+
+def test_a_transposed_row_is_still_the_row():
+    _, (graph,) = rewritten(lambda x, w: (x @ w).T.amax(0), kernels.random(32, 32), kernels.random(32, 32))
+    assert "row_max" in specs_of(graph)
+
+
+def test_row_and_column_extremes_keep_nan(random):
+    def extremes(a, b):
+        y = torch.bmm(a, b)
+        return y.amax(-1), y.amin(-1), y.amax(1), y.mean(-1)
+
+    a = random(2, 70, 32)
+    a[1, 3, 0] = torch.nan
+    assert check_fused(extremes, (a, random(2, 32, 300))) == ["bufops_bmm_amax_amin_mean"]
+
+
+def test_bias_gradient_is_summed_with_the_activation_backward(random):
+    def mlp(x, up, bias, down):
+        return F.linear(F.gelu(F.linear(x, up, bias)), down)
+
+    args = random(2, 70, 32), random(96, 32, scale=0.2, grad=True), random(96, grad=True), random(32, 96)
+    assert any(name.endswith("_sum") and "gelu_backward" in name for name in check_fused(mlp, args))
+
+
+def test_causal_mask_comes_from_indices(random):
+    def causal(q, k):
+        rows, columns = torch.arange(70, device=q.device), torch.arange(90, device=q.device)
+        return (q @ k.T).masked_fill(columns > rows[:, None], 0)
+
+    args = random(70, 32), random(90, 32)
+    assert check_fused(causal, args)
+    assert "\nin " not in specs_of(rewritten(causal, *(each.cpu() for each in args))[1][0])
+
+
+def test_input_gradients_of_siblings_are_one_longer_k(random):
+    def projections(x, q, k, v):
+        return x * 2, F.linear(x, q), F.linear(x, k), F.linear(x, v)
+
+    args = random(2, 40, 48, grad=True), random(48, 48), random(16, 48), random(16, 48)
+    check_fused(projections, args)
+    report, (_, backward) = rewritten(projections, *(each.cpu() for each in args))
+    assert " k3 " in specs_of(backward) and outline(backward).count("_fused_gemm") == 1
+    assert [site.fused for site in report.sites] == [True] * 6
+
+
+def test_sum_with_biases_and_a_summand_that_is_needed_alone(random):
+    def mixed(x, y, w, u, v, bias):
+        alone = F.linear(x * 2, v)
+        return (F.linear(x, w, bias) + alone + F.linear(y, u, bias)).relu(), alone
+
+    args = random(2, 40, 48), random(2, 40, 16), random(64, 48), random(64, 16), random(64, 48), random(64)
+    assert len(check_fused(mixed, args)) == 2
+    assert " k2 " in specs_of(rewritten(mixed, *(each.cpu() for each in args))[1][0])
+
+
+def test_padded_columns_are_seen_through(random):
+    def padded(x, w):  # as Inductor pads a matmul on a GPU
+        return (x @ torch.cat([w.T, w.new_zeros(32, 5)], 1))[:, :-5].tanh()
+
+    args = random(40, 32), random(67, 32, scale=0.2)
+    assert check_fused(padded, args) == ["bufops_mm_tanh"]
+    assert outline(rewritten(padded, *(each.cpu() for each in args))[1][0]) == "permute _fused_gemm getitem"

@@ -1,0 +1,92 @@
+"""`bufops::gemm_softmax`: softmax(scale * (a @ b) + bias) over each row, or its logarithm."""
+
+from functools import lru_cache, partial
+from typing import Any
+
+import torch
+
+from ..epilogue.builder import Builder
+from ..epilogue.spec import Operand, Spec, span_for
+from ..runtime.native import operators
+from ..runtime.tuning import TooLarge
+from ..toolchain.torch_private import below_autograd
+from .fused import describe, fused_gemm, run_epilogue
+from .gemm import product_gradients, save_product
+from .products import Product, policy, runs_kernels
+from .registration import register
+from .statistics import join_exponential_sums, statistics_outputs
+
+Tensor = torch.Tensor
+aten = torch.ops.aten
+gemm_softmax = operators.gemm_softmax.default
+
+
+def through_aten(a: Tensor, b: Tensor, bias: Tensor | None = None, *, scale: float = 1.0, log: bool = False) -> Tensor:
+    scores = a @ b if scale == 1 else (a @ b) * scale
+    return (torch.log_softmax if log else torch.softmax)(scores if bias is None else scores + bias, -1)
+
+
+def _run(a: Tensor, b: Tensor, bias: Tensor | None = None, *, scale: float = 1.0, log: bool = False) -> Tensor:
+    if not runs_kernels("gemm_softmax", a) or not (a.numel() and b.numel()):
+        return through_aten(a, b, bias, scale=scale, log=log)
+    product = Product(a, b, bias)
+    spec_for = partial(_scores_spec, a.dtype, product.batch, product.addends[0], scale, log)
+    try:
+        result, *statistics = fused_gemm(product.operands, *describe(spec_for(span_for(b.shape[-1])), policy()))
+    except TooLarge:  # a whole row and a misaligned bias can be more than the registers hold
+        result, *statistics = fused_gemm(product.operands, *describe(spec_for(None), policy()))
+    if statistics:
+        top, total = join_exponential_sums(*statistics)
+        second = total.log() if log else total.reciprocal()
+        run_epilogue(_normalizing_spec(a.dtype, product.batch, log), policy(), result, top, second, result)
+    return result.view(product.shape)
+
+
+@lru_cache(maxsize=1024)
+def _scores_spec(
+    dtype: torch.dtype, batch: str, bias: Operand | None, scale: float, log: bool, span: int | None
+) -> Spec:
+    """The whole softmax if `span` holds a row; otherwise the scores and their statistics."""
+    build, name = Builder(), "gemm_log_softmax" if log else "gemm_softmax"
+    scores = build("mul", build.accumulator(), scale)
+    scores = build("add", scores, build.input(bias.dtype, bias.axes)) if bias else scores
+    if span is None:
+        return build.finish(f"{name}_statistics", dtype, statistics_outputs(build, scores, dtype, batch))
+    shifted = build("sub", scores, build.reduce("row_max", scores))
+    total = build.reduce("row_sum", powers := build("exp", shifted))
+    result = build("sub", shifted, build("log", total)) if log else build("div", powers, total)
+    return build.finish(name, dtype, [(dtype, batch + "mn", [result])], span=span)
+
+
+@lru_cache
+def _normalizing_spec(dtype: torch.dtype, batch: str, log: bool) -> Spec:
+    build = Builder()
+    shifted = build("sub", build.input(dtype, batch + "mn"), build.input(torch.float32, batch + "m"))
+    second = build.input(torch.float32, batch + "m")
+    result = build("sub", shifted, second) if log else build("mul", build("exp", shifted), second)
+    return build.finish("log_softmax" if log else "softmax", dtype, [(dtype, batch + "mn", [result])])
+
+
+class _GemmSoftmax(torch.autograd.Function):
+    @staticmethod
+    def forward(a: Tensor, b: Tensor, bias: Tensor | None, scale: float, log: bool) -> Tensor:
+        with below_autograd():
+            return gemm_softmax(a, b, bias, scale=scale, log=log)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        a, b, bias, ctx.scale, ctx.log = inputs
+        save_product(ctx, a, b, bias, output)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        a, b, result = ctx.saved_tensors
+        through = aten._log_softmax_backward_data if ctx.log else aten._softmax_backward_data
+        return *product_gradients(ctx, a, b, through(gradient, result, -1, result.dtype), ctx.scale), None, None
+
+
+def _differentiate(a: Tensor, b: Tensor, bias: Any = None, *, scale: float = 1.0, log: bool = False) -> Tensor:
+    return _GemmSoftmax.apply(a, b, bias, scale, log)
+
+
+register("gemm_softmax", _run, _differentiate)
