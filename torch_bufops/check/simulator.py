@@ -1,12 +1,14 @@
 """Run a compiled kernel on CPU tensors."""
 
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from ..toolchain.capacity import SHARED_BYTES, too_much_shared_memory
 from ..toolchain.compiler import Binary, compile_kernel
 from . import ir
 from .faults import KernelFault
@@ -14,11 +16,11 @@ from .formats import format_of
 from .global_memory import GlobalMemory, TensorMap
 from .program import Program
 from .roles import ThreadBlock
+from .source import authors_frame
 
 Grid = Sequence[int]
 
 _MAX_GRID = (2**31 - 1, 65535, 65535)
-_MAX_SHARED_BYTES = 227 * 1024
 
 _programs: WeakKeyDictionary[Binary, Program] = WeakKeyDictionary()
 
@@ -35,10 +37,8 @@ def execute(binary: Binary, grid: Grid, arguments: Sequence[tuple[str, Any]]) ->
     """Simulate a kernel that is already compiled. `arguments` are as `Binary.runtime_arguments` returns them."""
     if not 1 <= len(grid) <= 3 or not all(0 <= size <= limit for size, limit in zip(grid, _MAX_GRID, strict=False)):
         raise ValueError(f"a grid has one to three sizes, from 0 up to {_MAX_GRID}; got {tuple(grid)}")
-    if binary.shared_bytes > _MAX_SHARED_BYTES:
-        raise ValueError(
-            f"{binary.name} needs {binary.shared_bytes} bytes of shared memory, and Hopper has {_MAX_SHARED_BYTES}"
-        )
+    if binary.shared_bytes > SHARED_BYTES:
+        raise too_much_shared_memory(binary.name, binary.shared_bytes, _allocations(ir.parse(binary.text("ttgir"))))
     if binary not in _programs:
         _programs[binary] = Program(ir.parse(binary.text("ttgir")))
     program = _programs[binary]
@@ -55,6 +55,14 @@ def execute(binary: Binary, grid: Grid, arguments: Sequence[tuple[str, Any]]) ->
                 fault.block = block.index
                 raise
     memory.release()
+
+
+def _allocations(function: ir.Function) -> Iterator[tuple[str, int]]:
+    for op in function.body.walk():
+        if op.name == "ttg.local_alloc":
+            shape, frame = op.types[-1].shape or (), authors_frame(op.stack)
+            text = f"{'x'.join(map(str, shape))}x{op.types[-1].element}"
+            yield f"{text}: {frame.code}" if frame else text, math.prod(shape) * format_of(op.types[-1]).size
 
 
 def _bind(function: ir.Function, arguments: Sequence[tuple[str, Any]], memory: GlobalMemory) -> Iterator[Any]:

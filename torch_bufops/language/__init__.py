@@ -1,37 +1,70 @@
-"""The buffer language: shared-memory buffers, pipelines and warp roles on top of Gluon."""
+"""The buffer language: shared-memory buffers, pipelines and warp roles on top of Gluon.
 
-from triton.experimental.gluon import jit
+Every public name of Gluon's language that is not defined here is Gluon's own object: `bl.exp` is `gl.exp`.
+"""
+
+from typing import Any
+
+from triton.experimental.gluon import constexpr_function, jit
+from triton.experimental.gluon import language as _gluon
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 
 from ..toolchain.descriptors import descriptor
-from .buffers import alloc, buffer, buffer_type, subview, to_buffer, to_tensor
+from ..toolchain.drift import thread_barrier
+from .buffers import alloc, register_layout, to_buffer, to_tensor
+from .matrix_copies import ldmatrix, stmatrix
 from .pipelines import Ring, Slot, StoreQueue, Turns, ring, store_queue, turns
 from .products import accumulator, accumulator_layout, mma, mma_result, mma_wait, split_columns
 from .roles import follow_previous_kernel, prefetch_descriptors, role, specialize
+from .schedules import TileSchedule, tile_schedule
+from .spaces import PLAIN, SWIZZLED, address_space, buffer_type
+from .views import buffer, subview
 
 __all__ = [
+    "PLAIN",
+    "SWIZZLED",
     "Ring",
     "Slot",
     "StoreQueue",
+    "TileSchedule",
     "Turns",
     "accumulator",
     "accumulator_layout",
+    "address_space",
     "alloc",
     "buffer",
     "buffer_type",
+    "constexpr_function",
     "descriptor",
+    "fence_async_shared",
     "follow_previous_kernel",
     "jit",
+    "ldmatrix",
     "mma",
     "mma_result",
     "mma_wait",
     "prefetch_descriptors",
+    "register_layout",
     "ring",
     "role",
     "specialize",
     "split_columns",
+    "stmatrix",
     "store_queue",
     "subview",
+    "thread_barrier",
+    "tile_schedule",
     "to_buffer",
     "to_tensor",
     "turns",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    if name.startswith("_") or not hasattr(_gluon, name):
+        raise AttributeError(f"neither {__name__} nor Gluon has {name!r}")
+    return getattr(_gluon, name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*__all__, *(name for name in dir(_gluon) if not name.startswith("_"))})

@@ -10,9 +10,18 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
 
+from ..toolchain.capacity import WARPS
 from ..toolchain.drift import thread_barrier, tma_load, tma_store
 from ..toolchain.frontend import Record, builtin, emit
-from .buffers import buffer, tile_of, to_buffer, to_tensor
+from .buffers import squeezed, to_buffer, to_tensor
+from .bundles import like, several
+from .footprint import note_use
+from .fragments import obstacle
+from .matrix_copies import stmatrix
+from .usage import QueueUsage, RingUsage, TurnsUsage
+from .views import buffer, require_buffer, tile_of
+
+TMA_SHARED_ALIGNMENT = 128  # bytes
 
 
 class Slot(Record):
@@ -21,42 +30,54 @@ class Slot(Record):
     @builtin
     def load(self, descriptor: Any, coordinates: tuple[Any, ...], destination: buffer) -> None:
         """Start a TMA copy of the tile at `coordinates`. What lies outside the tensor arrives as zeros."""
-        emit(tma_load, descriptor, _position(descriptor, coordinates, destination), self.full, tile_of(destination))
+        box = _box(descriptor, destination)
+        emit(tma_load, descriptor, _position(descriptor, coordinates), self.full, box)
 
 
 class Ring(Record):
-    """Slots that one producer fills by TMA and that consumers drain, both in step order."""
+    """Slots that one producer fills, by TMA or from registers, and that consumers drain, both in step order."""
 
     @builtin
     def acquire(self, step: Any) -> Slot:
         """Wait until the slot of `step` is free, and claim it."""
-        # A new barrier counts the phase before its first as complete, so the first lap passes at once.
-        index, phase = emit(_locate, step, self.stages, 1)
-        emit(mbarrier.wait, emit(self.empty.index, index), phase)
-        full, buffers = emit(self.full.index, index), tuple(stack[index] for stack in self.buffers)
+        full, buffers = self._claim(step)
         emit(mbarrier.expect, full, sum(part.kind.nbytes for part in buffers))
-        return Slot(full=full, buffers=buffers)
+        return Slot(full=full, buffers=like(self.buffers, buffers))
 
     @builtin
-    def wait(self, step: Any) -> tuple[buffer, ...]:
+    def put(self, step: Any, values: Any) -> None:
+        """Wait until the slot of `step` is free, and fill it from registers."""
+        full, buffers = self._claim(step)
+        _fill("put", several(values), buffers)
+        emit(mbarrier.arrive, full)
+
+    @builtin
+    def wait(self, step: Any) -> Any:
         """Wait until the slot of `step` is full, and return its buffers."""
         index, phase = emit(_locate, step, self.stages, 0)
         emit(mbarrier.wait, emit(self.full.index, index), phase)
-        return tuple(stack[index] for stack in self.buffers)
+        return like(self.buffers, _slots(self.buffers, index))
 
     @builtin
     def release(self, step: Any, when: Any = True) -> None:
         """Hand the slot of `step` back, once the MMAs that read it are done."""
+        self.usage.note("release")
         index, _ = emit(_locate, step, self.stages, 0)
         emit(mbarrier.arrive, emit(self.empty.index, index), pred=when)
 
     @builtin
-    def take(self, step: Any, layout: Any = None) -> tuple[gl.tensor, ...]:
+    def take(self, step: Any, layout: Any = None) -> Any:
         """Wait for the slot of `step`, move its tiles into registers, and release it."""
-        values = tuple(to_tensor(tile, layout) for tile in self.wait(step))
+        values = tuple(to_tensor(tile, layout) for tile in several(self.wait(step)))
         emit(fence_async_shared)  # orders these reads before the TMA write that refills the slot
         self.release(step)
-        return values
+        return like(self.buffers, values)
+
+    def _claim(self, step: Any) -> tuple[Any, tuple[buffer, ...]]:
+        # A new barrier counts the phase before its first as complete, so the first lap passes at once.
+        index, phase = emit(_locate, step, self.stages, 1)
+        emit(mbarrier.wait, emit(self.empty.index, index), phase)
+        return emit(self.full.index, index), _slots(self.buffers, index)
 
 
 class Turns(Record):
@@ -64,6 +85,7 @@ class Turns(Record):
 
     @builtin
     def wait(self, turn: Any) -> None:
+        self.usage.note("turn")
         index, phase = emit(_locate, turn, self.roles, 0)
         emit(mbarrier.wait, emit(self.barriers.index, index), phase)
 
@@ -78,18 +100,18 @@ class StoreQueue(Record):
     """Staging buffers through which one role sends registers to global memory by TMA."""
 
     @builtin
-    def store(self, step: Any, values: tuple[Any, ...], descriptors: tuple[Any, ...], coordinates: Any) -> None:
+    def store(self, step: Any, values: Any, descriptors: Any, coordinates: tuple[Any, ...]) -> None:
         """Send one value through each buffer. What lies outside a tensor is dropped."""
+        self.usage.note("store")
         index, _ = emit(_locate, step, self.stages, 0)
-        tiles = [stack[index] for stack in self.buffers]
+        tiles, descriptors = _slots(self.buffers, index), several(descriptors)
+        if len(descriptors) != len(tiles):
+            raise ValueError(f"store: {len(descriptors)} descriptors for {len(tiles)} buffers; pass one for each")
         emit(tma.store_wait, (self.stages - 1) * len(tiles))
         emit(thread_barrier)  # only the thread that issued the old copies knows that they are done
-        for value, tile in zip(values, tiles, strict=True):
-            to_buffer(value, tile)
-        emit(fence_async_shared)
-        emit(thread_barrier)
+        _fill("store", several(values), tiles)
         for descriptor, tile in zip(descriptors, tiles, strict=True):
-            emit(tma_store, descriptor, _position(descriptor, coordinates, tile), tile_of(tile))
+            emit(tma_store, descriptor, _position(descriptor, coordinates), _box(descriptor, tile))
 
     @builtin
     def drain(self) -> None:
@@ -98,23 +120,31 @@ class StoreQueue(Record):
 
 
 @builtin
-def ring(buffers: tuple[buffer, ...], consumers: int = 1) -> Ring:
-    """A ring over the leading dimension of `buffers`. Each step is released by `consumers` roles."""
-    stages = _stages("ring", buffers)
-    return Ring(buffers=buffers, stages=stages, full=_barriers(stages, 1), empty=_barriers(stages, consumers))
+def ring(buffers: Any, consumers: int = 1, alternating: bool = False) -> Ring:
+    """A ring over the leading dimension of `buffers`. Each step is released by `consumers` roles.
+
+    More roles than that may use it if they take different steps, which they show by using turns or by `alternating`.
+    """
+    stages = _stages("ring", several(buffers))
+    _check_count("ring", "consumers", consumers)
+    usage = RingUsage(" and ".join(map(str, several(buffers))), consumers, alternating)
+    full, empty = _barriers(stages, 1), _barriers(stages, consumers)
+    return Ring(buffers=buffers, stages=stages, full=full, empty=empty, usage=usage)
 
 
 @builtin
 def turns(roles: int = 2) -> Turns:
-    result = Turns(barriers=_barriers(roles, 1), roles=roles)
+    """Turn 0 may begin at once."""
+    _check_count("turns", "roles", roles)
+    result = Turns(barriers=_barriers(roles, 1), roles=roles, usage=TurnsUsage(roles))
     result.allow(0)
     return result
 
 
 @builtin
-def store_queue(buffers: tuple[buffer, ...]) -> StoreQueue:
+def store_queue(buffers: Any) -> StoreQueue:
     """A queue over the leading dimension of `buffers`, one buffer for each tensor that a step stores."""
-    return StoreQueue(buffers=buffers, stages=_stages("store_queue", buffers))
+    return StoreQueue(buffers=buffers, stages=_stages("store_queue", several(buffers)), usage=QueueUsage())
 
 
 @gluon.jit
@@ -130,16 +160,56 @@ def _barriers(count: int, arrivals: int) -> Any:
     return barriers
 
 
+def _check_count(caller: str, name: str, count: Any) -> None:
+    if not isinstance(count, int) or not 1 <= count <= WARPS:
+        raise ValueError(f"{caller}: {name} is {count}, and must be known at compile time and from 1 to {WARPS}")
+
+
 def _stages(caller: str, buffers: tuple[buffer, ...]) -> int:
-    if len({stack.shape[0] for stack in buffers}) != 1 or any(len(stack.shape) < 3 for stack in buffers):
-        shapes = [list(stack.shape) for stack in buffers]
-        raise ValueError(f"{caller}: shapes {shapes} must be stacks of tiles with the same leading size")
+    for stack in buffers:
+        require_buffer(caller, stack)
+        if len(stack.shape) < (2 if stack.space.row_major else 3):
+            raise ValueError(f"{caller}: {stack} must be a stack of tiles, or of rows in bl.PLAIN")
+    if len({stack.shape[0] for stack in buffers}) != 1:
+        raise ValueError(f"{caller}: shapes {[list(stack.shape) for stack in buffers]} must have one leading size")
+    note_use(buffers)
     return buffers[0].shape[0]
 
 
-def _position(descriptor: Any, coordinates: tuple[Any, ...], tile: buffer) -> tuple[Any, ...]:
+def _slots(buffers: Any, index: gl.tensor) -> tuple[buffer, ...]:
+    return tuple(stack[index] for stack in several(buffers))
+
+
+def _fill(caller: str, values: tuple[Any, ...], tiles: tuple[buffer, ...]) -> None:
+    """Write registers so that one thread may then hand them to TMA, the tensor cores or another role."""
+    if len(values) != len(tiles):
+        raise ValueError(f"{caller}: {len(values)} values for {len(tiles)} buffers; pass one for each")
+    for value, tile in zip(values, tiles, strict=True):
+        copy = stmatrix()  # suits a 16-bit accumulator
+        suits = len(value.shape) == 2 and not obstacle(copy, tile_of(tile), value.type.layout)
+        to_buffer(value, tile, copy=copy if suits else None)
+    emit(fence_async_shared)
+    emit(thread_barrier)
+
+
+def _position(descriptor: Any, coordinates: tuple[Any, ...]) -> tuple[Any, ...]:
     """A descriptor takes as many of the last coordinates as it has dimensions, and so broadcasts over the rest."""
+    if len(coordinates) < (rank := len(descriptor.block_shape)):
+        raise ValueError(f"a descriptor of {rank} dimensions needs {rank} coordinates, not {len(coordinates)}")
+    return coordinates[-rank:]
+
+
+def _box(descriptor: Any, tile: buffer) -> Any:
+    """The memory of `tile`, if it is arranged as TMA will assume."""
     block = tuple(map(int, descriptor.block_shape))
-    if block[-2:] != tile.shape[-2:] or descriptor.dtype != tile.dtype:
-        raise ValueError(f"the descriptor moves {descriptor.dtype} tiles of {list(block)}, not {tile.kind}")
-    return coordinates[-len(block) :]
+    if squeezed(block) != squeezed(tile.shape) or descriptor.dtype != tile.dtype:
+        raise ValueError(f"the descriptor moves {descriptor.dtype} tiles of {list(block)}, not {tile}")
+    memory = tile_of(tile, min(len(block), 2))
+    swizzle = descriptor.layout.swizzle_byte_width
+    if getattr(memory.layout, "swizzle_byte_width", None) != swizzle:
+        raise ValueError(f"the descriptor's swizzle of {swizzle} bytes is not that of {tile}; give both one space")
+    if tile.space.row_major and memory.type.alloc_shape[-1] != block[-1]:
+        raise ValueError(f"TMA moves rows that follow one another, and those of {tile} do not")
+    if tile.kind.nbytes % TMA_SHARED_ALIGNMENT:
+        raise ValueError(f"TMA needs a multiple of {TMA_SHARED_ALIGNMENT} bytes, and {tile} has {tile.kind.nbytes}")
+    return memory

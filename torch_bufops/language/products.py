@@ -7,7 +7,10 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_init, warpgroup_mma_wait
 
 from ..toolchain.frontend import builtin, emit
-from .buffers import buffer, tile_of
+from .bundles import like, several
+from .fragments import halves
+from .spaces import is_power_of_two
+from .views import buffer, tile_of
 
 
 @gluon.constexpr_function
@@ -19,6 +22,10 @@ def accumulator_layout(columns: int) -> Any:
 @builtin
 def accumulator(rows: int, columns: int) -> Any:
     """fp32 zeros for `mma` to add to."""
+    if rows % 64 or not 8 <= columns <= 256 or not is_power_of_two(rows * columns):
+        raise ValueError(f"accumulator: {rows}x{columns} must be powers of two, with 64+ rows and 8 to 256 columns")
+    if (warps := int(emit(gl.num_warps))) != 4:
+        raise ValueError(f"accumulator: the tensor cores need a role of 4 warps, not {warps}")
     return emit(warpgroup_mma_init, emit(gl.full, (rows, columns), 0, gl.float32, accumulator_layout(columns)))
 
 
@@ -29,19 +36,26 @@ def mma(a: buffer, b: buffer, total: Any, add: Any = True, transpose_a: bool = F
         emit(tile_of(operand).permute, (1, 0)) if transpose else tile_of(operand)
         for operand, transpose in ((a, transpose_a), (b, transpose_b))
     ]
+    (rows, depth), (b_depth, columns) = (operand.shape for operand in operands)
+    summed = [int(size) for size in getattr(total.type, "tensor_type", total.type).shape]
+    if depth != b_depth or summed != [rows, columns]:
+        raise ValueError(f"mma: [{rows}, {depth}] @ [{b_depth}, {columns}] does not give an accumulator of {summed}")
+    for operand in (a, b):
+        if operand.space.row_major and operand.kind.bytes_of(operand.strides[-2]) > 16:
+            raise ValueError(f"mma: the tensor cores read swizzled buffers, not {operand}")
     return emit(warpgroup_mma, *operands, total, use_acc=add, is_async=True)
 
 
 @builtin
-def mma_wait(totals: tuple[Any, ...], pending: int) -> tuple[Any, ...]:
+def mma_wait(totals: Any, pending: int) -> Any:
     """Wait until at most `pending` MMAs are in flight. The buffers of the older ones may then be released."""
-    return tuple(emit(warpgroup_mma_init, total) for total in _wait(totals, pending))
+    return like(totals, tuple(emit(warpgroup_mma_init, total) for total in _wait(several(totals), pending)))
 
 
 @builtin
-def mma_result(totals: tuple[Any, ...]) -> tuple[gl.tensor, ...]:
+def mma_result(totals: Any) -> Any:
     """Wait for all MMAs, and return the accumulators as tensors."""
-    return _wait(totals, 0)
+    return like(totals, _wait(several(totals), 0))
 
 
 @builtin
@@ -49,13 +63,8 @@ def split_columns(tile: gl.tensor, width: int) -> tuple[gl.tensor, ...]:
     """Cut an accumulator into tiles of `width` columns. No data moves."""
     parts = [tile]
     while int(parts[0].shape[1]) > width:
-        parts = [half for part in parts for half in emit(_halves, part)]
+        parts = [half for part in parts for half in emit(halves, part, 1)]
     return tuple(emit(gl.convert_layout, part, accumulator_layout(width), assert_trivial=True) for part in parts)
-
-
-@gluon.jit
-def _halves(tile: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
-    return tile.reshape(tile.shape[0], 2, tile.shape[1] // 2).permute(0, 2, 1).split()
 
 
 def _wait(totals: tuple[Any, ...], pending: int) -> tuple[gl.tensor, ...]:

@@ -4,10 +4,24 @@ from typing import Any
 
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper.tma import tensor_descriptor
+from triton.runtime.jit import JITFunction
 
-from ..toolchain.frontend import Record, builtin, emit, parameter_symbol, side_effect
+from ..toolchain.capacity import REGISTERS, WARPS
+from ..toolchain.frontend import (
+    Record,
+    builtin,
+    emit,
+    emit_partitions,
+    function_state,
+    launch_options,
+    parameter_symbol,
+    side_effect,
+)
+from .footprint import note_use
+from .spaces import is_power_of_two
+from .usage import Usages, current_role, enter_role
 
-REGISTERS_PER_BLOCK = 65536
+WARPGROUP = 4  # warps
 
 
 class Role(Record):
@@ -17,7 +31,11 @@ class Role(Record):
 @builtin
 def role(function: Any, arguments: tuple[Any, ...], warps: int, registers: int) -> Role:
     """`registers` is the budget of each thread."""
-    if registers % 8 or not 24 <= registers <= 256:
+    if not isinstance(function, JITFunction) or not isinstance(arguments, (tuple, gl.tuple)):
+        raise TypeError("role: takes a @bl.jit function and a tuple of its arguments")
+    if not isinstance(warps, int) or not is_power_of_two(warps):
+        raise ValueError(f"role: {warps} warps for {function.__name__}; use a power of two")
+    if not isinstance(registers, int) or registers % 8 or not 24 <= registers <= 256:
         raise ValueError(f"role: {registers} registers for {function.__name__}; use a multiple of 8 from 24 to 256")
     return Role(function=function, arguments=arguments, warps=warps, registers=registers)
 
@@ -25,13 +43,21 @@ def role(function: Any, arguments: tuple[Any, ...], warps: int, registers: int) 
 @builtin
 def specialize(roles: tuple[Role, ...]) -> None:
     """Run the roles until all have returned. The first takes over the warps that the kernel was launched with."""
+    if not (isinstance(roles, tuple) and roles and all(isinstance(each, Role) for each in roles)):
+        raise TypeError("specialize: takes a tuple of roles, each made by bl.role")
+    if outer := current_role.get():
+        raise ValueError(f"specialize: {outer.function} is itself a role, and roles do not nest")
     first, *others = roles
-    if first.warps != (launched := int(emit(gl.num_warps))):
-        raise ValueError(f"specialize: the first role has {first.warps} warps, but num_warps is {launched}")
-    if (wanted := sum(32 * each.warps * each.registers for each in roles)) > REGISTERS_PER_BLOCK:
-        raise ValueError(f"specialize: the roles want {wanted} registers, and a block has {REGISTERS_PER_BLOCK}")
+    _check_budgets(first, others)
+    note_use(roles)
+    usages = function_state(Usages)
+    usages.forget_calls()
     calls = [(each.function, each.arguments) for each in roles]
-    emit(gl.warp_specialize, calls, [each.warps for each in others], [each.registers for each in others])
+    try:
+        emit_partitions(calls, [each.warps for each in others], [each.registers for each in others], enter_role)
+    finally:
+        current_role.set(None)
+    usages.check()
 
 
 @builtin
@@ -53,3 +79,27 @@ def prefetch_descriptors(arguments: tuple[Any, ...]) -> None:
             prefetch_descriptors(argument)
         elif isinstance(argument, tensor_descriptor):
             side_effect(f"prefetch.param.tensormap [{parameter_symbol(argument)}];")
+
+
+def _check_budgets(first: Role, others: list[Role]) -> None:
+    """Registers are dealt to whole warpgroups. Triton packs the other roles into these, largest first."""
+    if first.warps != (launched := int(emit(gl.num_warps))) or launched % WARPGROUP:
+        raise ValueError(
+            f"specialize: the first role has {first.warps} warps and num_warps is {launched}; "
+            f"they must be the same multiple of {WARPGROUP}"
+        )
+    warps = [
+        each.registers for each in (first, *sorted(others, key=lambda each: -each.warps)) for _ in range(each.warps)
+    ]
+    groups = [max(warps[start : start + WARPGROUP]) for start in range(0, len(warps), WARPGROUP)]
+    if len(warps) > WARPS:
+        raise ValueError(f"specialize: the roles have {len(warps)} warps, and a block has at most {WARPS}")
+    most = min(256, REGISTERS // (32 * WARPGROUP * len(groups)) // 8 * 8)
+    share = launch_options().maxnreg or most
+    if share > most:
+        raise ValueError(f"specialize: maxnreg is {share}, but {len(groups)} warpgroups can start with at most {most}")
+    if sum(groups) > share * len(groups):
+        raise ValueError(
+            f"specialize: the warpgroups want {' + '.join(map(str, groups))} = {sum(groups)} registers a thread, "
+            f"and have {len(groups)} x {share} = {share * len(groups)} among them"
+        )

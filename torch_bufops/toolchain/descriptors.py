@@ -28,6 +28,24 @@ def swizzled_layout(dtype: Any, shape: Sequence[int]) -> Any:
     return gl.NVMMASharedLayout.get_default_for(list(shape), dtype)
 
 
-def descriptor(tensor: torch.Tensor, block: Sequence[int]) -> TensorDescriptor:
-    """Describe `tensor` to TMA, which then moves tiles of shape `block`."""
-    return TensorDescriptor.from_tensor(tensor, list(block), swizzled_layout(GLUON_DTYPES[tensor.dtype], block))
+def descriptor(tensor: torch.Tensor, block: Sequence[int], space: Any = None) -> TensorDescriptor:
+    """Describe `tensor` to TMA, which then moves tiles of shape `block` to and from buffers in `space`."""
+    _check_addressable(tensor, block)
+    layout = (swizzled_layout if space is None else space.layout)(GLUON_DTYPES[tensor.dtype], tuple(block))
+    if not isinstance(layout, gl.NVMMASharedLayout):
+        raise ValueError(f"descriptor: TMA cannot write blocks of {list(block)} in the space {space}")
+    return TensorDescriptor.from_tensor(tensor, list(block), layout)
+
+
+def _check_addressable(tensor: torch.Tensor, block: Sequence[int]) -> None:
+    if tensor.dtype not in GLUON_DTYPES:
+        raise ValueError(f"descriptor: TMA does not move {tensor.dtype}")
+    if len(block) != tensor.dim() or not 1 <= len(block) <= 5 or 0 in tensor.shape:
+        shapes = f"shape {list(tensor.shape)} and block {list(block)}"
+        raise ValueError(f"descriptor: {shapes} must have one rank, from 1 to 5, and no empty dimension")
+    *pitches, step = (stride * tensor.itemsize for stride in tensor.stride())
+    if step != tensor.itemsize or any(count % TMA_ALIGNMENT for count in (*pitches, tensor.data_ptr())):
+        raise ValueError(
+            f"descriptor: rows must be contiguous and start on multiples of {TMA_ALIGNMENT} bytes; the strides are "
+            f"{[*pitches, step]} bytes, and the first row is off by {tensor.data_ptr() % TMA_ALIGNMENT}"
+        )

@@ -6,6 +6,7 @@ import hashlib
 import inspect
 import linecache
 import sys
+import weakref
 from collections.abc import Callable
 from contextvars import ContextVar
 from types import ModuleType
@@ -15,6 +16,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.runtime.jit import JITFunction
 
+from .carries import guard_loops
 from .fingerprint import fingerprint
 
 _compiling: ContextVar[dict[str, Any]] = ContextVar("compiling")
@@ -38,7 +40,7 @@ def builtin(function: Callable[..., Any]) -> Any:
             raise RuntimeError(f"{function.__qualname__} works only inside a kernel; decorate the caller with @bl.jit")
         token = _compiling.set(context)
         try:
-            result = function(*_to_python(args), **{name: _to_python(value) for name, value in kwargs.items()})
+            result = function(*to_python(args), **{name: to_python(value) for name, value in kwargs.items()})
         finally:
             _compiling.reset(token)
         return _to_kernel(result) if _semantic and result is not None else result
@@ -72,6 +74,83 @@ def parameter_symbol(argument: Any) -> str:
     return f"{generator.function_name}_param_{arguments.index(argument.handle.id())}"
 
 
+def launch_options() -> Any:
+    """The options that the kernel is compiled with, such as `maxnreg` and `arch`."""
+    return _compiling.get()["_semantic"].builder.options
+
+
+def function_state(kind: Callable[[], Any]) -> Any:
+    """The one instance of `kind` that belongs to the jit function being compiled."""
+    states = vars(_compiling.get()["_generator"]).setdefault("bufops_states", {})
+    if kind not in states:
+        states[kind] = kind()
+    return states[kind]
+
+
+def local_variables() -> dict[str, Any]:
+    """Those of the jit function being compiled."""
+    return _compiling.get()["_generator"].lscope
+
+
+def ir_values(value: Any) -> list[Any]:
+    """The IR values inside a kernel value. They keep their identity within one jit function."""
+    handles: list[Any] = []
+    _to_kernel(value)._flatten_ir(handles)
+    return handles
+
+
+def allocate_for_whole_kernel(*arguments: Any) -> Any:
+    """Shared memory that is live from the kernel's first instruction to its last, so that nothing overlaps it."""
+    generator = _compiling.get()["_generator"]
+    builder = generator.builder
+    here, block = builder.get_insertion_point(), builder.get_insertion_block()
+    if not (generator.is_kernel and block.get_num_arguments() and block.arg(0).id() == generator.fn.args(0).id()):
+        raise ValueError(
+            "an exclusive buffer is allocated in the kernel's own function, "
+            "outside loops and branches and before any early return"
+        )
+    builder.set_insertion_point_to_start(block)
+    memory = emit(gl.allocate_shared_memory, *arguments)
+    builder.restore_insertion_point(here)
+    if "ret" not in vars(builder):
+        builder.ret = _ReleasingReturn(weakref.proxy(generator))  # a cycle through the builder is never collected
+    builder.ret.allocations.append(memory)
+    return memory
+
+
+@dataclasses.dataclass
+class _ReleasingReturn:
+    """Stands in for one kernel's return instruction, and gives each allocation a last use before it."""
+
+    generator: Any
+    allocations: list[Any] = dataclasses.field(default_factory=list)
+
+    def __call__(self, results: list[Any]) -> Any:
+        for memory in self.allocations:
+            memory._keep_alive(_semantic=self.generator.semantic)
+        return type(self.generator.builder).ret(self.generator.builder, results)
+
+
+def emit_partitions(calls: list[Any], warps: list[int], registers: list[int], entering: Callable[[str], None]) -> None:
+    """`gl.warp_specialize`, which first tells `entering` the function name of each partition that it compiles."""
+    context = _compiling.get()
+    generator = _AnnouncingGenerator(context["_generator"], entering)
+    gl.warp_specialize(calls, warps, registers, _semantic=context["_semantic"], _generator=generator)
+
+
+@dataclasses.dataclass
+class _AnnouncingGenerator:
+    generator: Any
+    entering: Callable[[str], None]
+
+    def call_JitFunction(self, function: Any, *args: Any, **kwargs: Any) -> Any:
+        self.entering(function.__name__)
+        return self.generator.call_JitFunction(function, *args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.generator, name)
+
+
 class Record(gl.base_value):
     """An immutable kernel value with named fields. Fields that hold no IR value are part of its type."""
 
@@ -81,6 +160,9 @@ class Record(gl.base_value):
 
     def __getattr__(self, name: str) -> Any:
         raise AttributeError(f"{type(self).__name__} has no attribute {name!r}")
+
+    def __str__(self) -> str:
+        return f"{type(self).__name__}({', '.join(f'{name}={value}' for name, value in vars(self).items())})"
 
     @property
     def type(self) -> Any:
@@ -97,12 +179,15 @@ class Record(gl.base_value):
         """Naming IR values after variables is optional."""
 
 
+guard_loops(Record)
+
+
 class _RecordType(gl.base_type):
     def __init__(self, record: type[Record], constants: dict[str, Any], types: dict[str, Any]) -> None:
         self.record, self.constants, self.types = record, constants, types
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, _RecordType) and self.mangle() == other.mangle()
+        return isinstance(other, _RecordType) and vars(self) == vars(other)
 
     def mangle(self) -> str:
         fields = [*sorted(self.constants.items()), *((name, kind.mangle()) for name, kind in self.types.items())]
@@ -155,12 +240,12 @@ def _holds_ir(value: Any) -> bool:
     return any(map(_holds_ir, value)) if isinstance(value, tuple) else isinstance(value, gl.base_value)
 
 
-def _to_python(value: Any) -> Any:
+def to_python(value: Any) -> Any:
     if isinstance(value, gl.constexpr):
-        return _to_python(value.value)
+        return to_python(value.value)
     if isinstance(value, gl.tuple) and value.type.fields and all(value.type.fields):
         return value  # a named tuple keeps its names
-    return tuple(map(_to_python, value)) if isinstance(value, (tuple, list, gl.tuple)) else value
+    return tuple(map(to_python, value)) if isinstance(value, (tuple, list, gl.tuple)) else value
 
 
 def _to_kernel(value: Any) -> Any:
