@@ -42,7 +42,7 @@ def consume(operands, queue, c, tiles, steps, ROW: bl.constexpr):
 
 @bl.jit
 def gemm_kernel(a, b, c):
-    tiles, steps = bl.tile_schedule(c.shape, (128, 256), group=16), bl.cdiv(a.shape[1], 64)
+    tiles, steps = bl.tile_schedule(c.shape, (128, 256), group=8), bl.cdiv(a.shape[1], 64)
     operands = bl.ring((bl.alloc(a.dtype, (4, 128, 64)), bl.alloc(b.dtype, (4, 64, 256))), consumers=2)
     roles = ()
     for half in bl.static_range(2):
