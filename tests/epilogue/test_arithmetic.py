@@ -33,6 +33,8 @@ def spec_of(fn, args):
     for node in graph.nodes:
         if node.op == "placeholder":
             values[node] = build.input(node.meta["val"].dtype, "mn")
+        elif node.target is torch.ops.aten.alias.default:
+            values[node] = values[node.args[0]]
         elif node.op != "output":
             values[node] = translate_node(build, node, values.__getitem__)
     results = graph.output_node().args[0]
@@ -59,7 +61,7 @@ def check(functions, args, device, rtol=3e-5, atol=1e-6):
 
 
 def unary(names, module=torch):
-    return [lambda x, y, fn=getattr(module, name): fn(x) for name in names.split()]
+    return [lambda x, y, name=name: getattr(module, name)(x) for name in names.split()]
 
 
 def binary(names):

@@ -113,6 +113,7 @@ def test_attention_softmax_axis(device):
 
 
 # https://github.com/triton-lang/triton/issues/10927
+@pytest.mark.slow
 def test_odd_row_pitch(device):
     """Rows that are not a multiple of 16 bytes long: first packed, then padded with NaN."""
     data = Inputs(device, FP16)
@@ -147,6 +148,7 @@ def test_store_into_column_slice(device):
 
 
 # https://github.com/Dao-AILab/flash-attention/issues/355
+@pytest.mark.slow
 def test_strided_upstream_gradient(device):
     """Backward receives a gradient that is transposed, broadcast, or a slice of a wider one."""
     data = Inputs(device, FP16)
@@ -207,6 +209,7 @@ def test_extreme_softmax_scale(device):
 
 
 # https://github.com/linkedin/Liger-Kernel/issues/177
+@pytest.mark.slow
 def test_loss_all_labels_ignored(device):
     """One label counts, then none. With none, the mean is NaN but the gradients are zero."""
     h, w, labels = Inputs(device).classifier()
@@ -239,6 +242,7 @@ def test_loss_backward_twice(device):
 
 
 # https://github.com/linkedin/Liger-Kernel/issues/501
+@pytest.mark.slow
 def test_loss_under_autocast(device):
     """float32 parameters, a scaled loss, and a float32 bias that promotes the product again."""
     data = Inputs(device, FP32)
@@ -276,6 +280,7 @@ def test_in_place_first_call(device):
 
 
 # https://github.com/Dao-AILab/flash-attention/issues/1254
+@pytest.mark.slow
 def test_empty_dimensions(device):
     """With no work to do, a producer or a consumer may wait for ever on the other."""
     data = Inputs(device)

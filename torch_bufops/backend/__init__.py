@@ -34,7 +34,9 @@ class _Rewrites(inductor.CustomGraphPass):
     def uuid(self) -> str | None:
         """Part of Inductor's cache key. None turns that cache off, as a user's pass without a uuid does."""
         theirs = [each.uuid() if isinstance(each, inductor.CustomGraphPass) else None for each in self.users]
-        return None if None in theirs else repr((fingerprint(), self.options, theirs))
+        return (
+            None if None in theirs else repr((fingerprint(), self.options, theirs, inductor.missing_from_cache_keys()))
+        )
 
 
 def bufops(

@@ -12,6 +12,7 @@ from torch._inductor import config
 from torch._inductor.compile_fx import compile_fx
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch._inductor.pattern_matcher import fwd_only
+from torch._inductor.utils import get_donated_idxs
 from torch._inductor.virtualized import V
 from torch._logging import trace_structured
 from torch.fx import GraphModule, Node
@@ -37,6 +38,11 @@ def setting(name: str, patches: dict[str, Any]) -> Any:
 def compile_graph(module: GraphModule, inputs: Sequence[Any], patches: dict[str, Any]) -> Any:
     """Unlike a `with config.patch`, these patches reach the backward graph, which is compiled later."""
     return compile_fx(module, inputs, config_patches=patches)
+
+
+def missing_from_cache_keys() -> tuple[Any, ...]:
+    """Without these, a hit can bring a backward that overwrites what a second one needs, or the wrong autocast type."""
+    return get_donated_idxs(), torch.get_autocast_dtype("cpu"), torch.get_autocast_dtype("cuda")
 
 
 def reset_cuda_graphs() -> None:

@@ -240,7 +240,7 @@ def build(op: Op, lanes: bool) -> Function | None:
 
     function = _FUNCTIONS.get(op.name) or _BUILDERS[op.name](op)
     target = _result_format(op)
-    convert = target.round
+    convert = np.asarray if op.name.endswith("bitcast") else target.round  # rounding would saturate an fp8 infinity
     if op.types[-1].shape is not None:
         return lambda *operands: convert(function(*operands))
     # Types that are not printed repeat the first.

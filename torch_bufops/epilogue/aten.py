@@ -161,7 +161,7 @@ def _divide(call: Call, x: Argument, y: Argument, *, rounding_mode: str | None =
 
 def _power(call: Call, x: Argument, y: Argument) -> Value:
     build, base = call.build, call.read(x)
-    if isinstance(y, Term) or not (y in (0.5, -0.5) or y in range(-2, 9)):
+    if isinstance(y, Term) or not (y in (0.5, -0.5) or (y != 0 and y in range(-2, 9))):
         return build("pow", base, call.read(y))
     if y in (0.5, -0.5):
         return build("sqrt" if y > 0 else "rsqrt", base)

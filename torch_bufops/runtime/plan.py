@@ -1,7 +1,7 @@
 """Turn a problem and a choice of tiling into launches."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -17,7 +17,6 @@ from .source import module_of
 from .views import View, ceil_div
 
 GROUP_ROWS = 1024  # of the output, that a wave of tiles spans
-_STRIPS = Tiling(32, 128, 1, pingpong=False)  # the tiles of the epilogue as a kernel of its own
 
 Stage = Callable[[Sequence[torch.Tensor]], torch.Tensor]
 
@@ -116,8 +115,9 @@ def library_plan(problem: Problem) -> Plan:
     inputs, outputs = (
         tuple(each.access for each in side) for side in ((*problem.inputs, products[0]), problem.outputs)
     )
-    tiling = replace(_STRIPS, columns=_STRIPS.columns * count)
-    config = Config(tiling, count, False, False, inputs, outputs, strip_elements=_STRIPS.rows * _STRIPS.columns)
+    # A light epilogue needs several loads in flight to fill the memory bus; a heavy one would spill with them.
+    tiling = Tiling(32 if len(problem.spec.program) <= 32 else 8, 128 * count, 1, pingpong=False)
+    config = Config(tiling, count, False, False, inputs, outputs, strip_elements=tiling.rows * 128)
     schedule, segments = schedule_for(problem, config), range(count if any(problem.depths) else 0)
     arguments = (tuple(products[j].by_pointer() for j in segments), *_by_pointer(problem), schedule)
     epilogue = Launch(module_of(problem.spec).epilogue_kernel, (schedule.units, 1, 1), arguments, config)

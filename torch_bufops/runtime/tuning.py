@@ -124,10 +124,12 @@ def _contenders(problem: Problem, policy: Policy) -> list[Choice]:
 
 def _fitting(problem: Problem, policy: Policy) -> list[Choice]:
     """The contenders that do not spill; failing that, the best other choice that does not."""
+    if 0 in problem.depths:
+        return [LIBRARY]  # the only way there is
     contenders = {choice: choice.plan(problem) for choice in _contenders(problem, policy)}
     compile_all(launch for plan in contenders.values() for launch in plan.launches)
     fitting = [choice for choice, plan in contenders.items() if plan.fits]
-    if any(choice.tiling for choice in fitting) or 0 in problem.depths:
+    if any(choice.tiling for choice in fitting):
         return fitting
     for _, choice in ranked(problem, bool(policy.dynamic)):
         if choice.plan(problem).fits:

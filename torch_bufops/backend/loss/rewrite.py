@@ -58,6 +58,7 @@ def _replace(loss: Loss, head: Head, options: Options) -> None:
     x, weight = snapshot(head.x, head.node), snapshot(head.weight, head.node)
     bias_reader = next((each for each in head.path if name_of(each) == "add"), head.node)
     bias = reading.bias and snapshot(reading.bias, bias_reader)
+    # The old path, now unused, is left for AOTAutograd to remove.
     with graph.inserting_before(loss.node):
 
         def call(target: Any, *args: Any, **kwargs: Any) -> Node:
@@ -69,7 +70,6 @@ def _replace(loss: Loss, head: Head, options: Options) -> None:
         if settings["reduction"] == "none":
             result = call("view_as", call("neg", result) if loss.sign < 0 else result, loss.target)
         loss.node.replace_all_uses_with(call("to", result, example(loss.node).dtype))
-    graph.erase_node(loss.node)  # the rest of the old path is left for dead code elimination
 
 
 def _tokens_of(x: Node, reading: Reading, call: Any) -> Node:
