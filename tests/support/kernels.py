@@ -1,5 +1,6 @@
 """Find out which of our kernels really ran, so that falling back to Inductor cannot pass a test."""
 
+import collections
 import contextlib
 from unittest import mock
 
@@ -7,6 +8,7 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 from torch_bufops import check
+from torch_bufops.runtime.trial import Trial
 
 from . import judge
 
@@ -16,14 +18,29 @@ def kernels_run(device):
     """Yields a list that, on exit, names every launch of ours: from the profiler on a GPU, else from the simulator."""
     names = []
     if torch.device(device).type == "cuda":
-        with profile(activities=[ProfilerActivity.CUDA]) as trace:
+        with _trial_launches() as trials, profile(activities=[ProfilerActivity.CUDA]) as trace:
             yield names
             torch.cuda.synchronize()
-        names += [event.name for event in trace.events() if event.name.startswith("bufops_")]
+        for name in (event.name for event in trace.events() if event.name.startswith("bufops_")):
+            trials[name] -= 1
+            names += [name] * (trials[name] < 0)
     else:
         with mock.patch.object(check, "execute", wraps=check.execute) as execute:
             yield names
         names += [call.args[0].name for call in execute.call_args_list]
+
+
+@contextlib.contextmanager
+def _trial_launches():
+    """Counts the launches of tuning, which say nothing of what the compiled program runs."""
+    counts, runner = collections.Counter(), Trial.runner
+
+    def counting_runner(trial, plan):
+        run = runner(trial, plan)
+        return lambda: (counts.update(each.binary.name for each in plan.launches), run())
+
+    with mock.patch.object(Trial, "runner", counting_runner):
+        yield counts
 
 
 def check_fused(fn, *calls, **options):
