@@ -21,7 +21,7 @@ def module_path(node: Node) -> str:
     source, _ = list(stack.values())[-1]
     # Dynamo names a module by the expression that reaches it, such as L['self']._modules['layers'].
     path = re.sub(r"(?:\._modules)?\[['\"]?([^\]'\"]*)['\"]?\]", r".\1", source)
-    return re.sub(r"^[LG]\.(self(\.|$))?", "", path)
+    return re.sub(r"^[LG]\.((self|fn)(\.|$))?", "", path)
 
 
 def source_line(node: Node) -> str:

@@ -84,6 +84,8 @@ class Region:
     def ending(self, elementwise_only: bool = False) -> str:
         """What stopped the growth. Every region ends at the next matmul, which is not worth a mention."""
         stops = [(node, stop) for node, stop in self.stops.items() if node.target not in MATMULS]
+        # What only waits for another stop adds nothing to it.
+        stops = [(node, stop) for node, stop in stops if not (isinstance(stop, Waits) and stop.blocker in self.members)]
         if elementwise_only:
             stops = [(node, stop) for node, stop in stops if is_elementwise(node) and not isinstance(stop, Waits)]
         return "; ".join(dict.fromkeys(f"stopped at {node.target}{source_line(node)}: {stop}" for node, stop in stops))
