@@ -35,8 +35,7 @@ ROWS = {
 def workers(request, tmp_path_factory):
     """For each selected row and compiler, its process and what `prepare` found."""
     lock, found = tmp_path_factory.mktemp("gpu") / "lock", {}
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["torch._inductor.compile_fx", "transformers.modeling_utils"])
+    context = multiprocessing.get_context("spawn")
     for name in (item.callspec.params["name"] for item in request.session.items if item.module is request.module):
         row, peers, _ = ROWS[name]
         for variant in (each for each in ("bufops", *peers) if each != "eager"):
@@ -71,24 +70,18 @@ def test_model(contest, workers, name):
     pools = {variant: pool for variant, (pool, _) in workers[name].items()}
     facts = {variant: future.result() for variant, (_, future) in workers[name].items()}
     eager = Step(row, "eager")
-    contenders = {variant: partial(remote, pool, "turn") for variant, pool in pools.items()} | {"eager": eager.turn}
+    contenders = {variant: partial(remote, pool, "turn") for variant, pool in pools.items()}
+    contenders |= {"eager": eager.turn} if "eager" in peers else {}
     details = {fact: {variant: facts[variant][fact] for variant in facts} for fact in ("peak_mb", "compile_s")}
     try:
         details["launches"] = len(remote(pools["bufops"], "kernels"))
         for turn in contenders.values():
             turn(1)  # refills the allocator
-        contest.race(
-            contenders,
-            target,
-            races=1,
-            against=peers,
-            details=details,
-            clock=lambda turn, calls: turn(calls),
-            turn_ms=100,
-        )
+        method = {"clock": lambda turn, calls: turn(calls), "turn_ms": 60}
+        contest.race(contenders, target, races=1, against=peers, details=details, **method)
     finally:
-        eager.rest()
         for pool in pools.values():
             remote(pool, "rest")
     assert details["launches"], "no kernel of ours ran"
     check(name, row, eager, facts["bufops"]["result"])
+    eager.rest()

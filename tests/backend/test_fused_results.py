@@ -24,7 +24,7 @@ def test_users_own_activation_forward_and_backward(random):
     args = random(2, 40, 48, grad=True), random(96, 48, scale=0.2, grad=True), random(96), random(48, 96, grad=True)
     names = check_fused(mlp, args)
     assert any(name.startswith("bufops_addmm") and "sin" in name for name in names)
-    assert any("sigmoid_backward" in name for name in names), "the derivative was not fused"
+    assert any("cos" in name for name in names), "the derivative was not fused"
 
 
 def test_gate_of_two_matmuls_in_fp16(random):

@@ -93,7 +93,7 @@ def test_row_and_column_extremes_keep_nan(random):
 
     a = random(2, 70, 32)
     a[1, 3, 0] = torch.nan
-    assert check_fused(extremes, (a, random(2, 32, 300))) == ["bufops_bmm_amax_amin_mean"]
+    assert check_fused(extremes, (a, random(2, 32, 328))) == ["bufops_bmm_amax_amin_mean"]
 
 
 def test_bias_gradient_is_summed_with_the_activation_backward(random):

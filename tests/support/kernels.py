@@ -19,6 +19,7 @@ def kernels_run(device):
     names = []
     if torch.device(device).type == "cuda":
         with _trial_launches() as trials, profile(activities=[ProfilerActivity.CUDA]) as trace:
+            torch.zeros(1, device=device).item()  # a trace can miss its very first kernel
             yield names
             torch.cuda.synchronize()
         for name in (event.name for event in trace.events() if event.name.startswith("bufops_")):

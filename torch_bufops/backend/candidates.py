@@ -18,7 +18,7 @@ from .regions.branches import Branches
 from .regions.description import Description, describe_region
 from .regions.feeds import steps_from_result
 from .regions.growth import MAX_OPERATIONS, grow
-from .regions.nodes import base_of, bytes_of, consumers, example, matmul_operands, matmul_sizes
+from .regions.nodes import base_of, bytes_of, example, matmul_operands, matmul_sizes
 from .regions.region import GraphFacts, Region
 from .regions.splice import Splicer
 from .regions.sums import summands_with
@@ -90,7 +90,7 @@ class Finder:
         dynamic = "".join(axis for axis, size in sizes.items() if size.free_symbols)
         policy = Policy(dynamic, self.options.force, timed=not self.options.deterministic)
         problem = _problem(region, description)
-        if matmul in self._unpadded and any(user.op == "output" for user in consumers(matmul)):
+        if matmul in self._unpadded:
             saved_bytes += bytes_of(matmul) * (1 if region.partials else 2)  # the copy that would unpad it
         if not region.operations and not saved_bytes and not policy.forced:
             _check_bare(problem, policy, region)

@@ -15,7 +15,7 @@ from torch._inductor.pattern_matcher import fwd_only
 from torch._inductor.utils import get_donated_idxs
 from torch._inductor.virtualized import V
 from torch._logging import trace_structured
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 from torch.utils._sympy.functions import FloorDiv
 
@@ -118,6 +118,18 @@ def inline(node: Node, function: Callable[..., Any]) -> None:
         item.replace_all_uses_with(results[item.args[1]])
         node.graph.erase_node(item)
     node.graph.erase_node(node)
+
+
+def returned_tensors(graph: Graph) -> dict[int, Node]:
+    """By position, the outputs that the user sees, as against those saved for backward."""
+    output: Any = graph.output_node()
+    return {index: output.args[0][index] for index in output.meta.get("user_visible_output_idxs", ())}
+
+
+def expect_strides(graph: Graph, index: int, strides: tuple[int, ...]) -> None:
+    """Inductor copies an output whose strides differ from those that it noted before our pass."""
+    if noted := graph.output_node().meta.get("original_output_strides"):
+        noted[index] = strides
 
 
 def publish(name: str, payload: Callable[[], str]) -> None:

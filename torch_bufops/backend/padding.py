@@ -6,15 +6,19 @@ Our kernel stores any width, so it needs neither the padded copy of the weight n
 import contextlib
 from collections.abc import Iterator, Set
 
+import torch
 from torch.fx import Graph, Node
 
-from .inductor import hint_of
-from .regions.nodes import add_call, argument, aten, example, first_input, matmul_operands, shape_of
+from .inductor import expect_strides, hint_of, returned_tensors
+from .regions.nodes import add_call, argument, aten, base_of, example, first_input, matmul_operands, shape_of
 
 
 @contextlib.contextmanager
 def unpadded(graph: Graph) -> Iterator[Set[Node]]:
-    """Yields such matmuls, at their true width. Those that are still in use afterwards get their padding back."""
+    """Inside, such matmuls have their true width; afterwards, those still in use are padded again.
+
+    Yields those whose result the user gets, and which would then need a copy.
+    """
     restore = {}
     for cut in graph.find_nodes(op="call_function", target=aten.slice.Tensor):
         matmul = first_input(cut)
@@ -22,8 +26,16 @@ def unpadded(graph: Graph) -> Iterator[Set[Node]]:
             narrow = _narrowed(matmul, int(shape_of(cut)[1]))
             cut.replace_all_uses_with(narrow)
             restore[narrow] = cut
-    yield restore.keys()
+    returned = returned_tensors(graph)
+    for index, node in returned.items():
+        if node in restore:
+            expect_strides(graph, index, example(node).stride())
+    visible = {base_of(node) for node in returned.values()} & restore.keys()
+    yield visible
     for narrow, cut in restore.items():
+        if narrow in visible:  # torch 2.11 would return it with padded rows, which eager does not have
+            with graph.inserting_after(cut):
+                cut = add_call(cut, aten.clone.default, cut, memory_format=torch.contiguous_format)
         narrow.replace_all_uses_with(cut)
 
 
@@ -32,7 +44,8 @@ def _drops_padding(cut: Node) -> bool:
     from_start = (
         argument(cut, 1, "dim", 0) in (1, -1) and not argument(cut, 2, "start") and argument(cut, 4, "step", 1) == 1
     )
-    return from_start and kept.is_Integer and padded.is_Integer and 0 < padded - kept < 8
+    was_padded = matmul_operands(first_input(cut))[1].target in (aten.cat.default, aten.constant_pad_nd.default)
+    return was_padded and from_start and kept.is_Integer and padded.is_Integer and 0 < padded - kept < 8
 
 
 def _narrowed(matmul: Node, columns: int) -> Node:

@@ -16,15 +16,16 @@ TILINGS = (
     WIDEST_ROWS,
     Tiling(192, 128, 64, pingpong=True),
     Tiling(128, 256, 64, pingpong=False),
-    Tiling(128, 128, 64, pingpong=False),
-    Tiling(128, 64, 128, pingpong=False),
+    Tiling(128, 64, 64, pingpong=False),
+    Tiling(64, 128, 128, pingpong=True),
     Tiling(64, 64, 128, pingpong=True),
 )
 
 # The model counts a multiprocessor's clock cycles. It only has to order candidates roughly.
 _FLOPS_PER_CYCLE = 4096
 _L2_BYTES_PER_CYCLE = 60
-_FINISHING_KERNEL_CYCLES = 3500
+_PARTIAL_BYTES_PER_CYCLE = 25  # all blocks write theirs at once
+_FINISHING_KERNEL_CYCLES = 5000
 _MAX_SLICES = 32
 
 
@@ -47,14 +48,13 @@ class Choice:
 
 
 def ranked(problem: Problem, dynamic: bool) -> list[tuple[float, Choice]]:
-    """Every choice that fits in shared memory, with its estimated cycles, fastest first."""
+    """Every tiling that fits in shared memory, whole or sliced as suits it, with its cycles, fastest first."""
     estimates = []
     general = GENERAL_TILINGS if problem.spec.span < WIDEST_ROWS.columns else (WIDEST_ROWS,)
     for tiling in general if dynamic else TILINGS:
         if config := configure(problem, tiling):
-            estimates.append((_cycles(problem, config, 1), Choice(tiling)))
-            if (slices := _best_slices(problem, config)) > 1:
-                estimates.append((_cycles(problem, config, slices), Choice(tiling, sliced=True)))
+            whole, sliced = (_cycles(problem, config, slices) for slices in (1, _best_slices(problem, config)))
+            estimates.append((sliced, Choice(tiling, True)) if sliced < 0.97 * whole else (whole, Choice(tiling)))
     return sorted(estimates, key=lambda estimate: estimate[0])
 
 
@@ -83,6 +83,6 @@ def _cycles(problem: Problem, config: Config, slices: int) -> float:
         cycles = waves * (main_loop + epilogue)
     if schedule.sliced_tiles:
         slice_waves = ceil_div(schedule.units - schedule.whole_tiles, blocks)
-        partial_sum = 2 * 4 * area / _L2_BYTES_PER_CYCLE  # written, then read
+        partial_sum = 2 * 4 * area / _PARTIAL_BYTES_PER_CYCLE  # written, then read
         cycles += slice_waves * (schedule.slice_steps * step + partial_sum) + _FINISHING_KERNEL_CYCLES
     return cycles

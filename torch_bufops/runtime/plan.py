@@ -16,7 +16,6 @@ from .problem import Problem, Reached
 from .source import module_of
 from .views import View, ceil_div
 
-GROUP_ROWS = 1024  # of the output, that a wave of tiles spans
 
 Stage = Callable[[Sequence[torch.Tensor]], torch.Tensor]
 
@@ -78,7 +77,8 @@ def schedule_for(problem: Problem, config: Config, slices: int = 1) -> Schedule:
     slice_steps = max(1, ceil_div(steps, slices))
     sliced = tiles % processors(problem.device) if slice_steps < steps else 0
     units = tiles - sliced + sliced * ceil_div(steps, slice_steps)
-    group = max(1, GROUP_ROWS // config.tiling.rows)
+    # Measured: small tiles do best in a flat wave, which shares rows of a; large ones in a tall one.
+    group = 2048 // config.tiling.rows if config.tiling.rows * config.tiling.columns > 128 * 128 else 4
     return Schedule(
         problem.rows, problem.columns, tile_rows, tile_columns, group, steps, tiles - sliced, sliced, slice_steps, units
     )

@@ -21,10 +21,10 @@ from .views import View
 
 ROUNDS = 5
 TURN_US = 3000
-HEAVY_US = 40  # a call this long outlasts its own launch
+HEAVY_US = 60  # a call this long outlasts its own launch
 WARM_UP_US = 120_000
 MAX_CALLS = 20  # in a turn
-_STALL_CYCLES_PER_CALL = 100_000  # longer than the host needs to queue a call
+_STALL_CYCLES_PER_CALL = 400_000  # longer than the host needs to queue a call
 
 Name = TypeVar("Name", bound=Hashable)
 
@@ -124,7 +124,7 @@ def race(contenders: Mapping[Name, Callable[[], None]]) -> dict[Name, float]:
     """Median device microseconds of a call. The GPU throttles under load, so contenders take shuffled turns."""
     for run in contenders.values():
         run()
-    slowest = max(_time(run, 1, stall=True)() for run in contenders.values())
+    slowest = max(_time(run, 3, stall=True)() for run in contenders.values())
     calls = max(1, min(MAX_CALLS, round(TURN_US / slowest)))
     order = random.Random(0)
     if slowest > HEAVY_US:

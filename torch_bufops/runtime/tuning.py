@@ -22,8 +22,9 @@ from .trial import Trial, race
 
 log = logging.getLogger(__name__)
 
-MAX_CONTENDERS = 4
+MAX_CONTENDERS = 3
 CLEAR_LOSS = 1.2  # a choice that the cost model puts this far behind the best is not timed
+LONG_K = 16384
 LIBRARY = Choice(None)
 
 _entries: dict[str, Any] = {}
@@ -119,7 +120,9 @@ def _contenders(problem: Problem, policy: Policy) -> list[Choice]:
     if not policy.timed or problem.device.type != "cuda":
         return [choice for _, choice in estimates[:1]]
     close = [choice for cycles, choice in estimates[:MAX_CONTENDERS] if cycles <= CLEAR_LOSS * estimates[0][0]]
-    return close + [LIBRARY] * bool(close and policy.dynamic and not policy.forced and not problem.spec.reduces)
+    # cuBLAS is worth its extra pass at sizes that nobody timed against it, and where a long K makes that pass small.
+    may_win = policy.dynamic or problem.sizes["k"] >= LONG_K
+    return close + [LIBRARY] * bool(close and may_win and not policy.forced and not problem.spec.reduces)
 
 
 def _fitting(problem: Problem, policy: Policy) -> list[Choice]:
