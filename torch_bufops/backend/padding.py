@@ -10,7 +10,7 @@ import torch
 from torch.fx import Graph, Node
 
 from .inductor import expect_strides, hint_of, returned_tensors
-from .regions.nodes import add_call, argument, aten, base_of, example, first_input, matmul_operands, shape_of
+from .regions.nodes import MATMULS, add_call, argument, aten, base_of, example, first_input, matmul_operands, shape_of
 
 
 @contextlib.contextmanager
@@ -21,31 +21,40 @@ def unpadded(graph: Graph) -> Iterator[Set[Node]]:
     """
     restore = {}
     for cut in graph.find_nodes(op="call_function", target=aten.slice.Tensor):
-        matmul = first_input(cut)
-        if matmul.target in (aten.mm.default, aten.addmm.default) and len(matmul.users) == 1 and _drops_padding(cut):
+        if matmul := _padded_matmul(cut):
             narrow = _narrowed(matmul, int(shape_of(cut)[1]))
+            if (rows := first_input(cut)) is not matmul:
+                with graph.inserting_before(rows):
+                    narrow = add_call(rows, rows.target, narrow, *rows.args[1:])
             cut.replace_all_uses_with(narrow)
             restore[narrow] = cut
     returned = returned_tensors(graph)
     for index, node in returned.items():
         if node in restore:
             expect_strides(graph, index, example(node).stride())
-    visible = {base_of(node) for node in returned.values()} & restore.keys()
+    visible = {base_of(node) for node in returned.values()} & set(map(base_of, restore))
     yield visible
     for narrow, cut in restore.items():
-        if narrow in visible:  # torch 2.11 would return it with padded rows, which eager does not have
+        if base_of(narrow).target not in MATMULS:
+            continue  # fused
+        if base_of(narrow) in visible:  # torch 2.11 would return it with padded rows, which eager does not have
             with graph.inserting_after(cut):
                 cut = add_call(cut, aten.clone.default, cut, memory_format=torch.contiguous_format)
         narrow.replace_all_uses_with(cut)
 
 
-def _drops_padding(cut: Node) -> bool:
-    kept, padded = shape_of(cut)[1], shape_of(first_input(cut))[1]
-    from_start = (
-        argument(cut, 1, "dim", 0) in (1, -1) and not argument(cut, 2, "start") and argument(cut, 4, "step", 1) == 1
-    )
-    was_padded = matmul_operands(first_input(cut))[1].target in (aten.cat.default, aten.constant_pad_nd.default)
-    return was_padded and from_start and kept.is_Integer and padded.is_Integer and 0 < padded - kept < 8
+def _padded_matmul(cut: Node) -> Node | None:
+    """The matmul whose padding `cut` takes off the columns. That of its rows may have come off first."""
+    source = first_input(cut)
+    cuts_rows = source.target is aten.slice.Tensor and argument(source, 1, "dim", 0) == 0 and len(source.users) == 1
+    matmul = first_input(source) if cuts_rows else source
+    if matmul.target not in (aten.mm.default, aten.addmm.default) or len(matmul.users) > 1:
+        return None
+    kept, padded = shape_of(cut)[1], shape_of(matmul)[1]
+    from_start = argument(cut, 1, "dim", 0) in (1, -1) and not argument(cut, 2, "start")
+    was_padded = matmul_operands(matmul)[1].target in (aten.cat.default, aten.constant_pad_nd.default)
+    whole = kept.is_Integer and padded.is_Integer and 0 < padded - kept < 8 and argument(cut, 4, "step", 1) == 1
+    return matmul if was_padded and from_start and whole else None
 
 
 def _narrowed(matmul: Node, columns: int) -> Node:
