@@ -1,0 +1,150 @@
+// Schemas, argument checks and meta kernels of the attention operators. Sizes stay symbolic.
+
+#include <ATen/core/Tensor.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/empty_strided.h>
+#include <torch/library.h>
+
+namespace bufops {
+namespace {
+
+using at::Tensor;
+using MaybeTensor = std::optional<Tensor>;
+
+constexpr int64_t kBand = 64, kSummaryFields = 4;  // as in kernels/attention/
+
+std::string name_of(const Tensor& tensor) {
+  return "torch." + std::string(c10::getDtypeNames(tensor.scalar_type()).first);
+}
+
+void check_operand(const char* name, const Tensor& tensor, const Tensor& query) {
+  TORCH_CHECK(tensor.device() == query.device(), "bufops.attention: ", name, " is on ", tensor.device(),
+              " but query is on ", query.device(), "; move them to one device");
+}
+
+void check_mask(const Tensor& mask, const Tensor& query, const Tensor& key) {
+  check_operand("attn_mask", mask, query);
+  const at::ScalarType dtype = mask.scalar_type();
+  TORCH_CHECK(dtype == at::kBool || dtype == at::kFloat || dtype == query.scalar_type(),
+              "bufops.attention: attn_mask is ", name_of(mask), "; use torch.bool, torch.float32 or the dtype of query");
+  std::vector<c10::SymInt> scores = query.sym_sizes().vec();
+  scores.back() = key.sym_size(2);
+  auto complaint = [&] {
+    return c10::str("bufops.attention: attn_mask of shape ", mask.sym_sizes(), " must broadcast to the scores' shape ",
+                    c10::SymIntArrayRef(scores));
+  };
+  TORCH_CHECK(mask.dim() <= 4, complaint());
+  for (int64_t back = 1; back <= mask.dim(); ++back) {
+    const c10::SymInt size = mask.sym_size(-back);
+    TORCH_SYM_CHECK(size.sym_eq(1).sym_or(size.sym_eq(scores[4 - back])), complaint());
+  }
+}
+
+void check_attention(const Tensor& query, const Tensor& key, const Tensor& value, const MaybeTensor& mask,
+                     std::optional<double> softcap, at::OptionalIntArrayRef window) {
+  check_operand("key", key, query);
+  check_operand("value", value, query);
+  const at::ScalarType dtype = query.scalar_type();
+  TORCH_CHECK(key.scalar_type() == dtype && value.scalar_type() == dtype && at::isFloatingType(dtype) &&
+                  query.element_size() > 1,
+              "bufops.attention: query is ", name_of(query), ", key is ", name_of(key), " and value is ", name_of(value),
+              "; cast all to one of bfloat16, float16, float32 and float64");
+  auto complaint = [&](const char* problem) {
+    return c10::str("bufops.attention: ", problem, ": query has shape ", query.sym_sizes(), ", key ", key.sym_sizes(),
+                    " and value ", value.sym_sizes(), "; pass each as [batch, heads, length, head size]");
+  };
+  TORCH_CHECK(query.dim() == 4 && key.dim() == 4 && value.dim() == 4, complaint("wrong number of dimensions"));
+  for (int64_t axis = 0; axis < 3; ++axis) {
+    TORCH_SYM_CHECK(key.sym_size(axis).sym_eq(value.sym_size(axis)), complaint("key and value differ"));
+  }
+  TORCH_SYM_CHECK(query.sym_size(0).sym_eq(key.sym_size(0)), complaint("batch sizes differ"));
+  TORCH_SYM_CHECK(query.sym_size(3).sym_eq(key.sym_size(3)), complaint("the head sizes of query and key differ"));
+  TORCH_SYM_CHECK(key.sym_size(1).sym_gt(0), complaint("there are no key heads"));
+  TORCH_SYM_CHECK((query.sym_size(1) % key.sym_size(1)).sym_eq(0),
+                  complaint("query heads are not a multiple of key heads"));
+  if (mask) check_mask(*mask, query, key);
+  TORCH_CHECK(!softcap || (*softcap > 0 && std::isfinite(*softcap)), "bufops.attention: softcap is ", *softcap,
+              "; pass a positive number, or None");
+  TORCH_CHECK(!window || (window->size() == 2 && (*window)[0] >= -1 && (*window)[1] >= -1),
+              "bufops.attention: window is ", *window, "; pass (left, right), each a count of keys or -1 for no limit");
+}
+
+// `like` with another head size. With `heads_inner` it lies in memory as [batch, length, heads, size].
+Tensor allocate(const Tensor& like, const c10::SymInt& size, bool heads_inner) {
+  const int64_t outer = heads_inner ? 2 : 1;
+  const Tensor result =
+      at::empty_symint({like.sym_size(0), like.sym_size(outer), like.sym_size(3 - outer), size}, like.options());
+  if (!heads_inner) return result;
+  const c10::SymIntArrayRef strides = result.sym_strides();
+  return at::empty_strided_symint({like.sym_size(0), like.sym_size(1), like.sym_size(2), size},
+                                  {strides[0], strides[2], strides[1], strides[3]}, like.options());
+}
+
+bool has_heads_inner(const Tensor& query) {
+  return query.sym_stride(1).sym_lt(query.sym_stride(2)).guard_or_false(__FILE__, __LINE__);
+}
+
+Tensor attention(const Tensor& query, const Tensor& key, const Tensor& value, const MaybeTensor& mask,
+                 bool /*is_causal*/, std::optional<double> /*scale*/, std::optional<double> softcap,
+                 at::OptionalIntArrayRef window) {
+  check_attention(query, key, value, mask, softcap, window);
+  return allocate(query, value.sym_size(3), has_heads_inner(query));
+}
+
+std::tuple<Tensor, Tensor> fused_attention(const Tensor& query, const Tensor& /*key*/, const Tensor& value,
+                                           const MaybeTensor& /*mask*/, const MaybeTensor& /*summary*/,
+                                           at::TensorList /*inputs*/, std::string_view /*recipe*/, bool heads_inner,
+                                           std::string_view /*gradient_orders*/) {
+  return {allocate(query, value.sym_size(3), heads_inner),
+          at::empty_symint({query.sym_size(0), query.sym_size(1), 2, query.sym_size(2)},
+                           query.options().dtype(at::kFloat))};
+}
+
+std::tuple<Tensor, Tensor, Tensor> fused_attention_backward(const Tensor& /*gradient*/, const Tensor& query,
+                                                            const Tensor& key, const Tensor& value,
+                                                            const Tensor& /*result*/, const Tensor& /*statistics*/,
+                                                            const MaybeTensor& /*mask*/, const MaybeTensor& /*summary*/,
+                                                            at::TensorList /*inputs*/, std::string_view /*recipe*/,
+                                                            bool heads_inner) {
+  auto gradient_of = [&](const Tensor& operand) { return allocate(operand, operand.sym_size(3), heads_inner); };
+  return {gradient_of(query), gradient_of(key), gradient_of(value)};
+}
+
+Tensor summarize_mask(const Tensor& mask, c10::SymInt queries, c10::SymInt keys, bool /*finite_hides*/,
+                      bool /*keep_empty_rows*/) {
+  const c10::SymInt bands = (queries + (kBand - 1)) / kBand + (keys + (kBand - 1)) / kBand;
+  return at::empty_symint({mask.sym_size(0), mask.sym_size(1), bands, kSummaryFields}, mask.options().dtype(at::kInt));
+}
+
+}  // namespace
+
+TORCH_LIBRARY_FRAGMENT(bufops, library) {
+  library.def(
+      "attention(Tensor query, Tensor key, Tensor value, Tensor? attn_mask=None, *, bool is_causal=False, "
+      "float? scale=None, float? softcap=None, int[]? window=None) -> Tensor",
+      {at::Tag::pt2_compliant_tag});
+  library.def(
+      "_check_attention(Tensor query, Tensor key, Tensor value, Tensor? attn_mask, float? softcap, int[]? window) -> ()",
+      &check_attention);
+  library.def(
+      "_fused_attention(Tensor query, Tensor key, Tensor value, Tensor? mask, Tensor? summary, Tensor[] inputs, "
+      "str recipe, bool heads_inner, str gradient_orders) -> (Tensor, Tensor)",
+      {at::Tag::pt2_compliant_tag});
+  library.def(
+      "_fused_attention_backward(Tensor gradient, Tensor query, Tensor key, Tensor value, Tensor result, "
+      "Tensor statistics, Tensor? mask, Tensor? summary, Tensor[] inputs, str recipe, bool heads_inner) "
+      "-> (Tensor, Tensor, Tensor)",
+      {at::Tag::pt2_compliant_tag});
+  library.def(
+      "_summarize_mask(Tensor mask, SymInt queries, SymInt keys, bool finite_hides, bool keep_empty_rows) -> Tensor",
+      {at::Tag::pt2_compliant_tag});
+}
+
+TORCH_LIBRARY_IMPL(bufops, Meta, library) {
+  library.impl("attention", &attention);
+  library.impl("_fused_attention", &fused_attention);
+  library.impl("_fused_attention_backward", &fused_attention_backward);
+  library.impl("_summarize_mask", &summarize_mask);
+}
+
+}  // namespace bufops

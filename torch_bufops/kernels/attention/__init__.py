@@ -1,0 +1,1 @@
+"""Attention kernels: forward, backward, and the block summary of a mask."""

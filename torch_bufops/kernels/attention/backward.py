@@ -1,0 +1,255 @@
+"""Attention backward, without atomics: one launch owns bands of queries, and another owns bands of keys.
+
+Both run the same loop. A band keeps its own two operands, (q, dout) or (k, v), and steps through blocks of the other
+two. It recomputes the scores and the weights' gradients, and adds up the gradients of its own rows.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from ... import language as bl
+from ...language.attention_parts import chained_mma, mma_finish, operand_layout
+from .pacing import await_turn, pass_turn, skip
+from .schedule import BAND, Schedule, clear_blocks, reach, tile_origin, waves
+from .tiles import apply_masks, as_operand, load_inputs, own_operand, result_queue, store_result
+
+ROW_TERMS = gl.constexpr(3)  # for each query: the exponent's offset, dout . out, and the largest score
+
+
+@gluon.jit
+def bufops_attention_prepare_rows(
+    tensors: gl.tuple, statistics: gl.tensor, terms: gl.tensor, rate: gl.tensor, sizes: gl.tuple, CONFIG: gl.constexpr
+) -> None:
+    """Fill `terms`, whose rows are padded to whole bands. `tensors` are out and dout, each with three strides."""
+    heads, queries, size = sizes
+    bands = gl.cdiv(queries, BAND)
+    flat_head, band = (gl.program_id(0) // bands).to(gl.int64), gl.program_id(0) % bands
+    LAYOUT: gl.constexpr = gl.BlockedLayout([1, 8], [4, 8], [4, 1], [1, 0])
+    rows = band * BAND + gl.arange(0, BAND, gl.SliceLayout(1, LAYOUT))
+    columns = gl.arange(0, CONFIG.width, gl.SliceLayout(0, LAYOUT))[None, :]
+    # Rounding to multiples of 8 changes nothing, but proves the alignment to the compiler.
+    inside = (rows < queries)[:, None] & (columns < size // 8 * 8)
+    bl.follow_previous_kernel()
+    products = 1.0
+    for index in gl.static_range(2):
+        pointer, batch_stride, head_stride, row_stride = tensors[index]
+        offsets = flat_head // heads * batch_stride + flat_head % heads * head_stride + rows * row_stride
+        products *= gl.load(pointer + (offsets // 8 * 8)[:, None] + columns, inside, 0.0).to(gl.float32)
+    saved = statistics + flat_head * 2 * queries + rows
+    top, offset = gl.load(saved, rows < queries, 0.0), -gl.log2(gl.load(saved + queries, rows < queries, 1.0))
+    pointers = terms + flat_head * ROW_TERMS * bands * BAND + rows
+    gl.store(pointers, offset - top * rate if CONFIG.moderate else offset)
+    gl.store(pointers + bands * BAND, gl.sum(products, 1))
+    gl.store(pointers + 2 * bands * BAND, top)
+
+
+@gluon.jit
+def _query_heads(schedule: Schedule, head: gl.tensor, CONFIG: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
+    """The query heads that a tile serves."""
+    if CONFIG.by_keys:
+        return head * schedule.group, (head + 1) * schedule.group
+    else:
+        return head, head + 1
+
+
+@gluon.jit
+def _load(
+    rings: gl.tuple,
+    tensors: gl.tuple,
+    terms: gl.base_value,
+    summary: gl.tuple,
+    schedule: Schedule,
+    CONFIG: gl.constexpr,
+) -> None:
+    owned, streamed = rings
+    position = 0
+    bl.follow_previous_kernel()
+    for wave in range(waves(schedule)):
+        batch, head, row = tile_origin(schedule, wave, CONFIG)
+        own = owned.acquire(wave)
+        for band in gl.static_range(CONFIG.tiling.consumers):
+            for index in gl.static_range(2):
+                own.load(tensors[index], (batch, head, gl.maximum(row + band * BAND, 0), 0), own.buffers[index][band])
+        first_head, last_head = _query_heads(schedule, head, CONFIG)
+        for query_head in range(first_head, last_head):
+            start, stop = reach(schedule, summary, (batch, query_head, row), 0, CONFIG)[0]
+            other_head = query_head if CONFIG.by_keys else head // schedule.group
+            for block in range(start, stop):
+                slot, column = streamed.acquire(position), block * CONFIG.tiling.block
+                for index in gl.static_range(2):
+                    slot.load(tensors[2 + index], (batch, other_head, column, 0), slot.buffers[index])
+                for index in gl.static_range(2, len(slot.buffers)):
+                    slot.load(terms, (batch, query_head, index - 2, column), slot.buffers[index])
+                position += 1
+
+
+@gluon.jit
+def _terms_of_band(terms: gl.tensor, schedule: Schedule, origin: gl.tuple, CONFIG: gl.constexpr) -> gl.tuple:
+    flat_head, row = origin
+    padded = gl.cdiv(schedule.rows, BAND) * BAND
+    rows = row + gl.arange(0, BAND, gl.SliceLayout(1, bl.accumulator_layout(CONFIG.tiling.block)))
+    pointers = terms + flat_head.to(gl.int64) * ROW_TERMS * padded + rows
+    loaded = ()
+    for index in gl.static_range(ROW_TERMS - CONFIG.moderate):
+        loaded += (gl.load(pointers + index * padded, (rows >= 0) & (rows < padded))[:, None],)
+    return loaded
+
+
+@gluon.jit
+def _step(
+    totals: gl.tuple,
+    streamed: bl.Ring,
+    base: gl.tensor,
+    block: gl.tensor,
+    origin: gl.tuple,
+    band: gl.tuple,
+    EDGE: gl.constexpr,
+    CONFIG: gl.constexpr,
+    SCORE: gl.constexpr,
+    GRADIENT: gl.constexpr,
+) -> gl.tuple:
+    """Add one block to the totals: the gradient of the band's first operand, then that of the values."""
+    schedule, inputs, mask, rate, turns, who, own, terms = band
+    BLOCK: gl.constexpr = CONFIG.tiling.block
+    step, origin = base + block, (origin[0], origin[1], origin[2], block * BLOCK)
+    slot = streamed.wait(step)
+    await_turn(turns, step, who, CONFIG)
+    due = (chained_mma(own_operand(own[0], who, step, CONFIG), slot[0], bl.accumulator(BAND, BLOCK), False, True),)
+    if CONFIG.wants_scores:
+        due += (chained_mma(own_operand(own[1], who, step, CONFIG), slot[1], bl.accumulator(BAND, BLOCK), False, True),)
+    sides = load_inputs(inputs, schedule, origin, CONFIG)
+    products = mma_finish(due)
+    pass_turn(turns, step, who, CONFIG)
+    if EDGE:
+        streamed.wait(
+            step
+        )  # passes at once; its branch keeps the assembler from computing the masks early and spilling
+    for index in gl.static_range(2, len(slot)):
+        terms += (bl.to_tensor(slot[index], bl.accumulator_layout(BLOCK)),)
+    scores = SCORE((products[0],), sides, ())[0]
+    if EDGE:
+        scores, kept = apply_masks(scores, mask, schedule, origin, CONFIG)
+    if not CONFIG.moderate:
+        scores -= terms[2]
+    weights = gl.exp2(scores * rate + terms[0])
+    operands, due = (), ()
+    if CONFIG.wants_scores:
+        gradient = GRADIENT((products[0], weights * (products[1] - terms[1])), sides, ())[0]
+        if EDGE and not CONFIG.plain:
+            gradient = gl.where(kept, gradient, 0.0)
+        gradient = as_operand(gradient, slot[0].dtype, CONFIG)
+        operands += (gradient,)
+    if CONFIG.wants_values:
+        weights = as_operand(weights, slot[0].dtype, CONFIG)
+        operands += (weights,)
+    if CONFIG.by_keys:
+        bl.fence_async_shared()  # orders the reads before the TMA write that refills the slot
+    if CONFIG.wants_scores:
+        due += (chained_mma(gradient, slot[0], totals[0]),)
+    if CONFIG.wants_values:
+        due += (chained_mma(weights, slot[1], totals[len(totals) - 1]),)
+    finished = mma_finish(due + operands)
+    streamed.release(step)
+    return finished[: len(totals)]
+
+
+@gluon.jit
+def _consume(
+    rings: gl.tuple,
+    turns: bl.Turns,
+    queue: bl.StoreQueue,
+    outputs: gl.tuple,
+    terms: gl.base_value,
+    sides: gl.tuple,
+    factors: gl.tuple,
+    schedule: Schedule,
+    WHO: gl.constexpr,
+    CONFIG: gl.constexpr,
+    SCORE: gl.constexpr,
+    GRADIENT: gl.constexpr,
+) -> None:
+    owned, streamed = rings
+    inputs, mask, summary = sides
+    rate, scale = factors
+    position, stored = 0, 0
+    bl.follow_previous_kernel()
+    for wave in range(waves(schedule)):
+        batch, head, tile_row = tile_origin(schedule, wave, CONFIG)
+        row = tile_row + WHO * BAND
+        own_terms, own, totals = (), (), ()
+        if not CONFIG.by_keys:
+            own_terms = _terms_of_band(terms, schedule, (batch * schedule.heads + head, row), CONFIG)
+        stacks = owned.wait(wave)
+        for index in gl.static_range(2):
+            if CONFIG.tiling.in_registers:
+                own += (bl.to_tensor(stacks[index][WHO], operand_layout(CONFIG.tiling.block)),)
+            else:
+                own += (stacks[index],)
+        if CONFIG.tiling.in_registers:
+            bl.fence_async_shared()  # orders the reads before the TMA write that refills the slot
+            owned.release(wave)
+        for _ in gl.static_range(len(outputs)):
+            totals += (gl.zeros([BAND, CONFIG.width], gl.float32, bl.accumulator_layout(CONFIG.width)),)
+        band = (schedule, inputs, mask, rate, turns, WHO, own, own_terms)
+        first_head, last_head = _query_heads(schedule, head, CONFIG)
+        for query_head in range(first_head, last_head):
+            loaded, used, clear = reach(schedule, summary, (batch, query_head, tile_row), WHO, CONFIG)
+            base = position - loaded[0]
+            skip((streamed,), turns, position, base + used[0], WHO, CONFIG)
+            # Loops of their own: with one loop and a branch, the two kinds of step would share MMA descriptors.
+            clear_first, clear_last = clear_blocks(used, clear, CONFIG)
+            origin = (batch, query_head, row)
+            for side in range(2):
+                for block in range(used[0] if side == 0 else clear_last, clear_first if side == 0 else used[1]):
+                    totals = _step(totals, streamed, base, block, origin, band, True, CONFIG, SCORE, GRADIENT)
+                for block in range(clear_first, clear_last if side == 0 else clear_first):
+                    totals = _step(totals, streamed, base, block, origin, band, False, CONFIG, SCORE, GRADIENT)
+            position = base + loaded[1]
+            skip((streamed,), turns, base + used[1], position, WHO, CONFIG)
+        if not CONFIG.tiling.in_registers:
+            owned.release(wave)
+        if (row >= 0) & (row < schedule.rows):
+            for index in gl.static_range(len(outputs)):
+                total = totals[index] * scale if index == 0 and CONFIG.wants_scores else totals[index]
+                stored = store_result(queue, stored, total, outputs[index], (batch, head, row))
+    queue.drain()
+
+
+@gluon.jit
+def backward(
+    tensors: gl.tuple,
+    outputs: gl.tuple,
+    terms: gl.base_value,
+    sides: gl.tuple,
+    factors: gl.tuple,
+    schedule: Schedule,
+    CONFIG: gl.constexpr,
+    SCORE: gl.constexpr,
+    GRADIENT: gl.constexpr,
+) -> None:
+    """`tensors` are the two owned operands, then the two others. `terms` is a descriptor where keys are owned."""
+    DTYPE: gl.constexpr = tensors[0].dtype
+    CONSUMERS: gl.constexpr = CONFIG.tiling.consumers
+    STAGES: gl.constexpr = CONFIG.tiling.stages
+    bands, blocks = (), ()
+    for _ in gl.static_range(2):
+        bands += (bl.alloc(DTYPE, (1, CONSUMERS, BAND, CONFIG.width)),)
+        blocks += (bl.alloc(DTYPE, (STAGES, CONFIG.tiling.block, CONFIG.width)),)
+    if CONFIG.by_keys:
+        for _ in gl.static_range(ROW_TERMS - CONFIG.moderate):
+            blocks += (bl.alloc(gl.float32, (STAGES, 1, CONFIG.tiling.block)),)
+    rings = (bl.ring(bands, CONSUMERS), bl.ring(blocks, CONSUMERS))
+    turns = bl.turns(CONSUMERS)
+    roles = ()
+    for who in gl.static_range(CONSUMERS):
+        queue = result_queue(DTYPE, CONFIG)
+        roles += (
+            bl.role(
+                _consume,
+                (rings, turns, queue, outputs, terms, sides, factors, schedule, who, CONFIG, SCORE, GRADIENT),
+                4,
+                CONFIG.registers[0],
+            ),
+        )
+    roles += (bl.role(_load, (rings, tensors, terms, sides[2], schedule, CONFIG), 1, CONFIG.registers[1]),)
+    bl.specialize(roles)

@@ -1,0 +1,70 @@
+"""The compile-time side of the attention kernels."""
+
+from dataclasses import dataclass
+
+from ..config import Access
+from ..hopper import BAND_ROWS
+
+CHUNK = 64  # columns of a result that are stored at a time
+_REGISTERS = {2: (168, 240, 24), 3: (128, 160, 32)}  # at launch, of a consumer and of the producer
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """Each consumer owns one band of rows, and all of them step through the same blocks of columns."""
+
+    consumers: int
+    block: int
+    stages: int
+    turns: bool = True  # the consumers issue their products in turn, so that one's softmax hides behind another's
+    in_registers: bool = False  # a band's own operands leave shared memory, which spares its bandwidth
+
+    def __str__(self) -> str:
+        extras = ", turns" * self.turns + ", operands in registers" * self.in_registers
+        return f"{self.consumers * BAND_ROWS}x{self.block}, {self.stages} stages{extras}"
+
+
+@dataclass(frozen=True)
+class Config:
+    """Rows are queries and columns are keys, except where backward finds the gradients of keys or values."""
+
+    tiling: Tiling
+    width: int  # the head size, padded
+    inputs: tuple[Access, ...] = ()  # of the score function
+    mask: Access | None = None
+    fill: float | None = None  # the score where a boolean mask is false; None for a mask that is added
+    summarized: bool = False
+    bounded_below: bool = True  # the window may hide a row's first columns
+    zero_empty_rows: bool = True  # or else a row with no visible key is NaN
+    gradients: str = ""  # which of q, k and v a backward kernel finds
+    plain: bool = True  # the score function is the identity
+    moderate: bool = True  # a row's largest score and the logarithm of its total can share one float
+
+    @property
+    def by_keys(self) -> bool:
+        return self.gradients not in ("", "q")
+
+    @property
+    def wants_values(self) -> bool:
+        return "v" in self.gradients
+
+    @property
+    def wants_scores(self) -> bool:
+        """Whether the gradient passes through the scores."""
+        return self.gradients != "v"
+
+    @property
+    def launch_registers(self) -> int:
+        return _REGISTERS[self.tiling.consumers][0]
+
+    @property
+    def registers(self) -> tuple[int, int]:
+        return _REGISTERS[self.tiling.consumers][1:]
+
+
+@dataclass(frozen=True)
+class SummaryConfig:
+    mask: Access
+    boolean: bool
+    hidden: float  # an added value up to this hides its key
+    keep_empty_rows: bool  # a row that sees nothing still depends on every key

@@ -1,0 +1,197 @@
+"""Attention forward. A consumer takes one block's softmax while the previous block's weights multiply the values."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from ... import language as bl
+from ...language.attention_parts import chained_mma, filled, mma_finish, operand_layout
+from .pacing import await_turn, pass_turn, skip
+from .schedule import BAND, Schedule, is_edge, reach, tile_origin, waves
+from .tiles import apply_masks, as_operand, load_inputs, own_operand, result_queue, store_result
+
+LOWEST = gl.constexpr(-3.4028234663852886e38)  # as a row's first maximum, it spares the case of -inf - -inf
+EXACT_LIMIT = gl.constexpr(2.0**24)
+
+
+@gluon.jit
+def _load(rings: gl.tuple, tensors: gl.tuple, summary: gl.tuple, schedule: Schedule, CONFIG: gl.constexpr) -> None:
+    queries, keys, values = rings
+    q, k, v = tensors
+    position = 0
+    bl.follow_previous_kernel()
+    for wave in range(waves(schedule)):
+        batch, head, row = tile_origin(schedule, wave, CONFIG)
+        start, stop = reach(schedule, summary, (batch, head, row), 0, CONFIG)[0]
+        key_head = head // schedule.group
+        slot = queries.acquire(wave)
+        for band in gl.static_range(CONFIG.tiling.consumers):
+            slot.load(q, (batch, head, gl.maximum(row + band * BAND, 0), 0), slot.buffers[0][band])
+        for block in range(start, stop):
+            at = (batch, key_head, block * CONFIG.tiling.block, 0)
+            key_slot = keys.acquire(position)
+            key_slot.load(k, at, key_slot.buffers[0])
+            value_slot = values.acquire(position)
+            value_slot.load(v, at, value_slot.buffers[0])
+            position += 1
+
+
+@gluon.jit
+def _weigh(
+    products: gl.tensor, top: gl.tensor, block: gl.tensor, band: gl.tuple, CONFIG: gl.constexpr, SCORE: gl.constexpr
+) -> gl.tuple:
+    """A block's weights, their sums within each thread, the rows' new maxima, and the factor for older weights."""
+    schedule, inputs, mask, rates, origin, clear = band
+    rate, exact_rate = rates
+    origin += (block * CONFIG.tiling.block,)
+    scores = SCORE((products,), load_inputs(inputs, schedule, origin, CONFIG), ())[0]
+    if is_edge(block, clear, CONFIG):
+        scores = apply_masks(scores, mask, schedule, origin, CONFIG)[0]
+    new_top = gl.maximum(top, gl.max(scores, 1))
+    # One fused multiply-add leaves the rounding error of `new_top * rate` in the exponent. Where that could
+    # overflow, the scores have no fraction left, and a power of two serves as the rate.
+    row_rate = gl.where(gl.abs(new_top) * rate < EXACT_LIMIT, rate, exact_rate)
+    weights = gl.exp2(gl.fma(scores, row_rate[:, None], (new_top * -row_rate)[:, None]))
+    # Four threads share a row. They add up their sums only once, at the end.
+    sums = gl.sum(gl.sum(weights.reshape(BAND, CONFIG.tiling.block // 8, 4, 2), 1), 2)
+    return weights, sums, new_top, gl.exp2((top - new_top) * rate)
+
+
+@gluon.jit
+def _for_rows(vector: gl.tensor, like: gl.tensor) -> gl.tensor:
+    return gl.convert_layout(vector, gl.SliceLayout(1, like.type.layout))[:, None]
+
+
+@gluon.jit
+def _attend(
+    rings: gl.tuple,
+    turns: bl.Turns,
+    steps: gl.tuple,
+    band: gl.tuple,
+    WHO: gl.constexpr,
+    CONFIG: gl.constexpr,
+    SCORE: gl.constexpr,
+) -> gl.tuple:
+    """One band's weighted sum of values, and its rows' largest scores and total weights. Block b is step base + b."""
+    queries, keys, values = rings
+    wave, base, first, last = steps
+    BLOCK: gl.constexpr = CONFIG.tiling.block
+    ROWS: gl.constexpr = gl.SliceLayout(1, bl.accumulator_layout(BLOCK))
+    q = queries.wait(wave)[0]
+    if CONFIG.tiling.in_registers:
+        q = bl.to_tensor(q[WHO], operand_layout(BLOCK))
+        bl.fence_async_shared()  # orders the reads before the TMA write that refills the slot
+        queries.release(wave)
+    k = keys.wait(base + first)[0]
+    await_turn(turns, base + first, WHO, CONFIG)
+    due = chained_mma(own_operand(q, WHO, base + first, CONFIG), k, bl.accumulator(BAND, BLOCK), False, True)
+    pass_turn(turns, base + first, WHO, CONFIG)
+    products = mma_finish((due,))[0]
+    keys.release(base + first)
+    weights, sums, top, _ = _weigh(products, gl.full([BAND], LOWEST, gl.float32, ROWS), first, band, CONFIG, SCORE)
+    operand = as_operand(weights, k.dtype, CONFIG)
+    result = gl.zeros([BAND, CONFIG.width], gl.float32, bl.accumulator_layout(CONFIG.width))
+    values.wait(base + first)
+    for block in range(first + 1, last):
+        step = base + block
+        next_k = keys.wait(step)[0]
+        await_turn(turns, step, WHO, CONFIG)
+        products_due = chained_mma(own_operand(q, WHO, step, CONFIG), next_k, bl.accumulator(BAND, BLOCK), False, True)
+        result_due = chained_mma(operand, filled(values, step - 1)[0], result)
+        pass_turn(turns, step, WHO, CONFIG)
+        next_products = mma_finish((products_due,), 1)[0]
+        keys.release(step)
+        next_weights, next_sums, top, shrink = _weigh(next_products, top, block, band, CONFIG, SCORE)
+        sums = sums * _for_rows(shrink, sums) + next_sums
+        # Needed only in the next step. Its branch keeps the assembler from waiting for the product before the softmax.
+        values.wait(step)
+        result, operand = mma_finish((result_due, operand))
+        values.release(step - 1)
+        result *= _for_rows(shrink, result)
+        operand = as_operand(next_weights, k.dtype, CONFIG)
+    if not CONFIG.tiling.in_registers:
+        queries.release(wave)
+    last_due = chained_mma(operand, filled(values, base + last - 1)[0], result)
+    total = gl.convert_layout(gl.sum(sums, 1), ROWS)
+    result, operand = mma_finish((last_due, operand))
+    values.release(base + last - 1)
+    return result, top, total
+
+
+@gluon.jit
+def _consume(
+    rings: gl.tuple,
+    turns: bl.Turns,
+    queue: bl.StoreQueue,
+    outputs: gl.tuple,
+    sides: gl.tuple,
+    rates: gl.tuple,
+    schedule: Schedule,
+    WHO: gl.constexpr,
+    CONFIG: gl.constexpr,
+    SCORE: gl.constexpr,
+) -> None:
+    out, statistics = outputs
+    inputs, mask, summary = sides
+    ROWS: gl.constexpr = gl.SliceLayout(1, bl.accumulator_layout(CONFIG.tiling.block))
+    position, stored = 0, 0
+    bl.follow_previous_kernel()
+    for wave in range(waves(schedule)):
+        batch, head, tile_row = tile_origin(schedule, wave, CONFIG)
+        loaded, used, clear = reach(schedule, summary, (batch, head, tile_row), WHO, CONFIG)
+        row, flat_head, base = tile_row + WHO * BAND, batch * schedule.heads + head, position - loaded[0]
+        if used[0] < used[1]:
+            skip(rings[1:], turns, position, base + used[0], WHO, CONFIG)
+            band = (schedule, inputs, mask, rates, (batch, head, row), clear)
+            result, top, total = _attend(rings, turns, (wave, base, used[0], used[1]), band, WHO, CONFIG, SCORE)
+        else:
+            rings[0].wait(wave)
+            rings[0].release(wave)
+            result = gl.zeros([BAND, CONFIG.width], gl.float32, bl.accumulator_layout(CONFIG.width))
+            top, total = gl.zeros([BAND], gl.float32, ROWS), gl.zeros([BAND], gl.float32, ROWS)
+        position = base + loaded[1]
+        skip(rings[1:], turns, base + used[1], position, WHO, CONFIG)
+        if (row >= 0) & (row < schedule.rows):
+            # Dividing by this total gives an empty row its zeros or NaN, here and in backward.
+            divisor = gl.where(total == 0, float("inf") if CONFIG.zero_empty_rows else float("nan"), total)
+            stored = store_result(queue, stored, result * _for_rows(1.0 / divisor, result), out, (batch, head, row))
+            rows = row + gl.arange(0, BAND, ROWS)
+            pointers = statistics + flat_head.to(gl.int64) * 2 * schedule.rows + rows
+            gl.store(pointers, gl.where(total == 0, 0.0, top), rows < schedule.rows)
+            gl.store(pointers + schedule.rows, divisor, rows < schedule.rows)
+    queue.drain()
+
+
+@gluon.jit
+def forward(
+    tensors: gl.tuple,
+    outputs: gl.tuple,
+    sides: gl.tuple,
+    rates: gl.tuple,
+    schedule: Schedule,
+    CONFIG: gl.constexpr,
+    SCORE: gl.constexpr,
+) -> None:
+    """`tensors` are q, k and v; `outputs` the result and its rows' statistics; `sides` inputs, mask and summary.
+
+    A weight is exp2(rate * score). `rates` holds that rate, and a power of two next to it that is at most 1.
+    """
+    DTYPE: gl.constexpr = tensors[0].dtype
+    CONSUMERS: gl.constexpr = CONFIG.tiling.consumers
+    rings = (bl.ring((bl.alloc(DTYPE, (1, CONSUMERS, BAND, CONFIG.width)),), CONSUMERS),)
+    for _ in gl.static_range(2):
+        blocks = bl.alloc(DTYPE, (CONFIG.tiling.stages, CONFIG.tiling.block, CONFIG.width))
+        rings += (bl.ring((blocks,), CONSUMERS),)
+    turns = bl.turns(CONSUMERS)
+    roles = ()
+    for who in gl.static_range(CONSUMERS):
+        queue = result_queue(DTYPE, CONFIG)
+        roles += (
+            bl.role(
+                _consume,
+                (rings, turns, queue, outputs, sides, rates, schedule, who, CONFIG, SCORE),
+                4,
+                CONFIG.registers[0],
+            ),
+        )
+    roles += (bl.role(_load, (rings, tensors, sides[2], schedule, CONFIG), 1, CONFIG.registers[1]),)
+    bl.specialize(roles)

@@ -1,0 +1,106 @@
+"""The block summary of a mask: four positions for each band of queries, and then for each band of keys.
+
+The first two bound what the band can see at all; attention skips the blocks outside them. The other two bound a run
+that the whole band sees with no bias; attention does not read the mask there.
+"""
+
+from typing import NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from ... import language as bl
+from ..pointers import load_tile, row_major_layout
+from .schedule import BAND, SUMMARY_FIELDS
+
+STRIDE = gl.constexpr(128)  # positions that one step examines
+_NOWHERE = gl.constexpr(2**31 - 1)
+
+
+class Extent(NamedTuple):
+    rows: int
+    columns: int
+
+
+@gluon.jit
+def _no_runs(LAYOUT: gl.constexpr) -> gl.tuple:
+    nowhere, zeros = gl.full([STRIDE], _NOWHERE, gl.int32, LAYOUT), gl.zeros([STRIDE], gl.int32, LAYOUT)
+    return nowhere, zeros, nowhere, zeros, zeros
+
+
+@gluon.jit
+def _extend(runs: gl.tuple, positions: gl.tensor, seen: gl.tensor, clear: gl.tensor) -> gl.tuple:
+    """Positions rise from call to call."""
+    first, last, clear_first, clear_last, clear_count = runs
+    return (
+        gl.where(seen, gl.minimum(first, positions), first),
+        gl.where(seen, positions + 1, last),
+        gl.where(clear, gl.minimum(clear_first, positions), clear_first),
+        gl.where(clear, positions + 1, clear_last),
+        clear_count + clear.to(gl.int32),
+    )
+
+
+@gluon.jit
+def _bounds(runs: gl.tuple) -> gl.tuple:
+    last, clear_last = gl.max(runs[1], 0), gl.max(runs[3], 0)
+    clear_first = gl.minimum(gl.min(runs[2], 0), clear_last)
+    unbroken = gl.sum(runs[4], 0) == clear_last - clear_first
+    return gl.minimum(gl.min(runs[0], 0), last), last, clear_first, gl.where(unbroken, clear_last, clear_first)
+
+
+@gluon.jit
+def _entries(summary: gl.tensor, index: gl.tensor, extent: Extent) -> gl.tensor:
+    return summary + index.to(gl.int64) * (gl.cdiv(extent.rows, BAND) + gl.cdiv(extent.columns, BAND)) * SUMMARY_FIELDS
+
+
+@gluon.jit
+def bufops_attention_summarize_queries(
+    mask: gl.tuple, summary: gl.tensor, extent: Extent, CONFIG: gl.constexpr
+) -> None:
+    bands = gl.cdiv(extent.rows, BAND)
+    index, band = gl.program_id(0) // bands, gl.program_id(0) % bands
+    LAYOUT: gl.constexpr = row_major_layout(STRIDE, CONFIG.mask.vectorized)
+    has_row = (band * BAND + gl.arange(0, BAND, gl.SliceLayout(1, LAYOUT)) < extent.rows)[:, None]
+    runs = _no_runs(gl.SliceLayout(0, LAYOUT))
+    sighted = gl.zeros([BAND, STRIDE], gl.int1, LAYOUT) | ~has_row
+    bl.follow_previous_kernel()
+    for column in range(0, extent.columns, STRIDE):
+        columns = column + gl.arange(0, STRIDE, gl.SliceLayout(0, LAYOUT))
+        values = load_tile(mask, extent, (index, band * BAND, column), (BAND, STRIDE), LAYOUT, CONFIG.mask)
+        if CONFIG.boolean:
+            visible, unbiased = values != 0, values != 0
+        else:
+            visible, unbiased = ~(values.to(gl.float32) <= CONFIG.hidden), values == 0
+        inside = has_row & (columns < extent.columns)[None, :]
+        sighted |= visible & inside
+        # Bit 0: some row sees the column. Bit 1: some row needs the mask there.
+        flags = gl.reduce_or((visible & inside).to(gl.int32) + 2 * (~unbiased & inside).to(gl.int32), 0)
+        runs = _extend(runs, columns, flags & 1 == 1, flags == 1)
+    first, last, clear_first, clear_last = _bounds(runs)
+    if CONFIG.keep_empty_rows:
+        has_empty_row = gl.min(gl.max(sighted.to(gl.int32), 1), 0) == 0
+        first, last = gl.where(has_empty_row, 0, first), gl.where(has_empty_row, extent.columns, last)
+    bounds = (first, last, clear_first, clear_last)
+    for field in gl.static_range(SUMMARY_FIELDS):
+        gl.store(_entries(summary, index, extent) + band * SUMMARY_FIELDS + field, bounds[field])
+
+
+@gluon.jit
+def bufops_attention_summarize_keys(summary: gl.tensor, extent: Extent, CONFIG: gl.constexpr) -> None:
+    """Reads only the summary of the queries."""
+    bands, query_bands = gl.cdiv(extent.columns, BAND), gl.cdiv(extent.rows, BAND)
+    entries, band = _entries(summary, gl.program_id(0) // bands, extent), gl.program_id(0) % bands
+    low, high = band * BAND, gl.minimum((band + 1) * BAND, extent.columns)
+    LAYOUT: gl.constexpr = gl.BlockedLayout([1], [32], [4], [0])
+    runs = _no_runs(LAYOUT)
+    bl.follow_previous_kernel()
+    for start in range(0, query_bands, STRIDE):
+        positions = start + gl.arange(0, STRIDE, LAYOUT)
+        fields, exists = entries + positions * SUMMARY_FIELDS, positions < query_bands
+        seen = (gl.load(fields, exists, 0) < high) & (gl.load(fields + 1, exists, 0) > low)
+        clear = (gl.load(fields + 2, exists, 0) <= low) & (gl.load(fields + 3, exists, 0) >= high)
+        runs = _extend(runs, positions, seen, clear)
+    bounds = _bounds(runs)
+    for field in gl.static_range(SUMMARY_FIELDS):
+        gl.store(entries + (query_bands + band) * SUMMARY_FIELDS + field, bounds[field] * BAND)

@@ -1,0 +1,130 @@
+"""`bufops::attention`: softmax(cap(scale * q @ k.mT) + mask) @ v, over a window of keys."""
+
+import math
+from collections.abc import Sequence
+from functools import lru_cache, partial
+from typing import Any
+
+import torch
+from torch.fx.experimental.symbolic_shapes import guard_or_false
+from torch.utils.flop_counter import register_flop_formula
+
+from ..epilogue.builder import Builder
+from ..epilogue.spec import MATMUL_DTYPES
+from ..kernels.hopper import is_hopper
+from ..runtime.attention.recipe import MAX_HEAD_SIZE, Recipe
+from ..runtime.attention.reference import softmax, window_mask
+from ..runtime.native import operators
+from ..toolchain.torch_private import below_autograd, without_dispatch_keys
+from . import switches
+from .attention_fused import fused_attention, in_order, summarize_mask
+from .fused import library
+
+Tensor = torch.Tensor
+Sides = tuple[int | None, int | None]
+attention = operators.attention.default
+
+
+@lru_cache(maxsize=1024)
+def standard_recipe(
+    dtype: torch.dtype, scale: float, softcap: float | None, window: Sides, mask_dtype: torch.dtype | None
+) -> tuple[Recipe, str]:
+    """The recipe and its text."""
+    build = Builder()
+    score = build("mul", build.accumulator(), scale)
+    if softcap is not None:
+        score = build("mul", build("tanh", build("div", score, softcap)), softcap)
+    recipe = Recipe.of(build, score, dtype, window, mask_dtype)
+    return recipe, str(recipe)
+
+
+def window_sides(is_causal: bool, window: Sequence[int] | None) -> Sides:
+    left, right = (None if side < 0 else side for side in window or (-1, -1))
+    return left, 0 if is_causal else right
+
+
+def _run(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    attn_mask: Tensor | None = None,
+    *,
+    is_causal: bool = False,
+    scale: float | None = None,
+    softcap: float | None = None,
+    window: Sequence[int] | None = None,
+) -> Tensor:
+    """Made of differentiable operators, so it serves autograd too."""
+    operators._check_attention.default(q, k, v, attn_mask, softcap, window)
+    scale = max(int(q.shape[3]), 1) ** -0.5 if scale is None else scale
+    sides, heads_inner = window_sides(is_causal, window), guard_or_false(q.stride(1) < q.stride(2))
+    mask = None if attn_mask is None else attn_mask[(None,) * (4 - attn_mask.dim())]
+    if obstacle := _obstacle(q, v, mask):
+        if q.dtype in MATMUL_DTYPES and switches.is_set("strict"):
+            raise RuntimeError(f"bufops.attention: BUFOPS_STRICT is set, and {obstacle}")
+        result = _through_aten(q, k, v, mask, scale, softcap, sides)
+        return in_order(result, (0, 2, 1, 3) if heads_inner else (0, 1, 2, 3))
+    recipe, text = standard_recipe(q.dtype, scale, softcap, sides, None if mask is None else mask.dtype)
+    rule = None if mask is None else recipe.summary_rule(mask.dtype)
+    summary = rule and summarize_mask(mask, q.shape[2], k.shape[2], *rule)
+    return fused_attention(q, k, v, mask, summary, [], text, heads_inner, "")[0]
+
+
+def _obstacle(q: Tensor, v: Tensor, mask: Tensor | None) -> str | None:
+    if not (is_hopper(q.device) or (q.device.type == "cpu" and switches.is_set("simulate"))):
+        return "kernels need a Hopper GPU, or BUFOPS_SIMULATE=1 on the CPU"
+    if q.dtype not in MATMUL_DTYPES or q.shape[3] > MAX_HEAD_SIZE or v.shape[3] > MAX_HEAD_SIZE:
+        return f"kernels need bfloat16 or float16, and head sizes up to {MAX_HEAD_SIZE}"
+    if mask is not None and mask.requires_grad and torch.is_grad_enabled():
+        return "the kernels find no gradient for attn_mask"
+    return None
+
+
+def _through_aten(
+    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, softcap: float | None, sides: Sides
+) -> Tensor:
+    k, v = (each.repeat_interleave(q.shape[1] // each.shape[1], 1) for each in (k, v))
+    fusable = softcap is None and scale > 0
+    is_causal = fusable and mask is None and sides == (None, 0)
+    if sides != (None, None) and not is_causal:
+        visible = window_mask(q.shape[2], k.shape[2], *sides, q.device)
+        mask = visible if mask is None else mask.masked_fill(~visible, False if mask.dtype == torch.bool else -math.inf)
+    if fusable and (mask is None or mask.dtype in (torch.bool, q.dtype)):
+        return torch.nn.functional.scaled_dot_product_attention(q, k, v, mask, is_causal=is_causal, scale=scale)
+    wide = torch.promote_types(q.dtype, torch.float32)
+    scores = q.to(wide) @ k.to(wide).mT * scale
+    scores = scores if softcap is None else (scores / softcap).tanh() * softcap
+    if mask is not None:
+        scores = scores.masked_fill(~mask, -math.inf) if mask.dtype == torch.bool else scores + mask
+    return (softmax(scores, zero_empty_rows=True) @ v.to(wide)).to(q.dtype)
+
+
+def _with_autograd(*tensors: Tensor | None, **options: Any) -> Tensor:
+    given = [each for each in tensors if each is not None]
+    differentiated = torch.is_grad_enabled() and any(each.requires_grad for each in given)
+    # Under torch.compile the meta kernel no longer sees devices, and the error would not be ours.
+    if differentiated or any(each.device != given[0].device for each in given):
+        return _run(*tensors, **options)  # type: ignore[arg-type]
+    with below_autograd():
+        return attention(*tensors, **options)
+
+
+def _autocast(device_type: str, key: torch.DispatchKey, *tensors: Tensor | None, **options: Any) -> Tensor:
+    dtype = torch.get_autocast_dtype(device_type)
+    narrowed = (torch.float32, *MATMUL_DTYPES)
+    cast = [each.to(dtype) if each is not None and each.dtype in narrowed else each for each in tensors]
+    with without_dispatch_keys(torch.DispatchKeySet(key)):
+        return attention(*cast, **options)
+
+
+def _flops(products: tuple[int, int], q: torch.Size, k: torch.Size, v: torch.Size, *_: Any, **__: Any) -> int:
+    """As PyTorch counts its own attention, hidden positions included. `products` counts those of each head size."""
+    return 2 * math.prod(q[:3]) * k[2] * (products[0] * q[3] + products[1] * v[3])
+
+
+library.impl("attention", _run, "CompositeExplicitAutograd")
+library.impl("attention", _with_autograd, "Autograd")
+library.impl("attention", partial(_autocast, "cpu", torch.DispatchKey.AutocastCPU), "AutocastCPU")
+library.impl("attention", partial(_autocast, "cuda", torch.DispatchKey.AutocastCUDA), "AutocastCUDA")
+register_flop_formula([operators.attention, operators._fused_attention])(partial(_flops, (1, 1)))
+register_flop_formula(operators._fused_attention_backward)(lambda _, *shapes, **options: _flops((3, 2), *shapes))

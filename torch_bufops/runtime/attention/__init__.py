@@ -1,0 +1,1 @@
+"""From a recipe and the tensors of a call to attention launches."""

@@ -1,0 +1,165 @@
+"""Turn a problem and its tilings into launches."""
+
+import atexit
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cache, lru_cache
+from typing import Any
+
+import numpy
+import torch
+
+from ...kernels.attention import backward, summary
+from ...kernels.attention.config import CHUNK, Config, SummaryConfig, Tiling
+from ...kernels.attention.schedule import Schedule
+from ...kernels.hopper import BAND_ROWS, processors
+from ...toolchain.compiler import Binary, compile_kernel
+from ...toolchain.frontend import Constants
+from ...toolchain.torch_private import real_tensors
+from .. import launch
+from ..launch import Launch, Pointer, Tiles, Wide
+from ..plan import Plan
+from ..views import View, ceil_div, round_up
+from .problem import Problem, along_axes, broadcast_strides
+from .programs import derivative
+from .recipe import HIDING_BIAS
+from .source import backward_module, forward_module
+
+LOG2_E = math.log2(math.e)
+TILE_OVERHEAD = 192  # starting and storing a tile takes about as long as this many columns
+BALANCE = 1.01  # a sweep this close to the most even one counts as even
+
+
+@dataclass(frozen=True)
+class _Launch(Launch):
+    """A launch whose registers depend on its number of consumers."""
+
+    @property
+    def binary(self) -> Binary:
+        return _compile(*self.variant)
+
+
+@cache
+def _compile(kernel: Any, types: tuple[Any, ...], config: Config) -> Binary:
+    with real_tensors(torch.device("cpu")):
+        examples = launch._map(launch._example, types)
+        return compile_kernel(kernel, *examples, Constants(config), num_warps=4, maxnreg=config.launch_registers)[0]
+
+
+atexit.register(_compile.cache_clear)
+
+
+def plan_for(problem: Problem, tilings: Sequence[Tiling]) -> Plan:
+    """One tiling for each of the problem's passes."""
+    launches = [main_launch(problem, *pair) for pair in zip(problem.passes, tilings, strict=True)]
+    if not problem.views.gradients:
+        return Plan(tuple(launches))
+    return Plan((_prepare_rows(problem, launches[0].config), *launches), (), 4 * _terms(problem).span)
+
+
+def main_launch(problem: Problem, gradients: str, tiling: Tiling) -> Launch:
+    views, recipe, config = problem.views, problem.recipe, problem.config(gradients, tiling)
+    schedule = _schedule(problem, config)
+    grid = (min(schedule.all_heads * schedule.tiles, processors(problem.device)), 1, 1)
+    band, block, chunk = (BAND_ROWS, config.width), (tiling.block, config.width), (BAND_ROWS, CHUNK)
+    rate = recipe.scale * LOG2_E
+    arguments: tuple[Any, ...]
+    if not gradients:
+        exact_rate = min(1.0, 2.0 ** math.floor(math.log2(rate)))
+        outputs = (*_tiles([views.out], chunk), Pointer(views.statistics, False))
+        tensors = _tiles([views.q], band) + _tiles([views.k, views.v], block)
+        arguments = (tensors, outputs, problem.sides(config), (rate, exact_rate), schedule)
+        return _Launch(forward_module(recipe.score).kernel, grid, arguments, config)
+    owned, streamed = [views.q, views.gradients[0]], [views.k, views.v]
+    if config.by_keys:
+        owned, streamed = streamed, owned
+    arguments = (
+        _tiles(owned, band) + _tiles(streamed, block),
+        _tiles([views.gradients[" qkv".index(name)] for name in gradients], chunk),
+        Tiles(_terms(problem), (1, tiling.block)) if config.by_keys else Pointer(_terms(problem), True),
+        problem.sides(config),
+        (rate, recipe.scale * derivative(recipe.score)[1]),
+        schedule,
+    )
+    return _Launch(backward_module(recipe.score).kernel, grid, arguments, config)
+
+
+def summary_plan(mask: View, entries: View, extent: summary.Extent, finite_hides: bool, keep_empty_rows: bool) -> Plan:
+    reached = along_axes(replace(mask, shape=(*mask.shape[:2], *extent), strides=broadcast_strides(mask)))
+    boolean = mask.dtype == torch.bool
+    config = SummaryConfig(
+        reached.access, boolean, HIDING_BIAS if finite_hides and not boolean else -math.inf, keep_empty_rows
+    )
+    by_queries, by_keys = ((math.prod(mask.shape[:2]) * ceil_div(size, BAND_ROWS), 1, 1) for size in extent)
+    arguments = (Pointer(entries, False), extent)
+    return Plan(
+        (
+            Launch(summary.bufops_attention_summarize_queries, by_queries, (reached.by_pointer(), *arguments), config),
+            Launch(summary.bufops_attention_summarize_keys, by_keys, arguments, None),
+        )
+    )
+
+
+def _tiles(views: Sequence[View], block: tuple[int, int]) -> tuple[Tiles, ...]:
+    return tuple(Tiles(view.for_tma() or view, block) for view in views)
+
+
+def _terms(problem: Problem) -> View:
+    """The workspace."""
+    shape = (*problem.views.q.shape[:2], backward.ROW_TERMS.value, round_up(problem.queries, BAND_ROWS))
+    return View.dense(len(problem.views.flat()), torch.float32, shape)
+
+
+def _prepare_rows(problem: Problem, config: Config) -> Launch:
+    views = problem.views
+    batches, heads, queries, size = views.out.shape
+    tensors = tuple(
+        (Pointer(view, True), *map(Wide, broadcast_strides(view)[:3])) for view in (views.out, views.gradients[0])
+    )
+    pointers = Pointer(views.statistics, False), Pointer(_terms(problem), True)
+    return Launch(
+        backward.bufops_attention_prepare_rows,
+        (batches * heads * ceil_div(queries, BAND_ROWS), 1, 1),
+        (tensors, *pointers, problem.recipe.scale * LOG2_E, (heads, queries, size)),
+        Config(Tiling(2, BAND_ROWS, 1), config.width, moderate=config.moderate),
+    )
+
+
+def _schedule(problem: Problem, config: Config) -> Schedule:
+    rows, columns, recipe = problem.queries, problem.keys, problem.recipe
+    before, after = (
+        size if side is None else min(side, size) for side, size in ((recipe.left, rows), (recipe.right, columns))
+    )
+    if config.by_keys:
+        rows, columns, before, after = columns, rows, after, before
+    batches, heads, _, _ = (problem.views.k if config.by_keys else problem.views.q).shape
+    bands, consumers = ceil_div(rows, BAND_ROWS), config.tiling.consumers
+    tiles = ceil_div(bands, consumers)
+    spare = 0 if config.by_keys else tiles * consumers - bands
+    schedule = Schedule(rows, columns, before, after, heads, problem.group, batches * heads, tiles, spare, 1)
+    if config.summarized and config.mask and config.mask.has_rows and config.mask.has_columns:
+        # Most masks that differ from row to row are causal at heart.
+        likely = schedule._replace(before=0) if config.by_keys else schedule._replace(after=0)
+    else:
+        likely = schedule
+    return schedule._replace(section=_even_section(likely, consumers, config.by_keys, processors(problem.device)))
+
+
+@lru_cache(maxsize=1024)
+def _even_section(schedule: Schedule, consumers: int, by_keys: bool, blocks: int) -> int:
+    """The fewest heads to sweep together that give all blocks an even load. Fewer heads share more in L2."""
+    starts = (numpy.arange(schedule.tiles) * consumers - schedule.spare_bands) * BAND_ROWS
+    ends = numpy.minimum(starts + consumers * BAND_ROWS + schedule.after, schedule.columns)
+    lengths = numpy.maximum(ends - numpy.maximum(starts - schedule.before, 0), 0) + TILE_OVERHEAD
+    lengths = lengths if by_keys else lengths[::-1]
+    wave, place = numpy.divmod(numpy.arange(schedule.all_heads * schedule.tiles), blocks)
+    owners = numpy.where(wave % 2, blocks - 1 - place, place)
+
+    def heaviest_load(section: int) -> float:
+        whole, rest = divmod(schedule.all_heads, section)
+        dealt = numpy.concatenate([numpy.tile(lengths.repeat(section), whole), lengths.repeat(rest)])
+        return numpy.bincount(owners, dealt).max()
+
+    loads = {section: heaviest_load(section) for section in range(1, min(schedule.all_heads, 64) + 1)}
+    return next(section for section, load in loads.items() if load <= BALANCE * min(loads.values()))

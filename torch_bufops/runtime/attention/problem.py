@@ -1,0 +1,134 @@
+"""A recipe together with the geometry of one call."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import torch
+
+from ...kernels.attention.config import Config, Tiling
+from ..launch import Pointer, Wide
+from ..problem import Reached
+from ..views import View
+from .recipe import Recipe
+
+LENGTH_LIMIT = 2**30 - 2**10  # a position plus a window's reach must fit 32 bits
+
+T = TypeVar("T")
+
+
+class Operands(NamedTuple, Generic[T]):
+    """The tensors of a call, or their views. Those that attend have four dimensions."""
+
+    q: T
+    k: T
+    v: T
+    out: T
+    statistics: T  # [batch, head, 2, query]: the largest score and the total weight
+    gradients: tuple[T, ...]  # of out, q, k and v; none in forward
+    mask: tuple[T, ...]  # nothing, a mask, or a mask and its summary
+    inputs: tuple[T, ...]
+
+    def flat(self) -> list[T]:
+        return [self.q, self.k, self.v, self.out, self.statistics, *self.gradients, *self.mask, *self.inputs]
+
+    def refilled(self, items: Sequence[Any]) -> "Operands[Any]":
+        """The same structure, around another flat list."""
+        rest = iter(items[5:])
+        gradients, mask, inputs = (tuple(next(rest) for _ in part) for part in (self.gradients, self.mask, self.inputs))
+        return Operands(items[0], items[1], items[2], items[3], items[4], gradients, mask, inputs)
+
+
+@dataclass(frozen=True)
+class Problem:
+    recipe: Recipe
+    views: Operands[View]
+    device: torch.device
+
+    def __post_init__(self) -> None:
+        if max(self.queries, self.keys, math.prod(self.views.q.shape[:3]) // 64) > LENGTH_LIMIT:
+            raise ValueError(f"bufops.attention: {self.queries} queries and {self.keys} keys are too many")
+
+    @classmethod
+    def of(cls, recipe: Recipe, tensors: Operands[torch.Tensor]) -> "Problem":
+        views = [View.of(source, tensor) for source, tensor in enumerate(tensors.flat())]
+        return cls(recipe, tensors.refilled(views), tensors.q.device)
+
+    def forward(self) -> "Problem":
+        """The forward pass that a backward pass follows."""
+        views = self.views._replace(gradients=())
+        renumbered = [replace(view, source=source) for source, view in enumerate(views.flat())]
+        return replace(self, views=views.refilled(renumbered))
+
+    @property
+    def queries(self) -> int:
+        return self.views.q.shape[2]
+
+    @property
+    def keys(self) -> int:
+        return self.views.k.shape[2]
+
+    @property
+    def group(self) -> int:
+        return self.views.q.shape[1] // self.views.k.shape[1]
+
+    @property
+    def width(self) -> int:
+        return max(64, 1 << (max(self.views.q.shape[3], self.views.v.shape[3]) - 1).bit_length())
+
+    @property
+    def passes(self) -> tuple[str, ...]:
+        """The gradients that each main launch finds. Those of the widest keys and values do not fit together."""
+        if not self.views.gradients:
+            return ("",)
+        return ("q", "kv") if self.width <= 128 else ("q", "k", "v")
+
+    def config(self, gradients: str, tiling: Tiling) -> Config:
+        recipe, config = self.recipe, Config(tiling, self.width, gradients=gradients)
+        sides = [self._reached(view, config) for view in (*self.views.inputs, *self.views.mask[:1])]
+        fill = recipe.fill if self.views.mask and self.views.mask[0].dtype == torch.bool else None
+        hides_for_certain = not self.views.mask or fill == -math.inf
+        last_step = recipe.score.program[recipe.score.stored[0]].op
+        return replace(
+            config,
+            inputs=tuple(side.access for side in sides[: len(self.views.inputs)]),
+            mask=sides[-1].access if self.views.mask else None,
+            fill=fill,
+            summarized=len(self.views.mask) == 2,
+            bounded_below=config.by_keys or recipe.left is not None,
+            zero_empty_rows=recipe.zero_empty_rows or bool(gradients),
+            plain=not gradients or (recipe.plain and fill in (None, -math.inf) and recipe.zero_empty_rows),
+            moderate=not gradients or (hides_for_certain and last_step in ("acc", "tanh")),
+        )
+
+    def sides(self, config: Config) -> tuple[Any, ...]:
+        """The kernels' argument: inputs, mask and summary."""
+        inputs = tuple(self._strided(view, config) for view in self.views.inputs)
+        mask = self._strided(self.views.mask[0], config) if self.views.mask else ()
+        if not config.summarized:
+            return inputs, mask, ()
+        summary = self.views.mask[1]
+        first_band = -(-self.queries // 64) if config.by_keys else 0
+        batch_stride, head_stride, _, _ = broadcast_strides(summary)
+        entries = View(summary.source, summary.dtype, (1,), (1,), offset=first_band * summary.shape[3])
+        return inputs, mask, (Pointer(entries, False), Wide(batch_stride), Wide(head_stride))
+
+    def _strided(self, view: View, config: Config) -> tuple[Any, ...]:
+        strides = broadcast_strides(view.transposed() if config.by_keys else view)
+        return Pointer(view, self._reached(view, config).access.vectorized), *map(Wide, strides)
+
+    def _reached(self, view: View, config: Config) -> Reached:
+        side = replace(view, shape=(*self.views.q.shape[:3], self.keys), strides=broadcast_strides(view))
+        return along_axes(side.transposed() if config.by_keys else side)
+
+
+def broadcast_strides(view: View) -> tuple[int, ...]:
+    return tuple(stride * (size > 1) for size, stride in zip(view.shape, view.strides, strict=True))
+
+
+def along_axes(view: View) -> Reached:
+    """A [batch, head, row, column] tensor, without the rows or columns that it only repeats."""
+    kept = [0, 1, *(axis for axis in (2, 3) if view.strides[axis])]
+    shape, strides = (tuple(numbers[axis] for axis in kept) for numbers in (view.shape, view.strides))
+    return Reached(replace(view, shape=shape, strides=strides), "".join("bbmn"[axis] for axis in kept))

@@ -1,0 +1,49 @@
+"""Run a recipe with PyTorch's own operators. This defines what the kernels must compute."""
+
+import math
+
+import torch
+
+from ...epilogue.evaluate import evaluate
+from .problem import Operands
+from .programs import derivative
+from .recipe import Recipe
+
+Tensor = torch.Tensor
+
+
+def window_mask(queries: int, keys: int, left: int | None, right: int | None, device: torch.device) -> Tensor:
+    distance = torch.arange(keys, device=device) - torch.arange(queries, device=device)[:, None]
+    return (distance >= (-queries if left is None else -left)) & (distance <= (keys if right is None else right))
+
+
+def softmax(scores: Tensor, zero_empty_rows: bool) -> Tensor:
+    if not zero_empty_rows:
+        return scores.softmax(-1)
+    empty = (scores == -math.inf).all(-1, keepdim=True)
+    return scores.masked_fill(empty, 0).softmax(-1).masked_fill(empty, 0)
+
+
+def reference(recipe: Recipe, tensors: Operands[Tensor]) -> list[Tensor]:
+    """In float32: the result, or the three gradients. Autograd is of no use here, below an operator's dispatch."""
+    q, group = tensors.q.float(), tensors.q.shape[1] // tensors.k.shape[1]
+    k, v = (each.float().repeat_interleave(group, 1) for each in (tensors.k, tensors.v))
+    products = q @ k.mT
+    scores = evaluate(recipe.score, [products], tensors.inputs)[0] * recipe.scale
+    kept = inside = window_mask(q.shape[2], k.shape[2], recipe.left, recipe.right, q.device)
+    for mask in tensors.mask[:1]:
+        if mask.dtype == torch.bool:
+            scores, kept = torch.where(mask, scores, recipe.fill), inside & mask
+        else:
+            scores = scores + mask
+    weights = softmax(torch.where(inside, scores, -math.inf).expand_as(products), recipe.zero_empty_rows)
+    if not tensors.gradients:
+        return [weights @ v]
+    of_result = tensors.gradients[0].float()
+    of_weights = of_result @ v.mT
+    of_scores = weights * (of_weights - (weights * of_weights).sum(-1, keepdim=True))
+    program, factor = derivative(recipe.score)
+    of_products = torch.where(kept, evaluate(program, [products, of_scores], tensors.inputs)[0], 0)
+    of_products *= factor * recipe.scale
+    repeated = (of_products.mT @ q, weights.mT @ of_result)
+    return [of_products @ k, *(each.unflatten(1, (-1, group)).sum(2) for each in repeated)]

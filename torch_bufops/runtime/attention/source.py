@@ -1,0 +1,54 @@
+"""The generated module of a score program: the program, its derivative, and the kernels' entry points."""
+
+from functools import cache
+from types import ModuleType
+
+from ... import language
+from ...epilogue.emit import IMPORTS, emit_epilogue
+from ...epilogue.spec import Spec
+from ...kernels.attention import backward, forward
+from ...toolchain.frontend import load_source
+from .programs import derivative
+
+FORWARD_KERNEL, BACKWARD_KERNEL = "bufops_attention", "bufops_attention_backward"
+
+_FORWARD = f"""\
+from {forward.__name__} import forward
+
+
+@gluon.jit
+def {FORWARD_KERNEL}(tensors, outputs, sides, rates, schedule, CONFIG: gl.constexpr):
+    bl.prefetch_descriptors((tensors, outputs))
+    forward(tensors, outputs, sides, rates, schedule, CONFIG, score)
+
+
+kernel = {FORWARD_KERNEL}
+"""
+
+_BACKWARD = f"""\
+from {backward.__name__} import backward
+
+
+@gluon.jit
+def {BACKWARD_KERNEL}(tensors, outputs, terms, sides, factors, schedule, CONFIG: gl.constexpr):
+    bl.prefetch_descriptors((tensors, outputs, terms))
+    backward(tensors, outputs, terms, sides, factors, schedule, CONFIG, score, gradient)
+
+
+kernel = {BACKWARD_KERNEL}
+"""
+
+
+@cache
+def forward_module(score: Spec) -> ModuleType:
+    return _module(_FORWARD, score=score)
+
+
+@cache
+def backward_module(score: Spec) -> ModuleType:
+    return _module(_BACKWARD, score=score, gradient=derivative(score)[0])
+
+
+def _module(entry_point: str, **programs: Spec) -> ModuleType:
+    functions = [emit_epilogue(spec).replace("def epilogue(", f"def {name}(") for name, spec in programs.items()]
+    return load_source("\n\n".join([f"{IMPORTS}import {language.__name__} as bl\n", *functions, entry_point]))
