@@ -7,6 +7,7 @@ from torch.fx import Graph, GraphModule
 
 from ..toolchain.fingerprint import fingerprint
 from . import fuse_epilogues, inductor, lowering
+from .attention import fuse_attention
 from .inline_ops import inline_ops
 from .loss import account_for_losses, fuse_losses
 from .masks import recover_masks
@@ -52,6 +53,7 @@ def bufops(
     patches[inductor.PASS_HOOK] = _Rewrites(ours, inductor.setting(inductor.PASS_HOOK, patches))
     if "recover_masks" not in ours.skip:
         current_record().masks += recover_masks(module)
+    fuse_attention(module, ours)  # even when skipped, it keeps attention away from faults in PyTorch
     if "fuse_losses" not in ours.skip:
         fuse_losses(module, ours)
     return inductor.compile_graph(module, inputs, patches)

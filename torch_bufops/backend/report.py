@@ -19,6 +19,7 @@ _COLUMNS = ("module", "phase", "shape", "kernel", "tiling", "fused us", "unfused
 class Report:
     sites: list[Site]
     masks: list[MaskDecision]
+    unfused_attention: list[str]
 
     def to_json(self) -> str:
         return json.dumps(asdict(self), indent=2, default=str)
@@ -28,7 +29,7 @@ class Report:
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
         summary = f"{sum(site.fused for site in self.sites)} of {len(self.sites)} matmuls run on bufops kernels"
-        return "\n".join([*lines, summary, *(f"attention: {decision}" for decision in self.masks)])
+        return "\n".join([*lines, summary, *(f"attention: {note}" for note in (*self.masks, *self.unfused_attention))])
 
     __repr__ = __str__
 
@@ -49,7 +50,7 @@ def explain_with(model: Callable[..., Any], settings: dict[str, Any], /, *args: 
             torch.compile(model, backend=bufops, **settings)(*args, **kwargs)
     finally:
         torch.compiler.reset()
-    return Report(record.sites, record.masks)
+    return Report(record.sites, record.masks, record.unfused_attention)
 
 
 def _row(site: Site) -> tuple[str, ...]:

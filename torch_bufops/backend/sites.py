@@ -29,6 +29,7 @@ class Site:
 class Record:
     sites: list[Site] = field(default_factory=list)
     masks: list[MaskDecision] = field(default_factory=list)
+    unfused_attention: list[str] = field(default_factory=list)  # written-out attention that stays as matmuls, and why
 
 
 def phase_of(graph: Graph) -> str:

@@ -9,7 +9,7 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from ..origin import inherit_origin
-from .internals import example, faking, typical_value
+from .internals import example, faking, tensors_in, typical_value
 from .program import callable_of
 
 
@@ -20,12 +20,15 @@ class Builder:
         self._successor = successor
         self._provenance = provenance
 
-    def __call__(self, method: str, tensor: Node, *args: Any, **kwargs: Any) -> Node:
-        with self._successor.graph.inserting_before(self._successor):
-            node = self._successor.graph.call_method(method, (tensor, *args), kwargs)
+    def __call__(self, method: Any, tensor: Node, *args: Any, **kwargs: Any) -> Node:
+        """`method` is a name, or a function that takes the tensor first."""
+        graph = self._successor.graph
+        with graph.inserting_before(self._successor):
+            add: Any = graph.call_method if isinstance(method, str) else graph.call_function
+            node = add(method, (tensor, *args), kwargs)
         # AOTAutograd's cache accepts a method call only on a node that has an example.
-        with faking(example(tensor)):
-            node.meta["example_value"] = callable_of(node)(*map_arg(node.args, example), **kwargs)
+        with faking(tensors_in(example(tensor))[0]):
+            node.meta["example_value"] = callable_of(node)(*map_arg(node.args, example), **map_arg(kwargs, example))
         inherit_origin(node, self._provenance)
         return node
 

@@ -19,7 +19,7 @@ def unrepeated(program: Program, repeated: Node, call: Node) -> Node | None:
     while len(chain) <= MAX_STEPS:
         step = chain[-1]
         inputs = [node for node in step.all_input_nodes if tensors_in(example(node))]
-        if len(inputs) != 1 or not program.has_stable_example(inputs[0]) or _has_other_uses(step, chain):
+        if len(inputs) != 1 or not program.has_stable_example(inputs[0]) or _has_other_uses(step, [*chain, call]):
             return None
         source = inputs[0]
         if not _is_differentiated_normally(step, source):

@@ -13,7 +13,7 @@ import torch
 from torch._dispatch.python import enable_python_dispatcher
 from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
 from torch.fx import Node
-from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.fx.experimental.symbolic_shapes import guard_scalar, statically_known_true
 from torch.nn.attention import SDPBackend
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -108,6 +108,18 @@ def typical_value(size: int | torch.SymInt) -> int:
         return size
     expression = size.node.expr
     return int(expression.subs(dict.fromkeys(expression.free_symbols, 4096)))
+
+
+def hinted(size: int | torch.SymInt) -> int:
+    """A size's value in the call that is being compiled, without a guard."""
+    return size if isinstance(size, int) else typical_value(size) if size.node.hint is None else int(size.node.hint)
+
+
+def fixed(number: Any) -> Any:
+    """A symbolic number's value, to which the graph is then specialized; None if it depends on a tensor's data."""
+    if not isinstance(number, torch.SymInt | torch.SymFloat | torch.SymBool):
+        return number
+    return None if number.node.hint is None else guard_scalar(number)
 
 
 @functools.lru_cache(maxsize=256)

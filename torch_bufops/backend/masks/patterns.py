@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
+from ...runtime.attention.recipe import HIDING_BIAS
 from .elements import Element, SymbolicTensor, dependencies, truth
 from .logic import (
     TRUE,
@@ -22,10 +23,6 @@ from .logic import (
     inequalities,
     never,
 )
-
-# Adding this much hides a key unless the scores themselves are about to overflow float32. The lowest float16,
-# -65504, does not qualify: scores are kept in float32 and can outweigh it.
-HIDING_BIAS = -1e38
 
 
 @dataclass(frozen=True)

@@ -107,6 +107,18 @@ class Program:
         span = range(self.position[node] + 1, self.position[reader])
         return next((w for w in reversed(self.history(node).writers) if self.position[w] in span), None)
 
+    def may_change(self, node: Node, first: Node, last: Node) -> bool:
+        """Whether a step after `first` and before `last` may write to a tensor."""
+        if not self.has_stable_example(node):
+            return True
+        storage, span = storage_of(example(node)), range(self.position[first] + 1, self.position[last])
+        for user in {user for alias in self._aliases[storage] for user in alias.users}:
+            if self.position[user] in span and not self._only_passes_on(user, storage):
+                trace = self.trace(user)
+                if isinstance(trace, str) or any(storage in _storages(source) for source in trace.written):
+                    return True
+        return False
+
     def _inline(self, module: GraphModule) -> None:
         mentions = Counter(node.target for node in module.graph.nodes if node.op == "get_attr")
         for node in module.graph.nodes:

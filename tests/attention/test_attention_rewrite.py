@@ -1,0 +1,297 @@
+"""The backend finds attention, called or written out, and leaves alone what only looks like it."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+from attention_support import FORWARD, INF, SUMMARY, check_compiled, positions, qkv, sdpa
+from support import judge
+from support.kernels import kernels_run, random
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.checkpoint import checkpoint
+
+import torch_bufops
+
+slow = pytest.mark.slow
+LOWEST = torch.finfo(torch.bfloat16).min
+
+
+def plain(q, k, v):
+    return (q @ k.transpose(-2, -1) / math.sqrt(q.size(-1))).softmax(-1) @ v
+
+
+def softcap(q, k, v):
+    i, j = positions(q, k)
+    scores = torch.tanh(q @ k.mT * 0.125 / 3) * 3
+    return scores.masked_fill(j > i, -INF).softmax(-1) @ v
+
+
+def in_place(q, k, v):
+    scores = torch.matmul(q, k.mT)
+    scores /= 8
+    scores.masked_fill_(torch.ones(scores.shape[-2:], dtype=torch.bool, device=q.device).triu(1), -INF)
+    weights = F.softmax(scores, dim=-1, dtype=torch.promote_types(q.dtype, torch.float32)).to(q.dtype)
+    return torch.matmul(F.dropout(weights, 0.1, training=False), v).transpose(1, 2).flatten(2)
+
+
+def einsum(q, k, v):
+    q, k, v = (each.transpose(1, 2) for each in (q, k, v))
+    return torch.einsum("bhqk,bkhd->bqhd", (torch.einsum("bqhd,bkhd->bhqk", q, k) * 0.125).softmax(3), v)
+
+
+def batched(q, k, v):
+    q, k, v = (each.flatten(0, 1) for each in (q, k, v))
+    return torch.bmm(torch.baddbmm(q.new_empty(1, 1, 1), q, k.mT, beta=0, alpha=0.125).softmax(-1), v)
+
+
+def single_head(q, k, v):
+    return plain(q[0, 0], k[0, 0], v[0, 0])
+
+
+def alibi(q, k, v):
+    i, j = positions(q, k)
+    slopes = (0.5 ** torch.arange(3, 3 + q.shape[1], device=q.device))[:, None, None]
+    scores = q @ k.mT * 0.125 + (slopes * (j - i)).to(q.dtype)
+    return torch.where(j <= i, scores, -INF).softmax(-1) @ v
+
+
+def sliding_window(q, k, v):
+    i, j = positions(q, k)
+    return sdpa(q, k, v, (j <= i) & (j > i - 70))
+
+
+def causal_call(q, k, v):
+    return sdpa(q, k, v, is_causal=True, scale=0.2)
+
+
+def checkpointed(q, k, v):
+    return checkpoint(plain, q, k, v, use_reentrant=False)
+
+
+def result_changed_in_place(q, k, v):
+    return plain(q, k, v).mul_(2)
+
+
+@pytest.mark.parametrize(
+    ("fn", "grad"),
+    [
+        (plain, True),
+        (softcap, False),
+        (in_place, False),
+        (einsum, False),
+        (causal_call, False),
+        *(pytest.param(fn, True, marks=slow) for fn in (softcap, in_place, einsum, batched, single_head, alibi)),
+        *(
+            pytest.param(fn, True, marks=slow)
+            for fn in (sliding_window, causal_call, checkpointed, result_changed_in_place)
+        ),
+    ],
+)
+def test_spellings(device, fn, grad):
+    names = check_compiled(fn, qkv(device, batch=2, grad=grad))
+    assert all(name.startswith(FORWARD) for name in names) and SUMMARY not in names
+
+
+@slow
+def test_repeated_keys_and_values_are_read_in_place(device):
+    def grouped(q, k, v):
+        k, v = (each[:, :, None].expand(-1, -1, 2, -1, -1).flatten(1, 2) for each in (k, v))
+        return plain(q, k, v)
+
+    args = qkv(device, heads=4, key_heads=2, grad=True)
+    check_compiled(grouped, args)
+
+
+@slow
+def test_dynamic_lengths_share_one_graph(device):
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        check_compiled(softcap, qkv(device, 150, batch=3), qkv(device, 77, batch=5), dynamic=True)
+
+
+@slow
+def test_autocast(device):
+    check_compiled(plain, qkv(device, dtype=torch.float32, grad=True), autocast=torch.bfloat16)
+
+
+@slow
+def test_heads_folded_into_the_batch_around_a_mask(device):
+    def folded(q, k, v, mask):
+        scores = torch.bmm(q.flatten(0, 1) * 0.125, k.flatten(0, 1).mT)
+        scores = (scores.view(2, 2, 150, 150) + mask).view(4, 150, 150)
+        return torch.bmm(scores.softmax(-1), v.flatten(0, 1))
+
+    check_compiled(folded, (*qkv(device, batch=2), random(2, 1, 150, 150, device=device)))
+
+
+def left_padding(device, length=150):
+    visible = torch.ones(length, length, dtype=torch.bool, device=device).tril()
+    visible[:, : length // 2] = False
+    return visible
+
+
+def added(q, k, v, mask):
+    return (q @ k.mT * 0.125 + mask).softmax(-1) @ v
+
+
+def filled(q, k, v, mask):
+    return (q @ k.mT * 0.125).masked_fill(~mask, LOWEST).softmax(-1) @ v
+
+
+@slow
+@pytest.mark.parametrize("spelling", ["lowest", "-inf", "filled", "call"])
+def test_fully_masked_rows_give_what_eager_gives(device, spelling):
+    visible = left_padding(device)
+    if spelling in ("filled", "call"):
+        fn, mask = filled if spelling == "filled" else lambda q, k, v, mask: sdpa(q, k, v, mask), visible
+    else:
+        fn, mask = added, torch.where(visible, 0, LOWEST if spelling == "lowest" else -INF).bfloat16()
+    assert SUMMARY in check_compiled(fn, (*qkv(device, batch=2, grad=True), mask))
+
+
+def test_layers_share_one_summary(device):
+    def two_layers(q, k, v, mask):
+        return sdpa(sdpa(q, k, v, mask), k, v, mask)
+
+    names = check_compiled(two_layers, (*qkv(device), left_padding(device)))
+    assert (names.count(FORWARD), names.count(SUMMARY)) == (2, 1)
+
+
+@slow
+@pytest.mark.parametrize("scale", [-5e3, 0.0, 3e12])
+@pytest.mark.parametrize("fused", [True, False])
+def test_extreme_scales(device, scale, fused, monkeypatch):
+    def scaled(q, k, v):
+        return (q @ k.transpose(-2, -1) * scale).softmax(-1) @ v
+
+    q, k, v = (each.contiguous() for each in qkv(device))
+    args = (*(each.round().clamp(-1, 1) for each in (q, k)), v)
+    if fused:
+        check_compiled(scaled, args)
+    else:
+        skip = {"bufops.skip": ["fuse_attention", "fuse_epilogues"]}
+        judge.verdict("scaled", torch.compile(scaled, backend="bufops", options=skip)(*args), scaled, args)
+
+
+@pytest.mark.parametrize("axis", [-2, pytest.param(1, marks=slow)])
+def test_softmax_over_another_axis_is_not_attention(device, axis):
+    def look_alike(q, k, v):
+        return (q @ k.transpose(-2, -1) / 4).softmax(axis) @ v
+
+    args = tuple(each.contiguous() for each in qkv(device, 24, batch=2, heads=3, size=16))
+    with kernels_run(device) as names:
+        got = torch.compile(look_alike, backend="bufops", options={"bufops.skip": ["fuse_epilogues"]})(*args)
+    judge.verdict("look_alike", got, look_alike, args)
+    assert not names
+
+
+@slow
+@pytest.mark.parametrize("dropout", [0.0, 1e-12])
+def test_sliced_gradient(device, dropout):
+    def sliced(q, k, v):
+        result = sdpa(q, k, v, is_causal=True, dropout_p=dropout)
+        return torch.cat([torch.ones_like(result[..., :3]), result], -1)
+
+    args = qkv(device, dtype=torch.float16, grad=True)
+    check_compiled(sliced, args) if not dropout else judge.check("bufops", sliced, args)
+
+
+def with_dropout(q, k, v, bias):
+    return F.dropout((q @ k.mT).softmax(-1), 0.5) @ v
+
+
+def weights_returned(q, k, v, bias):
+    weights = (q @ k.mT).softmax(-1)
+    return weights @ v, weights
+
+
+def learned_bias(q, k, v, bias):
+    return (q @ k.mT + bias).softmax(-1) @ v
+
+
+def keys_overwritten(q, k, v, bias):
+    k = k.detach().clone()
+    scores = q.detach() @ k.mT
+    k.zero_()
+    return scores.softmax(-1) @ v
+
+
+def weights_scaled(q, k, v, bias):
+    return ((q @ k.mT).softmax(-1) * 2) @ v
+
+
+def scores_detached(q, k, v, bias):
+    return (q @ k.mT).detach().softmax(-1) @ v
+
+
+def kernel_named(q, k, v, bias):
+    with sdpa_kernel(SDPBackend.MATH):
+        return sdpa(q, k, v)
+
+
+@pytest.mark.parametrize(
+    ("fn", "reason"),
+    [
+        (with_dropout, "no dropout"),
+        (weights_returned, "used elsewhere"),
+        (learned_bias, "no gradient for a bias"),
+        (keys_overwritten, "may change in place"),
+        (weights_scaled, "between the softmax and the second product"),
+        (scores_detached, "detach|gradient starts or stops"),
+        (kernel_named, "sdpa_kernel"),
+    ],
+)
+def test_what_is_declined_says_why(device, fn, reason):
+    from torch_bufops.backend.attention import fuse_attention
+    from torch_bufops.backend.options import split_options
+    from torch_bufops.backend.sites import recording
+
+    def only_this_rewrite(module, inputs):
+        fuse_attention(module, split_options({})[0])
+        assert "bufops" not in module.code
+        return module.forward
+
+    with recording() as record:
+        judge.compile_fresh(fn, only_this_rewrite)(
+            *qkv(device, 16, grad=True), random(16, 16, device=device, grad=True)
+        )
+    (note,) = {*record.unfused_attention, *(site.reason for site in record.sites)}
+    assert any(part in note for part in reason.split("|"))
+
+
+def test_explain_lists_the_six_matmuls(device):
+    report = torch_bufops.explain(plain, *qkv(device, batch=2, grad=True))
+    assert [(site.phase, site.fused) for site in report.sites] == [("forward", True)] * 2 + [("backward", True)] * 4
+    assert report.sites[0].shape == (4, 150, 150, 64) and FORWARD in str(report)
+
+
+@slow
+def test_gemma2_with_eager_attention(device):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "head_dim": 64, "vocab_size": 64, "sliding_window": 40}
+    config = transformers.Gemma2Config(num_hidden_layers=2, num_attention_heads=4, num_key_value_heads=2, **sizes)
+    config._attn_implementation = "eager"
+    model = transformers.Gemma2Model(config).to(device).eval()
+    tokens = torch.randint(64, (2, 100), device=device)
+    with torch.no_grad():
+        exact = model.bfloat16().double()(tokens, use_cache=False).last_hidden_state
+        eager = model.bfloat16()(tokens, use_cache=False).last_hidden_state
+        compiled = torch.compile(model, backend="bufops", options={"bufops.skip": ["fuse_epilogues"]})
+        compiled(tokens, use_cache=False)
+        with kernels_run(device) as names:
+            got = compiled(tokens, use_cache=False).last_hidden_state
+    judge.compare("Gemma2", got, eager, exact)
+    assert names == [FORWARD] * 2  # both masks are proven, so neither is summarized
+
+
+@slow
+@pytest.mark.gpu
+@pytest.mark.parametrize("grad", [False, True])
+@pytest.mark.parametrize("fn", [plain, causal_call, sliding_window])
+def test_the_faster_kernel_gets_the_site(fn, grad):
+    args = qkv("cuda", 1024, batch=2, heads=8, size=128, grad=grad)
+    site = torch_bufops.explain(fn, *args).sites[0]
+    assert site.fused == (site.fused_us * 1.01 <= site.unfused_us)
+    with kernels_run("cuda") as names:
+        judge.check("bufops", fn, args)
+    assert (FORWARD in names) == site.fused
