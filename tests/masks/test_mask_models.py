@@ -72,14 +72,18 @@ def assert_recovered(backend, name):
         assert call.enable_gqa == ("num_key_value_heads" in settings)
 
 
-@pytest.mark.parametrize("name", MODELS)
+def mostly_slow(names, quick):
+    return [name if name in quick else pytest.param(name, marks=pytest.mark.slow) for name in names]
+
+
+@pytest.mark.parametrize("name", mostly_slow(MODELS, quick=["llama", "bert", "gemma2"]))
 def test_inference_with_defaults(name):
     model, backend = build(name), Rewriting()
     assert_same_step(backend.compile(model), model, inputs_for(name))
     assert_recovered(backend, name)
 
 
-@pytest.mark.parametrize("name", ["llama", "gpt2", "bert", "vit"])
+@pytest.mark.parametrize("name", mostly_slow(["llama", "gpt2", "bert", "vit"], quick=["gpt2", "vit"]))
 def test_training_without_a_cache(name):
     model, backend = build(name).train(), Rewriting()
     model.config.use_cache = False
@@ -87,7 +91,7 @@ def test_training_without_a_cache(name):
     assert_recovered(backend, name)
 
 
-@pytest.mark.parametrize("name", ["llama", "gpt2", "bert"])
+@pytest.mark.parametrize("name", mostly_slow(["llama", "gpt2", "bert"], quick=["llama"]))
 def test_one_graph_serves_every_length(name):
     model, backend = build(name), Rewriting()
     model.config.use_cache = False

@@ -68,7 +68,12 @@ def random_mask(rng, depth):
 
 
 @pytest.mark.parametrize(
-    ("seed", "dynamic", "sizes"), [(0, False, [(6, 6)]), (1, False, [(4, 7)]), (2, True, [(5, 7), (9, 3), (6, 6)])]
+    ("seed", "dynamic", "sizes"),
+    [
+        (0, False, [(6, 6)]),
+        pytest.param(1, False, [(4, 7)], marks=pytest.mark.slow),
+        (2, True, [(5, 7), (9, 3), (6, 6)]),
+    ],
 )
 def test_proven_windows_equal_the_evaluated_masks(seed, dynamic, sizes):
     rng = random.Random(seed)
