@@ -7,7 +7,12 @@ from support import judge
 from support.kernels import kernels_run, random
 from torch.utils.flop_counter import FlopCounterMode
 
+from torch_bufops.ops.attention import standard_recipe
+from torch_bufops.ops.attention_fused import forward_operands
+from torch_bufops.runtime.attention import plan, trial
+from torch_bufops.runtime.attention.problem import Problem
 from torch_bufops.runtime.attention.summary import summarize
+from torch_bufops.runtime.attention.tuning import choose
 
 attention = torch.ops.bufops.attention
 slow = pytest.mark.slow
@@ -119,6 +124,7 @@ def test_finite_mask_beside_a_window(device):
 def test_summary_bounds_each_band(device):
     mask = mask_named("padded causal", device)[1:]
     queries, keys = summarize(mask, 384, 384, False, False)[0, 0].split(6)
+    assert torch.equal(summarize(mask.expand(2, 3, -1, -1), 384, 384, False, False)[1, 2], torch.cat([queries, keys]))
     assert queries.tolist() == [[0, 64, 0, 1], [0, 128, 0, 65], [0, 140, 0, 129], *[[0, 140, 0, 140]] * 3]
     assert keys.tolist() == [[0, 384, 64, 384], [64, 384, 128, 384], [128, 384, 0, 0], *[[0, 0, 0, 0]] * 3]
 
@@ -246,3 +252,15 @@ def test_many_waves_repeat_bit_for_bit(size):
     check_op(*args, is_causal=True)
     first, second = (judge.execute(lambda *each: attention(*each, is_causal=True), args).results for _ in range(2))
     assert all(torch.equal(first[name], second[name]) for name in first)
+
+
+@pytest.mark.parametrize("backward", [False, True])
+def test_a_wrong_kernel_is_noticed(device, backward, monkeypatch):
+    q, k, v = qkv(device, 150)
+    tensors = forward_operands(q, k, v, (), (), heads_inner=True)
+    tensors = tensors._replace(gradients=(q, q, k, v) * backward)
+    problem = Problem.of(standard_recipe(q.dtype, 0.125, None, (None, 0), None)[0], tensors)
+    tilings = [choose(each, timed=False) for each in (problem, problem.forward())[: 1 + backward]]
+    assert trial.agrees(problem, *tilings)
+    monkeypatch.setattr(plan, "LOG2_E", 1.3)
+    assert not trial.agrees(problem, *tilings)

@@ -1,6 +1,7 @@
 """The backend finds attention, called or written out, and leaves alone what only looks like it."""
 
 import math
+from unittest import mock
 
 import pytest
 import torch
@@ -12,6 +13,11 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 import torch_bufops
+from torch_bufops.backend import inductor
+from torch_bufops.backend.attention import contest, fuse_attention
+from torch_bufops.backend.options import Options, split_options
+from torch_bufops.backend.sites import recording
+from torch_bufops.ops import attention_fused
 
 slow = pytest.mark.slow
 LOWEST = torch.finfo(torch.bfloat16).min
@@ -99,14 +105,16 @@ def test_repeated_keys_and_values_are_read_in_place(device):
         k, v = (each[:, :, None].expand(-1, -1, 2, -1, -1).flatten(1, 2) for each in (k, v))
         return plain(q, k, v)
 
-    args = qkv(device, heads=4, key_heads=2, grad=True)
-    check_compiled(grouped, args)
+    with mock.patch.object(attention_fused, "attend", wraps=attention_fused.attend) as attend:
+        check_compiled(grouped, qkv(device, heads=4, key_heads=2, grad=True))
+    assert {call.args[1].k.shape[1] for call in attend.call_args_list} == {2}
 
 
 @slow
 def test_dynamic_lengths_share_one_graph(device):
     with torch._dynamo.config.patch(error_on_recompile=True):
-        check_compiled(softcap, qkv(device, 150, batch=3), qkv(device, 77, batch=5), dynamic=True)
+        calls = (qkv(device, length, batch=batch, grad=True) for batch, length in [(3, 150), (5, 77)])
+        check_compiled(softcap, *calls, dynamic=True)
 
 
 @slow
@@ -116,12 +124,14 @@ def test_autocast(device):
 
 @slow
 def test_heads_folded_into_the_batch_around_a_mask(device):
-    def folded(q, k, v, mask):
-        scores = torch.bmm(q.flatten(0, 1) * 0.125, k.flatten(0, 1).mT)
+    def folded(q, k, v, bias, mask):
+        scores = bias.baddbmm(batch1=q.flatten(0, 1), batch2=k.flatten(0, 1).mT, alpha=0.125)
         scores = (scores.view(2, 2, 150, 150) + mask).view(4, 150, 150)
         return torch.bmm(scores.softmax(-1), v.flatten(0, 1))
 
-    check_compiled(folded, (*qkv(device, batch=2), random(2, 1, 150, 150, device=device)))
+    check_compiled(
+        folded, (*qkv(device, batch=2), random(4, 1, 150, device=device), random(2, 1, 150, 150, device=device))
+    )
 
 
 def left_padding(device, length=150):
@@ -242,10 +252,6 @@ def kernel_named(q, k, v, bias):
     ],
 )
 def test_what_is_declined_says_why(device, fn, reason):
-    from torch_bufops.backend.attention import fuse_attention
-    from torch_bufops.backend.options import split_options
-    from torch_bufops.backend.sites import recording
-
     def only_this_rewrite(module, inputs):
         fuse_attention(module, split_options({})[0])
         assert "bufops" not in module.code
@@ -257,6 +263,31 @@ def test_what_is_declined_says_why(device, fn, reason):
         )
     (note,) = {*record.unfused_attention, *(site.reason for site in record.sites)}
     assert any(part in note for part in reason.split("|"))
+
+
+@pytest.mark.parametrize(
+    ("fn", "times"),
+    [
+        (plain, [2.0, 1.0]),
+        *(
+            pytest.param(*case, marks=slow)
+            for case in [(in_place, None), (causal_call, [2.0, 1.0]), (plain, [1.0, 2.0])]
+        ),
+    ],
+)
+def test_the_race_decides(fn, times, monkeypatch):
+    """Written-out attention that loses still becomes a call of PyTorch's fused kernel."""
+
+    def unforced(module, inputs):
+        fuse_attention(module, Options(simulate=True))
+        assert ("scaled_dot_product_attention" in module.code) != wins
+        return inductor.compile_graph(module, inputs, {})
+
+    wins = times is not None and times[0] < times[1]
+    monkeypatch.setattr(contest.Contest, "times", lambda self: times)
+    with kernels_run("cpu") as names:
+        judge.check(unforced, fn, qkv("cpu", batch=2, grad=True))
+    assert bool(names) == wins
 
 
 def test_explain_lists_the_six_matmuls(device):

@@ -26,6 +26,7 @@ class Side:
 
     node: Node
     reader: Node
+    folded: bool = False  # it meets the scores where they have one batch axis
 
     @property
     def example(self) -> torch.Tensor:
@@ -146,7 +147,7 @@ def from_vectors(program: Program, side: Side, depth: int = 0) -> Any:
     trace, history = program.trace(node), program.history(node)
     if isinstance(trace, str) or trace.written or history.writers or history.suspect or depth > MAX_INLINED_DEPTH:
         return None
-    inputs = {source: from_vectors(program, Side(source, node), depth + 1) for source in trace.inputs}
+    inputs = {source: from_vectors(program, Side(source, node, side.folded), depth + 1) for source in trace.inputs}
     if None in inputs.values():
         return None
     try:

@@ -18,7 +18,7 @@ from ..masks.grouped_queries import unrepeated
 from ..masks.internals import example, faking, fixed, linear_size, target_name, tensors_in, typical_value
 from ..masks.logic import ONE
 from ..masks.program import Program, callable_of
-from .expressions import shape_of
+from .expressions import Side, shape_of
 from .found import Found
 from .products import Oriented, as_product
 
@@ -79,6 +79,16 @@ def attending(build: Any, found: Found, tensor_of: Callable[[Node], Any]) -> lis
     return [q, k, v]
 
 
+def beside_scores(build: Any, found: Found, side: Side, tensor: Any) -> Any:
+    """A mask or an input of the score function, as it broadcasts against [batch, heads, query, key]."""
+    shape = shape_of(side.example)
+    if side.folded and len(found.batch) == 2 and len(shape) == 3 and shape[0] != ONE:
+        assert found.frame is not None
+        tensor = build("unflatten", tensor, 0, (-1, fixed(found.frame.shape[1])))
+    device = example(found.last).device
+    return with_rank(build, tensor if side.example.device == device else build("to", tensor, device))
+
+
 def _regrouped(build: Any, tensor: Any, found: Found) -> Any:
     """[batch * heads] as [batch, heads], or the reverse."""
     frame, own = example(found.first) if found.frame is None else found.frame, example_of(tensor)
@@ -121,6 +131,15 @@ def gradient_orders(original: Found, found: Found) -> str:
             gradient = with_rank(edits.on_examples, now.view(edits.on_examples, _gradient(reader, now.node)))
             orders.append(tuple(sorted(_NATURAL, key=lambda axis: -typical_value(gradient.stride(axis)))))
     return ",".join("".join(map(str, order)) for order in orders)
+
+
+def with_gradient_order(build: Any, tensor: Node, order: str) -> Node:
+    """A view of `tensor` whose gradient gets that order in memory, since the backward of `select` allocates anew."""
+    if not order:
+        return tensor
+    axes = [int(axis) for axis in order]
+    selected = build("select", build("unsqueeze", build("permute", tensor, axes), 0), 0, 0)
+    return build("permute", selected, [axes.index(axis) for axis in _NATURAL])
 
 
 def _reaches_an_input(node: Node) -> bool:

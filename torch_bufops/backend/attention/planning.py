@@ -59,12 +59,14 @@ class Planner:
         if not all(map(hinted, (*q.shape, *k.shape))):
             raise Unsupported("it is empty")
         found = self._masking.separated(found, (shape_of(q)[2], shape_of(k)[2]))
+        if found.is_call and found.mask and found.mask.side.example.dtype not in (torch.bool, result.dtype):
+            raise Unsupported("autocast may round its mask, which decides what an empty row gives")
         recipe, inputs = self._recipe(found, result.dtype)
         sides = [*inputs, *([found.mask.side] if found.mask else [])]
         self._check_gradients(found, recipe, sides)
         self._check_unchanged(found, sides)
 
-        tensors = [operands.with_rank(edits.on_examples, side.example) for side in sides]
+        tensors = [operands.beside_scores(edits.on_examples, found, side, side.example) for side in sides]
         heads_inner = typical_value(q.stride(1)) < typical_value(q.stride(2))
         mask = tensors.pop() if found.mask else None
         contest = Contest(recipe, attending, mask, tensors, heads_inner, result.requires_grad)
@@ -72,7 +74,8 @@ class Planner:
         is_small = any(hinted(each.shape[2]) < least for each, least in zip((q, k), SMALLEST_UNTIMED, strict=True))
         if is_small and not (self._options.force or contested or found.is_call):
             raise Unsupported("it is too short to fill the kernel's tiles")
-        decision = Decision(found, recipe, inputs, heads_inner, "", [])
+        orders = operands.gradient_orders(original, found) if result.requires_grad else ",,"
+        decision = Decision(found, recipe, inputs, heads_inner, orders, [])
         if contested and self._options.deterministic:
             return replace(decision, objection="deterministic mode times nothing, and PyTorch's kernel can serve")
         try:
@@ -83,16 +86,15 @@ class Planner:
         if contested and (times is None or times[0] * REQUIRED_GAIN > times[1]):
             objection = "PyTorch's kernel is as fast or faster" if times else "it could not be timed"
             return replace(decision, times=times, objection=objection)
-        orders = operands.gradient_orders(original, found) if result.requires_grad else ""
-        return replace(decision, gradient_orders=orders, tilings=tilings, times=times)
+        return replace(decision, tilings=tilings, times=times)
 
     def _recipe(self, found: Found, dtype: torch.dtype) -> tuple[Recipe, list[Side]]:
         build = Builder()
         inputs: list[Side] = []
-        values: dict[tuple[Node, Node | None], Value] = {}
+        values: dict[tuple[Node, Node | None, bool], Value] = {}
 
         def value_of(side: Side) -> Value:
-            key = side.node, self._program.last_write(side.node, side.reader)
+            key = side.node, self._program.last_write(side.node, side.reader), side.folded
             if key not in values:
                 values[key] = build.input(side.example.dtype, "bmn")
                 inputs.append(side)

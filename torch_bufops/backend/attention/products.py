@@ -17,6 +17,7 @@ _FUNCTIONS: dict[Any, str] = {
     torch.baddbmm: "baddbmm",
     torch.einsum: "einsum",
 }
+_OPERAND_NAMES = ("input", "other", "mat2", "batch1", "batch2")
 _BATCH_LETTERS = "αβγδεζηθ"  # for the axes that an equation leaves unnamed
 
 
@@ -65,7 +66,8 @@ def as_product(node: Node) -> Product | None:
     )
     if name not in _FUNCTIONS.values() or not is_plain(example(node)):
         return None
-    arguments: list[Any] = list(node.args)
+    keywords: dict[str, Any] = dict(node.kwargs)
+    arguments: list[Any] = [*node.args, *(keywords.pop(key) for key in _OPERAND_NAMES if key in keywords)]
     first = arguments.pop(0) if name in ("einsum", "baddbmm") and arguments else None
     operands = arguments[0] if len(arguments) == 1 and isinstance(arguments[0], list | tuple) else arguments
     if len(operands) != 2 or not all(isinstance(each, Node) and is_plain(example(each)) for each in operands):
@@ -74,11 +76,11 @@ def as_product(node: Node) -> Product | None:
     equation = first if name == "einsum" else "...ik,...kj->...ij"
     if not isinstance(equation, str) or "->" not in equation or not 2 <= min(ranks) <= max(ranks) <= 8:
         return None
-    if node.kwargs.keys() - {"alpha", "beta"}:
+    if keywords.keys() - {"alpha", "beta"}:
         return None
     terms = equation.replace(" ", "").replace("->", ",").split(",")
     left, right, result = (
         term.replace("...", _BATCH_LETTERS[len(_BATCH_LETTERS) - (rank - len(term) + 3) :])
         for term, rank in zip(terms, ranks, strict=True)
     )
-    return Product(tuple(operands), (left, right), result, first if name == "baddbmm" else None, **node.kwargs)
+    return Product(tuple(operands), (left, right), result, first if name == "baddbmm" else None, **keywords)

@@ -22,7 +22,7 @@ from ..options import Options
 from ..origin import module_path
 from ..sites import Site, current_record
 from . import hazards, operands
-from .expressions import Side, shape_of
+from .expressions import shape_of
 from .found import from_call
 from .planning import Decision, Planner
 from .written_out import from_products, is_softmax, products_around
@@ -109,11 +109,13 @@ class _Editor:
         build = edits.Builder(found.last, found.last)
         q, k, v = operands.attending(build, found, lambda node: node)
         if decision.objection:
+            orders = decision.gradient_orders.split(",")
+            q, k, v = (operands.with_gradient_order(build, *pair) for pair in zip((q, k, v), orders, strict=True))
             options = {"is_causal": found.window == CAUSAL, "scale": recipe.scale}
             grouped = shape_of(example(q))[1] != shape_of(example(k))[1]
             result = build(torch.nn.functional.scaled_dot_product_attention, q, k, v, enable_gqa=grouped, **options)
         else:
-            inputs = [self._side(build, side, q) for side in decision.inputs]
+            inputs = [operands.beside_scores(build, decision.found, side, side.node) for side in decision.inputs]
             settings = (str(recipe), decision.heads_inner, decision.gradient_orders)
             both = build(fused_attention, q, k, v, *self._mask(build, decision, q, k), inputs, *settings)
             result = build(operator.getitem, both, 0)
@@ -126,14 +128,17 @@ class _Editor:
             return None, None
         side, rule = mask.side, decision.recipe.summary_rule(mask.side.example.dtype)
         lengths = tuple(shape_of(example(each))[2] for each in (q, k))
-        key = (side.node, self._program.last_write(side.node, side.reader), mask.inverted, rule, lengths)
+        key = (
+            side.node,
+            self._program.last_write(side.node, side.reader),
+            mask.inverted,
+            rule,
+            lengths,
+            decision.found.batch,
+        )
         if key not in self._masks or self._program.history(side.node).suspect:
-            tensor = self._side(build, side, q)
+            tensor = operands.beside_scores(build, decision.found, side, side.node)
             tensor = build("logical_not", tensor) if mask.inverted else tensor
             summary = rule and build(summarize_mask, tensor, build("size", q, 2), build("size", k, 2), *rule)
             self._masks[key] = tensor, summary
         return self._masks[key]
-
-    def _side(self, build: Any, side: Side, q: Node) -> Node:
-        device = example(q).device
-        return operands.with_rank(build, side.node if side.example.device == device else build("to", side.node, device))

@@ -2,10 +2,11 @@
 
 from typing import Any
 
+import torch
 from torch.fx import Node
 
 from ...epilogue.builder import Unsupported
-from ..masks.internals import example, fixed, storage_of, target_name, tensors_in
+from ..masks.internals import example, fixed, is_plain, storage_of, target_name, tensors_in
 from ..masks.program import Program
 from .expressions import Side, Step, follow, has_scores, shape_of, walk
 from .found import Found
@@ -20,10 +21,12 @@ def is_softmax(node: Node) -> bool:
 
 def products_around(softmax: Node) -> tuple[Node, Node] | None:
     """The nearest products before and after a softmax that can be attention's, by their shapes alone."""
-    shape = [shape_of(each)[-2:] for each in tensors_in(example(softmax))]
+    if not is_plain(example(softmax)):
+        return None
+    lengths = shape_of(example(softmax))[-2:]
 
     def carries_scores(node: Node) -> bool:
-        return [shape_of(each)[-2:] for each in tensors_in(example(node))] == shape
+        return is_plain(example(node)) and shape_of(example(node))[-2:] == lengths
 
     def nearest(backwards: bool) -> Node | None:
         nodes = [softmax]
@@ -78,7 +81,7 @@ def _start(first: Node, product: Product) -> Step:
     if alpha is None or beta is None:
         raise Unsupported("a number in it depends on a tensor's data")
     scores = Step("mul", (scores, alpha), result)
-    return Step("add", (scores, Side(product.addend, first), beta), result) if beta else scores
+    return Step("add", (scores, Side(product.addend, first, result.dim() == 3), beta), result) if beta else scores
 
 
 def _follow_scores(program: Program, first: Node, last: Node, start: Step) -> dict[Node, Any]:
@@ -98,7 +101,9 @@ def _follow_scores(program: Program, first: Node, last: Node, start: Step) -> di
         trace = program.trace(node)
         if isinstance(trace, str):
             raise Unsupported(f"`{node.name}` cannot be traced: {trace}")
-        contents = follow(trace, lambda source, reader=node: trees.get(source) or Side(source, reader))  # type: ignore[misc]
+        folded = any(example(source).dim() == 3 for source in trace.inputs if source in trees)
+        read = {source: trees.get(source) or Side(source, node, folded) for source in trace.inputs}
+        contents = follow(trace, read.__getitem__)
         for source in trace.written:
             if source not in trees:
                 raise Unsupported(f"`{node.name}` writes the scores into another tensor")
@@ -120,6 +125,6 @@ def _frame(scores: Step) -> Any:
         for operand in step.operands
         if not has_scores(operand) and any(each.example.dim() > 2 for each in walk(operand))
     }
-    if len(frames) > 1:
+    if len(frames) > 1 and sorted(map(len, frames)) != [3, 4]:
         raise Unsupported("its biases and masks group the batch and the heads in different ways")
-    return next(iter(frames.values()), None)
+    return max(frames.values(), key=torch.Tensor.dim, default=None)

@@ -14,6 +14,10 @@ from .plan import summary_plan
 
 def summarize(mask: torch.Tensor, queries: int, keys: int, finite_hides: bool, keep_empty_rows: bool) -> torch.Tensor:
     """`mask` has four dimensions. See kernels/attention/summary.py for the result."""
+    for axis in (0, 1):
+        if mask.stride(axis) == 0 and mask.shape[axis] > 1:
+            once = summarize(mask.narrow(axis, 0, 1), queries, keys, finite_hides, keep_empty_rows)
+            return once.expand(*mask.shape[:2], -1, -1).contiguous()
     bands = ceil_div(queries, BAND_ROWS) + ceil_div(keys, BAND_ROWS)
     summary = mask.new_empty((*mask.shape[:2], bands, SUMMARY_FIELDS.value), dtype=torch.int32)
     if not (summary.numel() and queries and keys):

@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 # By pass and padded head size: the tilings that are timed, the likeliest winner first.
 CONTENDERS = {
-    ("", 64): [Tiling(3, 128, 4, turns=False), Tiling(2, 128, 4, in_registers=True)],
+    ("", 64): [Tiling(3, 128, 3, turns=False), Tiling(2, 128, 4, in_registers=True)],
     ("", 128): [Tiling(2, 128, 2, in_registers=True)],
     ("", 256): [Tiling(2, 64, 2)],
     ("q", 64): [Tiling(3, 64, 4, in_registers=True), Tiling(2, 128, 4, in_registers=True)],
