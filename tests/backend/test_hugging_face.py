@@ -85,4 +85,6 @@ def test_pretrained_distilgpt2_in_the_simulator(monkeypatch):
     ).input_ids
     assert tokens.shape[1] >= 128
     names = judge_model(model, {"input_ids": tokens[:, :128]})
-    assert len([name for name in names if not name.endswith("_slices")]) == 6 * 4 + 1, "a matmul stayed unfused"
+    assert len([name for name in names if "mm" in name and not name.endswith("_slices")]) == 6 * 4 + 1, (
+        "a matmul stayed unfused"
+    )

@@ -1,4 +1,4 @@
-"""See what the backend decides and rewrites, without compiling a kernel or generating Inductor's code."""
+"""The backend's rewrites on their own: no kernel is compiled, and Inductor generates no code."""
 
 import contextlib
 from unittest import mock
@@ -8,42 +8,70 @@ from torch._inductor import compile_fx, graph
 
 from torch_bufops import explain_with
 from torch_bufops.backend import fuse_epilogues
-from torch_bufops.ops.fused import fused_gemm
+from torch_bufops.epilogue.evaluate import evaluate
+from torch_bufops.epilogue.table import GROUP_ROWS
+from torch_bufops.epilogue.text import parse
+from torch_bufops.ops.fused import fused_gemm, kernel_arguments
 from torch_bufops.runtime import tuning
 
 
+def _by_definition(operands, *arguments):
+    """The fused operator, from the definition of its spec."""
+    spec = parse(kernel_arguments(arguments)[0])
+    count, a = spec.k_segments, operands[0]
+    weights = operands[count : count * (1 + spec.n_segments)]
+    sums = [
+        sum(left.float() @ right.float() for left, right in zip(operands, weights[j :: spec.n_segments], strict=False))
+        for j in range(spec.n_segments)
+    ]
+    inputs = []
+    for kind, tensor in zip(spec.inputs, operands[count + len(weights) :], strict=True):
+        sizes = [[size for axis, size in zip(kind.axes, tensor.shape, strict=True) if axis == each] for each in "bmn"]
+        inputs.append(tensor.reshape([torch.Size(each).numel() for each in sizes][-a.dim() :]))
+    batch, rows, columns = (torch.arange(size) for size in (1, *sums[0].shape)[-3:])
+    values = iter(
+        evaluate(spec, sums, inputs, [batch.view(-1, 1, 1) if a.dim() == 3 else batch, rows[:, None], columns])
+    )
+    outputs = [torch.cat([next(values).expand_as(sums[0]) for _ in each.values], -1) for each in spec.outputs]
+    picks = {"mn": lambda x: x, "gm": lambda x: x[..., :: spec.span].mT, "gn": lambda x: x[..., ::GROUP_ROWS, :]}
+    return [picks[kind.axes[-2:]](each).contiguous() for kind, each in zip(spec.outputs, outputs, strict=True)]
+
+
+class _Interpreter(torch.fx.Interpreter):
+    def call_function(self, target, args, kwargs):
+        return _by_definition(*args) if target is fused_gemm else target(*args, **kwargs)
+
+
 @contextlib.contextmanager
-def _passes_only(graphs):
+def rewrites_only():
+    """Inside, the backend interprets its rewritten graphs, and appends each to the list that this yields."""
+    graphs = []
+
     def inner(module, inputs, **settings):
         with graph.V.set_fake_mode(torch._guards.detect_fake_mode(inputs)):
             compile_fx.view_to_reshape(module)
             torch._inductor.config.post_grad_custom_pre_pass(module.graph)
-        module.recompile()
         graphs.append(module)
-        results = [getattr(each, "meta", {}).get("val") for each in module.graph.output_node().args[0]]
 
-        def placeholder(arguments):
-            return [
-                torch.empty([int(size) for size in each.shape], dtype=each.dtype) if torch.is_tensor(each) else 2
-                for each in results
-            ]
+        def run(arguments):
+            return _Interpreter(module).run(*arguments)
 
-        placeholder._boxed_call = True
-        return placeholder
+        run._boxed_call = True
+        return run
 
     real = compile_fx.compile_fx
     with (
         mock.patch("torch_bufops.backend.inductor.compile_fx", lambda *a, **k: real(*a, inner_compile=inner, **k)),
         mock.patch.object(fuse_epilogues, "compile_all"),
         mock.patch.object(tuning, "choose", return_value="a tiling"),
+        torch._functorch.config.patch(enable_autograd_cache=False),
     ):
-        yield
+        yield graphs
 
 
 def rewritten(fn, *args, **options):
     """The report, and the forward and backward graphs after our rewrites."""
-    graphs = []
-    with _passes_only(graphs):
+    with rewrites_only() as graphs:
         report = explain_with(fn, {"options": {"bufops.simulate": True, **options}}, *args)
     return report, graphs
 
@@ -51,7 +79,7 @@ def rewritten(fn, *args, **options):
 def specs_of(module):
     """Each fused operator's spec, one statement to a line."""
     calls = module.graph.find_nodes(op="call_function", target=fused_gemm)
-    return "\n\n".join(next(each for each in call.args if isinstance(each, str)).replace("; ", "\n") for call in calls)
+    return "\n\n".join(kernel_arguments(call.args)[0].replace("; ", "\n") for call in calls)
 
 
 def outline(module):

@@ -54,11 +54,16 @@ class Builder:
         """Apply one of the table's REDUCTIONS."""
         return self._append(Instruction(op, torch.float32, (self.cast(value, torch.float32).index,)))
 
-    def exponential_sum(self, value: Value, scale: float = 1) -> tuple[Value, Value]:
-        """For each group of columns, its maximum, and the sum of `exp(scale * (value - maximum))`."""
+    def below_maximum(self, value: Value) -> Value:
+        """`value` less the maximum of its group of columns."""
         top = self.reduce("row_max", value)
         shift = self("where", self("eq", self("abs", top), math.inf), 0, top)  # or a masked group would give NaN
-        return top, self.reduce("row_sum", self("exp_flushed", self("mul", self("sub_exact", value, shift), scale)))
+        return self("sub_exact", value, shift)
+
+    def exponential_sum(self, value: Value, scale: float = 1) -> tuple[Value, Value]:
+        """For each group of columns, its maximum, and the sum of `exp(scale * (value - maximum))`."""
+        powers = self("exp", self("mul", self.below_maximum(value), scale))
+        return self.reduce("row_max", value), self.reduce("row_sum", powers)
 
     def bitcast(self, value: Value, dtype: torch.dtype) -> Value:
         if torch.bool in (value.dtype, dtype) or value.dtype.itemsize != dtype.itemsize:
@@ -174,6 +179,8 @@ class Builder:
             return values[zeros[0]]  # the other one
         if op == "sub" and self._operands_of(values[1], "row_max"):
             return self("sub_exact", *values)
+        if op == "exp" and (exponent := self._factored(values[0])[0]) and self._operands_of(exponent, "sub_exact"):
+            return self("exp_flushed", *values)  # a softmax's terms: beside the maximum's 1, a subnormal is nothing
         if op == "div":
             dividend, divisor = values
             if self._operands_of(divisor, "row_sum") and self.literal(dividend) is None:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from ..epilogue.builder import Builder
-from ..epilogue.spec import Operand, Spec, span_for
+from ..epilogue.spec import SPANS, Operand, Spec, span_for
 from ..runtime.native import operators
 from ..runtime.tuning import TooLarge
 from ..toolchain.torch_private import below_autograd
@@ -14,7 +14,6 @@ from .fused import describe, fused_gemm, run_epilogue
 from .gemm import product_gradients, save_product
 from .products import Product, policy, runs_kernels
 from .registration import register
-from .statistics import join_exponential_sums, statistics_outputs
 
 Tensor = torch.Tensor
 aten = torch.ops.aten
@@ -36,9 +35,13 @@ def _run(a: Tensor, b: Tensor, bias: Tensor | None = None, *, scale: float = 1.0
     except TooLarge:  # a whole row and a misaligned bias can be more than the registers hold
         result, *statistics = fused_gemm(product.operands, *describe(spec_for(None), policy()))
     if statistics:
-        top, total = join_exponential_sums(*statistics)
-        second = total.log() if log else total.reciprocal()
-        run_epilogue(_normalizing_spec(a.dtype, product.batch, log), policy(), result, top, second, result)
+        tops, sums = statistics
+        below = tops - tops.amax(-2, keepdim=True)
+        corrections = below - (sums * below.exp()).sum(-2, keepdim=True).log()
+        per_column = (
+            (corrections if log else corrections.exp()).mT.unsqueeze(-1).expand(*result.shape[:-1], -1, min(SPANS))
+        )
+        run_epilogue(_correcting_spec(a.dtype, product.batch, log), policy(), result, per_column, result)
     return result.view(product.shape)
 
 
@@ -46,12 +49,15 @@ def _run(a: Tensor, b: Tensor, bias: Tensor | None = None, *, scale: float = 1.0
 def _scores_spec(
     dtype: torch.dtype, batch: str, bias: Operand | None, scale: float, log: bool, span: int | None
 ) -> Spec:
-    """The whole softmax if `span` holds a row; otherwise the scores and their statistics."""
+    """The whole softmax if `span` holds a row; otherwise that of each group of columns, not yet normalized."""
     build, name = Builder(), "gemm_log_softmax" if log else "gemm_softmax"
     scores = build("mul", build.accumulator(), scale)
     scores = build("add", scores, build.input(bias.dtype, bias.axes)) if bias else scores
     if span is None:
-        return build.finish(f"{name}_statistics", dtype, statistics_outputs(build, scores, dtype, batch))
+        # Measured from their group's maximum, the scores that matter most lose least to rounding.
+        stored = build.below_maximum(scores) if log else build("exp", build.below_maximum(scores))
+        statistics = [(torch.float32, batch + "gm", [each]) for each in build.exponential_sum(scores)]
+        return build.finish(f"{name}_statistics", dtype, [(dtype, batch + "mn", [stored]), *statistics])
     shifted = build("sub", scores, build.reduce("row_max", scores))
     total = build.reduce("row_sum", powers := build("exp", shifted))
     result = build("sub", shifted, build("log", total)) if log else build("div", powers, total)
@@ -59,11 +65,9 @@ def _scores_spec(
 
 
 @lru_cache
-def _normalizing_spec(dtype: torch.dtype, batch: str, log: bool) -> Spec:
+def _correcting_spec(dtype: torch.dtype, batch: str, log: bool) -> Spec:
     build = Builder()
-    shifted = build("sub", build.input(dtype, batch + "mn"), build.input(torch.float32, batch + "m"))
-    second = build.input(torch.float32, batch + "m")
-    result = build("sub", shifted, second) if log else build("mul", build("exp", shifted), second)
+    result = build("add" if log else "mul", build.input(dtype, batch + "mn"), build.input(torch.float32, batch + "mnn"))
     return build.finish("log_softmax" if log else "softmax", dtype, [(dtype, batch + "mn", [result])])
 
 

@@ -2,17 +2,7 @@
 
 import torch
 
-from ..epilogue.builder import Builder, Value
-
 Tensor = torch.Tensor
-
-
-def statistics_outputs(
-    build: Builder, scores: Value, dtype: torch.dtype, batch: str = ""
-) -> list[tuple[torch.dtype, str, list[Value]]]:
-    """The scores, and what `join_exponential_sums` takes: of the rounded scores, which are all that a reader has."""
-    statistics = build.exponential_sum(build.rounded(scores, dtype))
-    return [(dtype, batch + "mn", [scores]), *((torch.float32, batch + "gm", [each]) for each in statistics)]
 
 
 def join_exponential_sums(tops: Tensor, sums: Tensor, scale: float = 1) -> tuple[Tensor, Tensor]:

@@ -16,7 +16,7 @@ from ..runtime.native import operators
 from ..runtime.views import round_up
 from .fused import library, run_epilogue
 from .products import policy, runs_kernels
-from .statistics import join_exponential_sums, statistics_outputs
+from .statistics import join_exponential_sums
 
 Tensor = torch.Tensor
 token_losses = operators._token_losses.default
@@ -141,9 +141,9 @@ def _logits_spec(form: Form) -> Spec:
     logits = build("add", build.accumulator(), build.input(form.dtype, "n")) if form.has_bias else build.accumulator()
     if form.softcap:
         logits = build("mul", build("tanh", build("div", logits, form.softcap)), form.softcap)
-    outputs = statistics_outputs(build, logits, form.dtype)
-    if form.smoothing:
-        outputs.append((torch.float32, "gm", [build.reduce("row_sum", build.rounded(logits, form.dtype))]))
+    stored = build.rounded(logits, form.dtype)  # the statistics must be of the numbers that are read back
+    statistics = [*build.exponential_sum(stored), *([build.reduce("row_sum", stored)] if form.smoothing else [])]
+    outputs = [(form.dtype, "mn", [logits]), *((torch.float32, "gm", [each]) for each in statistics)]
     return build.finish("cross_entropy_logits", form.dtype, outputs)
 
 

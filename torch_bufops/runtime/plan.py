@@ -16,7 +16,6 @@ from .problem import Problem, Reached
 from .source import module_of
 from .views import View, ceil_div
 
-
 Stage = Callable[[Sequence[torch.Tensor]], torch.Tensor]
 
 

@@ -1,0 +1,125 @@
+"""Seeded random programs around matmuls: views, aliasing, in-place changes, broadcasts, reductions and odd sizes.
+
+They test the rewrites, so the rewritten graph is interpreted. BUFOPS_TEST_SEEDS=2000 makes a long run.
+"""
+
+import os
+import random
+
+import pytest
+import torch
+from support import judge
+from support.graphs import outline, rewrites_only
+
+SEEDS = int(os.environ.get("BUFOPS_TEST_SEEDS", 40))
+
+
+class Program:
+    """Writes a function's source line by line, running each line to learn the shapes."""
+
+    def __init__(self, seed):
+        self.choose = random.Random(seed)
+        self.lines, self.args, self.scope = [], {}, {"torch": torch}
+        self.rows = self.choose.choice([(6, 4), (2, 1), (3, 50), (1, 7)])
+        self.columns = self.choose.choice([1, 6, 12, 24, 264])
+        self.x = self.argument(*self.rows, 8)
+        self.values = [self.matmul()]
+        for _ in range(self.choose.randint(2, 9)):
+            step = self.choose.choice(
+                [self.unary, self.side, self.pair, self.view, self.reduce, self.gate, self.join] * 2 + [self.change]
+            )
+            self.values.append(step(self.choose.choice(self.values[-2:])))
+        results = {self.values[-1], self.choose.choice(self.values)}
+        parameters, body = ", ".join(self.args), "".join(f"    {line}\n" for line in self.lines)
+        self.source = f"def program({parameters}):\n{body}    return {', '.join(sorted(results))},\n"
+        exec(self.source, self.scope)
+
+    def argument(self, *shape):
+        name, order = f"a{len(self.args)}", self.choose.sample(range(len(shape)), len(shape))
+        # Eighths add up exactly, so a wrong element stands out from rounding.
+        tensor = (torch.randint(-4, 5, [shape[axis] for axis in order]) / 8).bfloat16()
+        self.args[name] = tensor.permute([order.index(axis) for axis in range(len(shape))])
+        self.scope[name] = self.args[name].clone()
+        return name
+
+    def emit(self, expression):
+        self.lines.append(f"v{len(self.lines)} = {expression}")
+        exec(self.lines[-1], self.scope)
+        return f"v{len(self.lines) - 1}"
+
+    def shape(self, name):
+        return list(self.scope[name].shape)
+
+    def matmul(self):
+        x = self.x if not self.lines or self.choose.random() < 0.6 else self.argument(*self.rows, 8)
+        if self.choose.random() < 0.3:
+            return self.emit(f"{x} @ {self.argument(self.rows[0], 8, self.columns)}")
+        bias = self.argument(self.columns) if self.choose.random() < 0.5 else None
+        return self.emit(f"torch.nn.functional.linear({x}, {self.argument(self.columns, 8)}, {bias})")
+
+    def unary(self, v):
+        return self.emit(
+            self.choose.choice(["{}.tanh()", "{} * 2", "-{}", "{}.clone()", "{}.contiguous()", "{}.sin()"]).format(v)
+        )
+
+    def side(self, v):
+        shape = [size if self.choose.random() < 0.6 else 1 for size in self.shape(v)][self.choose.randint(0, 1) :]
+        other = self.argument(*shape) + self.choose.choice(["", ".cos()", " * 2"])
+        return self.emit(self.choose.choice(["{0} + {1}", "{1} * {0}", "{1} - {0}"]).format(v, other))
+
+    def pair(self, v):
+        alike = [name for name in self.values if self.shape(name) == self.shape(v)]
+        return self.emit(f"{v} {self.choose.choice('+*-')} {self.choose.choice(alike)}")
+
+    def view(self, v):
+        shape = self.shape(v)
+        one, other = (self.choose.randrange(len(shape)) for _ in range(2))
+        options = [f"transpose({one}, {other})", f"unsqueeze({one})", f"flatten({min(one, other)}, {max(one, other)})"]
+        options += [f"unflatten({one}, ({factor}, -1))" for factor in (2, 3) if shape[one] % factor == 0]
+        options += [f"narrow({one}, {shape[one] // 2}, {shape[one] - shape[one] // 2})", f"reshape({shape[::-1]})"]
+        return self.emit(f"{v}.{self.choose.choice(options)}")
+
+    def reduce(self, v):
+        axis = self.choose.choice([-1, -1, 0, self.choose.randrange(len(self.shape(v)))])
+        forms = [
+            "{0}.softmax({1})",
+            "({0} * 0.5).log_softmax({1})",
+            "{0}.logsumexp({1}, True)",
+            "{0} - {0}.mean({1}, True)",
+        ]
+        forms += ["{0}.sum({1}, True)"] + ["{0}.mean({1})", "{0}.flatten(0, -2).sum(0)"] * (len(self.shape(v)) > 1)
+        return self.emit(self.choose.choice(forms).format(v, axis))
+
+    def gate(self, v):
+        if self.shape(v)[-1] % 2:
+            return self.unary(v)
+        halves = self.emit(f"{v}.chunk(2, -1)")
+        forms = ["{0}[0].tanh() * {0}[1]", "torch.cat([{0}[1] * {0}[0], -{0}[0]], -1)"]
+        return self.emit(self.choose.choice(forms).format(halves))
+
+    def join(self, v):
+        same = self.shape(v) == [*self.rows, self.columns]
+        return self.emit(f"{v} {self.choose.choice('++*')} {self.matmul()}") if same else self.side(v)
+
+    def change(self, v):
+        copy = self.emit(f"{v} * 1")
+        self.emit(f"{copy}[..., :1].mul_(2)" if self.choose.random() < 0.5 else f"{copy}.add_(1)")
+        return copy
+
+
+@pytest.mark.parametrize("seed", range(SEEDS))
+def test_rewrites_keep_the_meaning(seed, monkeypatch):
+    monkeypatch.setenv("BUFOPS_SIMULATE", "1")
+    program = Program(seed)
+    print(program.source)
+    fn, args = program.scope["program"], list(program.args.values())
+    for each in args if seed % 2 else ():
+        each.requires_grad_(each is args[0] or each is args[1])
+    with rewrites_only() as graphs:
+        got = judge.execute(judge.compile_fresh(fn, "bufops", dynamic=seed % 5 == 0), args)
+    assert not {"mm", "bmm", "addmm"} & set(outline(graphs[0]).split()), "a matmul stayed unfused"
+    # The interpreter rounds wherever Inductor would not, so this compares values and leaves the error rule to others.
+    eager, exact = judge.execute(fn, args), judge.execute(fn, args, float64=True)
+    for name, truth in exact.results.items():
+        bound = 4 * (eager.results[name] - truth).abs().max() + 0.02 * truth.abs().max() + 1e-3
+        assert got.results[name].shape == truth.shape and (got.results[name] - truth).abs().max() <= bound, name
