@@ -127,7 +127,7 @@ def test_option_reaches_the_operator_and_the_report_lists_its_matmuls():
         (lambda y, t: F.cross_entropy(y, y.new_ones(y.shape) / CLASSES), "not int64 class indices"),
         (lambda y, t: (F.cross_entropy(y, t), y), "used elsewhere too"),
         (lambda y, t: F.cross_entropy(y / 2, t), "scaled or capped by something other"),
-        (lambda y, t: F.cross_entropy(y[:, :100], t), "getitem stands between"),
+        (lambda y, t: F.cross_entropy(y[:, :100], t % 100), "getitem stands between"),
         (lambda y, t: F.cross_entropy(y.view(CLASSES, -1).transpose(0, 1), t), "view stands between"),
         (lambda y, t: F.nll_loss(y.log_softmax(0), t), "log_softmax stands between"),
     ],

@@ -5,8 +5,8 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from support import kernels
-from support.graphs import outline, rewritten, specs_of
+from support import judge, kernels
+from support.graphs import outline, rewrites_only, rewritten, specs_of
 from support.kernels import check_fused
 
 
@@ -142,3 +142,15 @@ def test_padded_columns_are_seen_through(random):
     args = random(40, 32), random(67, 32, scale=0.2)
     assert check_fused(padded, args) == ["bufops_mm_tanh"]
     assert outline(rewritten(padded, *(each.cpu() for each in args))[1][0]) == "permute _fused_gemm getitem"
+
+
+def test_a_matrix_is_padded_once_for_both_its_matmuls(monkeypatch):
+    def gradients(logits, w, x):  # as Inductor pads a classifier's backward on a GPU
+        slope = logits.exp()
+        return F.pad(slope, (0, 5, 0, 0)) @ w, (F.pad(slope.T, (0, 0, 0, 5)) @ x)[:-5], slope.sum(0)
+
+    monkeypatch.setenv("BUFOPS_SIMULATE", "1")
+    with rewrites_only() as graphs:
+        judge.check("bufops", gradients, (kernels.random(40, 67), kernels.random(72, 32), kernels.random(40, 32)))
+    (pad,) = graphs[0].graph.find_nodes(op="call_function", target=torch.ops.aten.constant_pad_nd.default)
+    assert len(pad.args[0].users) == 1

@@ -116,6 +116,16 @@ def test_a_cast_before_a_norm_is_left_to_the_norm():
     assert [line.split()[1] for line in specs_of(graph).splitlines() if line.startswith("out")] == ["bf16[mn]"]
 
 
+def test_every_layer_adds_to_the_residual_stream():
+    def layers(x, *weights):
+        for w in weights:
+            x = x + F.linear(F.layer_norm(x, (32,)), w)
+        return x
+
+    report, _ = rewritten(layers, random(2, 24, 32), *(random(32, 32) for _ in range(4)))
+    assert [site.operations for site in report.sites] == [("mm", "add")] * 4
+
+
 def test_a_norm_backward_is_not_spilled_in_fp32():
     def block(x, gain, w):
         return F.linear(F.layer_norm(x, (32,), gain), w)
@@ -131,7 +141,7 @@ def test_a_norm_backward_is_not_spilled_in_fp32():
         (lambda y: torch.special.i0e(y), "i0e.default (test_regions.py:"),
         (lambda y: y.double() * 2, "torch.float64 is not an epilogue type"),
         (lambda y: y[..., :24].exp(), "it takes only part of the result"),
-        (lambda y: y[..., ::2].exp(), "strided slice"),
+        (lambda y: y[..., ::4].exp(), "strided slice"),
         (lambda y: y.view(2, 64, 24).exp(), "mixes the matmul's rows and columns"),
         (lambda y: y.unsqueeze(0) * torch.ones(3, 1, 1, 1), "it broadcasts the product"),
         (lambda y: y.transpose(0, 1).contiguous(), "another memory layout"),

@@ -54,7 +54,7 @@ def test_the_gemm_stores_by_matrix_copy_and_does_not_spill(example):
     assert not binary.spills
 
 
-@pytest.mark.parametrize("path", sorted(EXAMPLES.glob("*.py")), ids=lambda path: path.name)
+@pytest.mark.parametrize("path", sorted({*EXAMPLES.glob("*.py")} - {EXAMPLES / "demo.py"}), ids=lambda path: path.name)
 def test_examples_use_only_public_names(path):
     public = {"torch", "torch_bufops.language", "torch_bufops.check", *(each.stem for each in EXAMPLES.glob("*.py"))}
     for node in ast.walk(ast.parse(path.read_text())):

@@ -95,6 +95,7 @@ class Finder:
         if not region.operations and not saved_bytes and not policy.forced:
             _check_bare(problem, policy, region)
         self.facts.claimed.update(region.members)
+        self.facts.stored.update(region.stored)
         return Candidate(region, description, problem, policy, saved_bytes)
 
     def seed_of(self, matmul: Node) -> Region:

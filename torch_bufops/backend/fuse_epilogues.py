@@ -14,7 +14,7 @@ from .candidates import Candidate, Declined, Finder
 from .inductor import publish
 from .options import Options
 from .origin import module_path, note_on
-from .padding import unpadded
+from .padding import share_padded_copies, unpadded
 from .regions.nodes import MATMULS, consumers, example, matmul_sizes
 from .regions.reductions import drop_second_softmax
 from .sites import Site, current_record, phase_of, shown_shape
@@ -31,6 +31,7 @@ class NotFused(RuntimeError):
 def rewrite(graph: Graph, options: Options) -> None:
     if options.simulate or any(is_hopper(example(node).device) for node in graph.nodes if node.target in MATMULS):
         drop_second_softmax(graph)
+        share_padded_copies(graph)
     with unpadded(graph) as narrowed:
         sites = _Fusion(graph, options, Finder(graph, options, narrowed)).run()
     if sites:

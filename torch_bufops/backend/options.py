@@ -9,7 +9,7 @@ import torch
 from ..ops import switches
 
 PREFIX = "bufops."
-REWRITES = ("fuse_attention", "fuse_epilogues", "fuse_losses", "recover_masks")
+REWRITES = ("fuse_attention", "fuse_epilogues", "fuse_losses", "move_norm_scales", "recover_masks")
 _SWITCHES = ("simulate", "force", "strict")
 
 

@@ -1,4 +1,4 @@
-"""See through the columns that Inductor pads onto a matmul for cuBLAS's sake.
+"""See through the columns that Inductor pads onto a matmul for cuBLAS's sake, and share the padded copies that stay.
 
 Our kernel stores any width, so it needs neither the padded copy of the weight nor the copy that unpads the result.
 """
@@ -10,7 +10,18 @@ import torch
 from torch.fx import Graph, Node
 
 from .inductor import expect_strides, hint_of, returned_tensors
-from .regions.nodes import MATMULS, add_call, argument, aten, base_of, example, first_input, matmul_operands, shape_of
+from .regions.nodes import (
+    MATMULS,
+    add_call,
+    argument,
+    aten,
+    base_of,
+    example,
+    first_input,
+    inductor_fuses,
+    matmul_operands,
+    shape_of,
+)
 
 
 @contextlib.contextmanager
@@ -43,6 +54,38 @@ def unpadded(graph: Graph) -> Iterator[Set[Node]]:
         narrow.replace_all_uses_with(cut)
 
 
+def share_padded_copies(graph: Graph) -> None:
+    """Inductor pads a matrix anew for each matmul, transposing it if need be. The gradient of logits feeds two."""
+    for pad in graph.find_nodes(op="call_function", target=aten.constant_pad_nd.default):
+        matrix = first_input(pad)
+        if not pad.users or not _pads(pad, columns=True) or not example(matrix).is_contiguous():
+            continue
+        matrix.append(pad)
+        with graph.inserting_after(pad):
+            for transposed in [user for user in matrix.users if user.args == (matrix, [1, 0])]:
+                for twin in [user for user in transposed.users if _pads(user, columns=False)]:
+                    if transposed.target is aten.permute.default and shape_of(twin) == shape_of(pad)[::-1]:
+                        twin.replace_all_uses_with(add_call(twin, aten.permute.default, pad, [1, 0]))
+            for total in [user for user in matrix.users if user.target is aten.sum.dim_IntList]:
+                if inductor_fuses(base_of(matrix)):  # the unpadded matrix then need never be stored
+                    total.replace_input_with(matrix, _columns(pad, int(shape_of(matrix)[1])))
+    graph.eliminate_dead_code()
+
+
+def _pads(node: Node, columns: bool) -> bool:
+    """Whether `node` adds zeros after a matrix's last column, or else its last row, for matmuls alone."""
+    if node.target is not aten.constant_pad_nd.default or example(node).dim() != 2 or argument(node, 2, "value", 0):
+        return False
+    amounts = [*argument(node, 1, "pad"), 0, 0][:4]
+    extra = amounts.pop(1 if columns else 3)
+    is_fixed = shape_of(node)[columns].is_Integer and isinstance(extra, int)
+    return is_fixed and extra > 0 and amounts == [0, 0, 0] and all(user.target in MATMULS for user in node.users)
+
+
+def may_be_padded(matmul: Node) -> bool:
+    return matmul_operands(matmul)[1].target in (aten.cat.default, aten.constant_pad_nd.default)
+
+
 def _padded_matmul(cut: Node) -> Node | None:
     """The matmul whose padding `cut` takes off the columns. That of its rows may have come off first."""
     source = first_input(cut)
@@ -52,9 +95,8 @@ def _padded_matmul(cut: Node) -> Node | None:
         return None
     kept, padded = shape_of(cut)[1], shape_of(matmul)[1]
     from_start = argument(cut, 1, "dim", 0) in (1, -1) and not argument(cut, 2, "start")
-    was_padded = matmul_operands(matmul)[1].target in (aten.cat.default, aten.constant_pad_nd.default)
     whole = kept.is_Integer and padded.is_Integer and 0 < padded - kept < 8 and argument(cut, 4, "step", 1) == 1
-    return matmul if was_padded and from_start and whole else None
+    return matmul if may_be_padded(matmul) and from_start and whole else None
 
 
 def _narrowed(matmul: Node, columns: int) -> Node:
@@ -75,4 +117,8 @@ def _first_columns(tensor: Node, columns: int) -> Node:
         aligned = all(step % 8 == 0 or step == 1 for step in map(hint_of, example(original).stride()))
         if aligned and example(original).dtype == example(tensor).dtype:
             return original
-    return add_call(tensor, aten.slice.Tensor, tensor, -1, 0, columns)
+    return _columns(tensor, columns)
+
+
+def _columns(tensor: Node, count: int) -> Node:
+    return add_call(tensor, aten.slice.Tensor, tensor, -1, 0, count)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import numpy
 import torch
 
-from .spec import SPANS, Instruction, Number, Operand, Output, Spec, fits
+from .spec import Instruction, Number, Operand, Output, Spec, fits, spans_for
 from .table import DTYPE_NAMES, INDICES, OPERATIONS
 
 
@@ -53,6 +53,13 @@ class Builder:
     def reduce(self, op: str, value: Value) -> Value:
         """Apply one of the table's REDUCTIONS."""
         return self._append(Instruction(op, torch.float32, (self.cast(value, torch.float32).index,)))
+
+    def pair_member(self, value: Value, distance: int, upper: bool) -> Value:
+        """The lower or upper of each pair of columns, in both its places."""
+        return self._append(Instruction(f"{'upper' if upper else 'lower'}_{distance}", value.dtype, (value.index,)))
+
+    def paired(self, lower: Value, upper: Value, distance: int) -> Value:
+        return self._append(Instruction(f"paired_{distance}", lower.dtype, (lower.index, upper.index)))
 
     def below_maximum(self, value: Value) -> Value:
         """`value` less the maximum of its group of columns."""
@@ -114,9 +121,12 @@ class Builder:
         outputs: Sequence[tuple[torch.dtype, str, Sequence[Value]]],
         n_segments: int = 1,
         k_segments: int = 1,
-        span: int = min(SPANS),
+        span: int | None = None,
     ) -> Spec:
-        """The spec that stores `outputs`, each a dtype, its axes and its values, without dead instructions."""
+        """The spec that stores `outputs`, each a dtype, its axes and its values, without dead instructions.
+
+        The span is by default the smallest that suits the program.
+        """
         stored = [[self.cast(value, kind).index for value in values] for kind, _, values in outputs]
         live = {index for indices in stored for index in indices}
         for index in reversed(range(len(self._program))):
@@ -124,6 +134,7 @@ class Builder:
                 live.update(self._program[index].operands)
         moved = {old: new for new, old in enumerate(sorted(live))}
         program = [self._program[index] for index in moved]
+        smallest = min(spans_for(program))
         return Spec(
             name,
             dtype,
@@ -135,7 +146,7 @@ class Builder:
                 Output(kind, axes, tuple(moved[index] for index in indices))
                 for (kind, axes, _), indices in zip(outputs, stored, strict=True)
             ),
-            span if any(step.op.startswith("row_") for step in program) else 0,
+            smallest and (span or smallest),
         )
 
     def _append(self, instruction: Instruction) -> Value:

@@ -7,7 +7,7 @@ import torch
 from ..toolchain.descriptors import GLUON_DTYPES
 from . import functions
 from .spec import Instruction, Spec
-from .table import OPERATIONS, REDUCTIONS
+from .table import OPERATIONS, PAIRINGS, REDUCTIONS
 
 IMPORTS = f"""\
 import triton.language as tl
@@ -57,4 +57,6 @@ def _expression(step: Instruction) -> str:
         axis, restored = (1, ":, None") if reduction.along_row else (0, "None, :")
         present = f"gl.where(place[{3 + axis}], {operands[0]}, float({str(reduction.identity)!r}))"
         return f"gl.reduce({present}, {axis}, functions.combine_{reduction.kind})[{restored}]"
+    if pairing := PAIRINGS.get(step.op):
+        return f"functions.pair_up({operands[0]}, {operands[-1]}, {pairing.distance}, {pairing.picks})"
     return OPERATIONS[step.op].gluon.format(*operands)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from .spec import Spec
-from .table import GROUP_ROWS, OPERATIONS, REDUCTIONS, Reduction
+from .table import GROUP_ROWS, OPERATIONS, PAIRINGS, REDUCTIONS, Pairing, Reduction
 
 
 def evaluate(
@@ -32,9 +32,16 @@ def evaluate(
             values.append(operands[0].contiguous().view(step.dtype))
         elif step.op in REDUCTIONS:
             values.append(_reduce(REDUCTIONS[step.op], operands[0], spec.span))
+        elif step.op in PAIRINGS:
+            values.append(_pair_up(PAIRINGS[step.op], operands[0], operands[-1]))
         else:
             values.append(OPERATIONS[step.op].reference(*operands))
     return [values[index] for index in spec.stored]
+
+
+def _pair_up(pairing: Pairing, *tiles: torch.Tensor) -> torch.Tensor:
+    pairs = (tile.unflatten(-1, (-1, 2, pairing.distance)) for tile in tiles)
+    return torch.stack([each.select(-2, pick) for each, pick in zip(pairs, pairing.picks, strict=True)], -2).flatten(-3)
 
 
 def _reduce(reduction: Reduction, tile: torch.Tensor, span: int) -> torch.Tensor:

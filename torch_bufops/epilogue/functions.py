@@ -43,6 +43,17 @@ def combine_min(x: gl.tensor, y: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def _pairs(x: gl.tensor, DISTANCE: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
+    return x.reshape(x.shape[0], x.shape[1] // (2 * DISTANCE), 2, DISTANCE).permute(0, 1, 3, 2).split()
+
+
+@gluon.jit
+def pair_up(x: gl.tensor, y: gl.tensor, DISTANCE: gl.constexpr, PICKS: gl.constexpr) -> gl.tensor:
+    joined = gl.join(_pairs(x, DISTANCE)[PICKS[0]], _pairs(y, DISTANCE)[PICKS[1]])
+    return gl.convert_layout(joined.permute(0, 1, 3, 2).reshape(x.shape), x.type.layout, assert_trivial=True)
+
+
+@gluon.jit
 def sigmoid(x: gl.tensor) -> gl.tensor:
     # Not by tanh, which is one instruction shorter but loses the small values that a later log needs.
     return _instruction("rcp.approx.ftz.f32 $0, $1;", 1.0 + _instruction("ex2.approx.ftz.f32 $0, $1;", x * -1.44269504))

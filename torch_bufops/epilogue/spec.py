@@ -7,7 +7,7 @@ from functools import cached_property
 
 import torch
 
-from .table import DTYPE_NAMES, GROUP_ROWS, INDICES, OPERATIONS, REDUCTIONS
+from .table import DTYPE_NAMES, GROUP_ROWS, INDICES, OPERATIONS, PAIRINGS, REDUCTIONS
 
 MATMUL_DTYPES = (torch.bfloat16, torch.float16)
 
@@ -42,7 +42,7 @@ class Output(Operand):
 
 @dataclass(frozen=True, eq=False)
 class Instruction:
-    """`op` is in OPERATIONS or REDUCTIONS, or "cast" or "bitcast", or one of the SOURCES, which `literal` specifies."""
+    """`op` is in one of the tables, or "cast" or "bitcast", or one of the SOURCES, which `literal` specifies."""
 
     op: str
     dtype: torch.dtype
@@ -70,7 +70,7 @@ class Spec:
     inputs: tuple[Operand, ...]
     program: tuple[Instruction, ...]
     outputs: tuple[Output, ...]
-    span: int = 0  # the columns that a row reduction combines; a row no wider than this is reduced whole
+    span: int = 0  # the columns that a row reduction combines, and within which pairs lie
 
     def __post_init__(self) -> None:
         _require(re.fullmatch(r"\w+", self.name, re.ASCII), f"the name {self.name!r} is not an identifier")
@@ -92,12 +92,11 @@ class Spec:
                 _require(self.program[index].dtype == output.dtype, f"v{index} is stored as {output.dtype} uncast")
                 varies = output.axes.lstrip("bg")
                 _require(self._varies_along[index] == set(varies), f"v{index} does not vary along just {varies}")
-        reduces_rows = any(step.op in REDUCTIONS and REDUCTIONS[step.op].along_row for step in self.program)
-        _require(self.span in (SPANS if reduces_rows else (0,)), f"the span {self.span} does not suit the program")
+        _require(self.span in spans_for(self.program), f"the span {self.span} does not suit the program")
 
     @cached_property
-    def reduces(self) -> bool:
-        return any(step.op in REDUCTIONS for step in self.program)
+    def is_elementwise(self) -> bool:
+        return not any(step.op in REDUCTIONS or step.op in PAIRINGS for step in self.program)
 
     def shape_of(self, output: Output, a_shape: Sequence[int], columns: int) -> tuple[int, ...]:
         *batch, rows, _ = a_shape
@@ -114,6 +113,8 @@ class Spec:
             if step.op in REDUCTIONS:
                 _require(along == {"m", "n"}, f"{step.op} of v{step.operands[0]}, which is broadcast")
                 along = {"m" if REDUCTIONS[step.op].along_row else "n"}
+            elif step.op in PAIRINGS:
+                _require(all(axes[index] == {"m", "n"} for index in step.operands), f"{step.op} of a broadcast value")
             elif step.op in ("acc", "input", "index"):
                 number = int(step.literal or 0)
                 letters = (
@@ -145,6 +146,8 @@ class Spec:
             return len(types) == 1 and types[0].itemsize == dtype.itemsize and torch.bool not in (dtype, *types)
         if op in REDUCTIONS:
             return types == [dtype] and dtype == torch.float32
+        if op in PAIRINGS:
+            return types == [dtype] * PAIRINGS[op].arity
         operation = OPERATIONS.get(op)
         if operation is None or len(types) != operation.arity or (op == "where" and types.pop(0) != torch.bool):
             return False
@@ -155,6 +158,13 @@ class Spec:
 def span_for(columns: int) -> int | None:
     """The span that holds a whole row, if one does."""
     return next((span for span in SPANS if columns <= span), None)
+
+
+def spans_for(program: Sequence[Instruction]) -> tuple[int, ...]:
+    """The spans that `program` can have."""
+    pairs = [2 * PAIRINGS[step.op].distance for step in program if step.op in PAIRINGS]
+    reduces_rows = any(step.op in REDUCTIONS and REDUCTIONS[step.op].along_row for step in program)
+    return tuple(span for span in SPANS if span >= max(pairs, default=0)) if pairs or reduces_rows else (0,)
 
 
 def fits(literal: Number | None, dtype: torch.dtype) -> bool:

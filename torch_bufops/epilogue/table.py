@@ -105,3 +105,28 @@ REDUCTIONS = {
         ("min", math.inf, torch.amin),
     )
 }
+
+
+PAIR_DISTANCES = (1, 8, 16, 32, 64, 128)  # at 2 and 4, another thread holds the other column
+
+
+@dataclass(frozen=True)
+class Pairing:
+    """Pairs the columns whose indices differ in just the bit `distance`. No data moves between threads.
+
+    A pair's lower column takes member `picks[0]` of the first operand's pair, its upper one `picks[1]` of the last's.
+    """
+
+    distance: int
+    picks: tuple[int, int]
+
+    @property
+    def arity(self) -> int:
+        return len(set(self.picks))
+
+
+PAIRINGS = {
+    f"{kind}_{distance}": Pairing(distance, picks)
+    for distance in PAIR_DISTANCES
+    for kind, picks in (("lower", (0, 0)), ("upper", (1, 1)), ("paired", (0, 1)))
+}

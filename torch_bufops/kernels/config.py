@@ -30,8 +30,9 @@ class Access:
     by_tma: bool
     has_rows: bool
     has_columns: bool
-    vectorized: bool  # rows are contiguous, and start and end on multiples of 8 elements
+    vectorized: bool  # each aligned run of 8 columns is contiguous, and starts on a multiple of 8 elements
     grouped: str = ""  # "m" or "n": the axis along which it holds one value for each group
+    head: int = 0  # where the columns come in parts: the largest power of two that divides the innermost
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,7 @@ class Config:
     b_transposed: bool  # stored as [N, K]
     inputs: tuple[Access, ...]
     outputs: tuple[Access, ...]
-    span: int = 0  # of row reductions, which a chunk must equal
+    span: int = 0  # of row reductions and pairs, which a chunk must equal
     whole_spans: bool = False  # no span hangs over the last column
     chunk: int = 64  # the epilogue works on one band by this many columns at a time
     input_stages: int = 2

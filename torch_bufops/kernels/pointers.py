@@ -23,6 +23,17 @@ def _offset(index: gl.tensor, parts: gl.tuple, ACCESS: gl.constexpr) -> gl.tenso
 
 
 @gluon.jit
+def _in_runs(parts: gl.tuple) -> gl.tuple:
+    """The same parts, with the innermost counted in runs of 8 elements."""
+    runs = ()
+    for part in gl.static_range(len(parts) - 1):
+        runs += (parts[part],)
+    size, stride = parts[len(parts) - 1]
+    runs += ((size // 8, stride * 8),)
+    return runs
+
+
+@gluon.jit
 def _address(
     tensor: gl.tuple,
     limits: gl.tuple,
@@ -43,7 +54,13 @@ def _address(
     if ACCESS.has_columns:
         columns = column + gl.arange(0, SHAPE[1], gl.SliceLayout(0, LAYOUT))
         if ACCESS.vectorized:
-            pointer += columns[None, :]
+            if ACCESS.head == 0:
+                pointer += columns[None, :]
+            elif ACCESS.head >= SHAPE[1]:  # one address for a thread's whole row, which spares many registers
+                within = gl.arange(0, SHAPE[1], gl.SliceLayout(0, LAYOUT))
+                pointer = pointer + _offset(column // 8, _in_runs(column_parts), ACCESS) + within[None, :]
+            else:
+                pointer += (_offset(columns // 8, _in_runs(column_parts), ACCESS) + columns % 8)[None, :]
             mask &= (columns < limits[1] // 8 * 8)[None, :]
         else:
             pointer += _offset(columns, column_parts, ACCESS)[None, :]

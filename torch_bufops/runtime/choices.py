@@ -61,7 +61,7 @@ def ranked(problem: Problem, dynamic: bool) -> list[tuple[float, Choice]]:
 def _best_slices(problem: Problem, config: Config) -> int:
     """The best number of slices above 1, or 1 if there is nothing to cut."""
     whole = schedule_for(problem, config)
-    if problem.spec.reduces or whole.units % processors(problem.device) == 0:
+    if not problem.spec.is_elementwise or whole.units % processors(problem.device) == 0:
         return 1
     options = range(2, min(_MAX_SLICES, whole.steps // 2) + 1)
     return min(options, key=lambda slices: _cycles(problem, config, slices), default=1)

@@ -1,12 +1,13 @@
 """A spec together with the geometry of one call."""
 
+import math
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import torch
 
-from ..epilogue.spec import Operand, Spec
+from ..epilogue.spec import SPANS, Operand, Spec
 from ..kernels.config import Access
 from ..toolchain.descriptors import TMA_ALIGNMENT
 from .launch import Pointer, Wide
@@ -36,7 +37,7 @@ class Reached:
     def access(self) -> Access:
         shape, strides = self.view.shape, self.view.strides
         vectorized = (
-            self.axes.count("n") == 1
+            self.axes.endswith("n")
             and not self.grouped
             and self.view.aligned
             and strides[-1] == 1
@@ -44,7 +45,9 @@ class Reached:
             and all(stride % 8 == 0 or size == 1 for size, stride in zip(shape[:-1], strides, strict=False))
         )
         by_tma = self.tma_view is not None
-        return Access(self.view.dtype.itemsize, by_tma, "m" in self.axes, "n" in self.axes, vectorized, self.grouped)
+        head = math.gcd(shape[-1], max(SPANS)) if vectorized and self.axes.count("n") > 1 else 0
+        along = "m" in self.axes, "n" in self.axes
+        return Access(self.view.dtype.itemsize, by_tma, *along, vectorized, self.grouped, head)
 
     def by_pointer(self) -> tuple[Any, ...]:
         """The argument that kernels/pointers.py reads."""

@@ -122,7 +122,7 @@ def _contenders(problem: Problem, policy: Policy) -> list[Choice]:
     close = [choice for cycles, choice in estimates[:MAX_CONTENDERS] if cycles <= CLEAR_LOSS * estimates[0][0]]
     # cuBLAS is worth its extra pass at sizes that nobody timed against it, and where a long K makes that pass small.
     may_win = policy.dynamic or problem.sizes["k"] >= LONG_K
-    return close + [LIBRARY] * bool(close and may_win and not policy.forced and not problem.spec.reduces)
+    return close + [LIBRARY] * bool(close and may_win and not policy.forced and problem.spec.is_elementwise)
 
 
 def _fitting(problem: Problem, policy: Policy) -> list[Choice]:

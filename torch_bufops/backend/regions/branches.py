@@ -9,7 +9,7 @@ from torch.fx import Node
 from ...epilogue.builder import Unsupported
 from .elementwise import check_translatable
 from .layout import Layout, broadcast_from, pieces_of, reshaped
-from .nodes import MATMULS, RESHAPES, addend_of, aten, bytes_of, example, first_input, is_in_memory, is_tensor, shape_of
+from .nodes import MATMULS, RESHAPES, addend_of, aten, bytes_of, example, first_input, is_tensor, shape_of
 from .region import GraphFacts, Region
 
 MAX_DEPTH = 32
@@ -57,7 +57,7 @@ class Branches:
             in_sum = side.node in self.region.summands or side.node in self.region.additions
             if in_sum or (depth < MAX_DEPTH and self._can_recompute(side)):
                 sources = frozenset().union(*(self.loads(each, depth + 1) for each in self._inputs(side)))
-                if in_sum or _worth_recomputing(side.node, sources):
+                if in_sum or self._worth_recomputing(side.node, sources):
                     self._loads[side] = sources
         return self._loads[side]
 
@@ -86,12 +86,11 @@ class Branches:
             return False
         return True
 
-
-def _worth_recomputing(node: Node, sources: frozenset[Side]) -> bool:
-    if not sources:
-        return True  # a constant
-    if is_in_memory(node):
-        return False
-    reads_no_more = sum(bytes_of(source.node) for source in sources) <= 1.25 * bytes_of(node)
-    saves_a_kernel = len(node.users) == 1 and all(is_in_memory(source.node) for source in sources)
-    return reads_no_more or saves_a_kernel
+    def _worth_recomputing(self, node: Node, sources: frozenset[Side]) -> bool:
+        if not sources:
+            return True  # a constant
+        if self.facts.is_in_memory(node):
+            return False
+        reads_no_more = sum(bytes_of(source.node) for source in sources) <= 1.25 * bytes_of(node)
+        saves_a_kernel = len(node.users) == 1 and all(self.facts.is_in_memory(source.node) for source in sources)
+        return reads_no_more or saves_a_kernel

@@ -7,14 +7,14 @@ import torch
 from torch.fx import Node
 
 from ...epilogue.builder import Builder, Value, working_dtype
-from ...epilogue.spec import SPANS, Spec
+from ...epilogue.spec import Spec
 from ...epilogue.table import INDICES
 from .branches import Branches, Side
 from .elementwise import translate_node
 from .feeds import Feed, feed_for
-from .layout import Layout, pieces_of
+from .layout import Layout, missing_columns, pieces_of
 from .nodes import addend_of, aten, example, first_input, is_view, matmul_operands, source_name
-from .reductions import Reduction, whole_row_span
+from .reductions import Reduction
 from .region import Region
 
 
@@ -45,10 +45,8 @@ class _Writer:
         for node, member in region.members.items():
             self.values[node] = values = self._member(node)
             if node in region.stored:
-                has_columns = not self._reduces_whole_rows or any(each.axis == "n" for each in pieces_of(member.layout))
-                results[node] = (
-                    self._output(example(node).dtype, "mn" if has_columns else "gm", values, shared=False),
-                )
+                axes = "gm" if missing_columns(member.layout, region.extents["n"]) else "mn"
+                results[node] = (self._output(example(node).dtype, axes, values, shared=False),)
                 if any(each.op.startswith("row") for each in region.partials.values()):
                     # Whoever uses a row's statistics reads the stored numbers, so they must be of those.
                     self.values[node] = [self.build.rounded(value, example(node).dtype) for value in values]
@@ -60,13 +58,9 @@ class _Writer:
             right = [Feed(right[0].node, ((aten.slice.Tensor, -1, start, start + half),)) for start in (0, half)]
         words = [word for word in self.operations if word != "cast" or len(self.operations) == 2]
         name, dtype = "_".join(words[:3] + words[3:][-3:]), example(left[0].node).dtype
-        span = (self._reduces_whole_rows and whole_row_span(region.extents)) or min(SPANS)
+        span = next((member.reduction.span for member in region.members.values() if member.reduction), None)
         spec = self.build.finish(name, dtype, self.outputs, len(right) // len(left), len(left), span)
         return Description(spec, (*left, *right, *self.inputs), results, tuple(self.operations))
-
-    @property
-    def _reduces_whole_rows(self) -> bool:
-        return any(member.reduction for member in self.region.members.values())
 
     def _output(self, dtype: torch.dtype, axes: str, values: list[Value], shared: bool = True) -> int:
         output = dtype, "b" * (example(self.region.matmuls[0]).dim() - 2) + axes, values
@@ -79,6 +73,8 @@ class _Writer:
         member = self.region.members[node]
         if is_view(node) or node.target is aten.clone.default:
             values = self.values[first_input(node)]
+            if member.distance:
+                return [self.build.pair_member(value, member.distance, bool(member.part)) for value in values]
             return values if member.part is None else [values[member.part]]
         if node in self.region.matmuls:
             self.operations[node.target.overloadpacket.__name__] = None  # type: ignore[union-attr]
@@ -87,7 +83,10 @@ class _Writer:
         if member.reduction:
             return self._reduced(member.reduction)
         if node.target is aten.cat.default:
-            return [self.values[each][0] for each in node.args[0]]  # type: ignore[union-attr,index]
+            joined = [self.values[each] for each in node.args[0]]  # type: ignore[union-attr,index]
+            if member.distance:
+                return [self.build.paired(*pair, member.distance) for pair in zip(*joined, strict=True)]
+            return [values[0] for values in joined]
         readers = (partial(self._input, member.layout, part) for part in range(len(member.parts)))
         return [translate_node(self.build, node, reader) for reader in readers]
 

@@ -1,23 +1,22 @@
 """Grow a region: from a matmul, take every user that one tile of the product is enough to compute."""
 
 import heapq
-import operator
 from dataclasses import replace
-from typing import Any
 
 import sympy
 import torch
 from torch.fx import Node
 
 from ...epilogue.builder import Unsupported
+from ...epilogue.spec import SPANS
 from ..inductor import expression_of
+from .cuts import CUTS, place_concatenation, place_cut
 from .elementwise import check_translatable
-from .layout import Layout, Piece, broadcast_from, layout_of, quotient, reshaped, size_of
+from .layout import Layout, Piece, broadcast_from, layout_of, missing_columns, pieces_of, quotient, reshaped, size_of
 from .nodes import (
     MATMULS,
     RESHAPES,
     SPLITS,
-    argument,
     aten,
     example,
     first_input,
@@ -26,11 +25,11 @@ from .nodes import (
     matmul_operands,
     shape_of,
 )
-from .reductions import KINDS, exponential_sum_from, reduction_at, whole_row_span
+from .reductions import KINDS, exponential_sum_from, reduction_at
 from .region import GraphFacts, Halves, Member, Region, Waits
 
 MAX_OPERATIONS = 96
-_CUTS = (aten.slice.Tensor, aten.select.int, operator.getitem)
+_TOO_LARGE = "the epilogue would outgrow the GPU's registers or shared memory"
 
 
 def grow(seed: Region, facts: GraphFacts, max_operations: int = MAX_OPERATIONS) -> Region:
@@ -54,14 +53,15 @@ class _Growth:
         self.region, self.facts, self.room = region, facts, max_operations
         self.root = region.matmuls[0]
         self.available: set[Node] = set()
-        self.reduced: list[Layout] = []  # of the tensors whose rows the region reduces whole
+        self.reduced: list[Layout] = []  # of the tensors whose rows or heads the region reduces whole
+        self.spans = set(SPANS)
 
     def run(self) -> Region:
         region, queue, seen = self.region, list(self.region.matmuls), set(self.region.matmuls)
         while queue:
             node = heapq.heappop(queue)
             try:
-                region.members[node] = self._place(node)
+                region.members[node] = self._within_span(self._place(node))
             except Unsupported as stop:
                 region.stops[node] = stop
                 if isinstance(stop, Waits) and self.room and (source := region.members.get(first_input(node))):
@@ -74,6 +74,17 @@ class _Growth:
                     heapq.heappush(queue, user)
         return region
 
+    def _within_span(self, member: Member) -> Member:
+        """A kernel has one span, which each whole reduction must equal, and which must hold each pair."""
+        spans = {span for span in self.spans if span >= 2 * member.distance}
+        spans &= {member.reduction.span} if member.reduction else spans
+        if not spans:
+            raise Unsupported("it groups the columns otherwise than an earlier operation does")
+        self.spans = spans
+        if member.reduction:
+            self.reduced.append(self.region.members[member.reduction.source].layout)
+        return member
+
     def _place(self, node: Node) -> Member:
         if self.facts.mutations_before[node] != self.facts.mutations_before[self.root]:
             raise Waits(node, "an operation with side effects comes between it and the matmul")
@@ -84,20 +95,21 @@ class _Growth:
         if node in self.region.additions:
             return self._place_elementwise(node)
         if self.room == 0:
-            raise Unsupported("the epilogue would outgrow the GPU's registers or shared memory")
+            raise Unsupported(_TOO_LARGE)
         place = self._place_reduction if node.target in KINDS else self._place_elementwise
-        member = self._place_concatenation(node) if node.target is aten.cat.default else place(node)
+        member = place_concatenation(node, self.region) if node.target is aten.cat.default else place(node)
         self.room -= 1
         return member
 
     def _place_reduction(self, node: Node) -> Member:
         source, extents = self.region.members[first_input(node)], self.region.extents
         reduction = reduction_at(node, source.layout, extents)
-        if not reduction.op.startswith("row") or not self.region.whole_rows or not whole_row_span(extents):
-            self.region.partials[node] = reduction
-            raise Unsupported("it spans several tiles, and Inductor's kernel reads the result anyway")
-        self.reduced.append(source.layout)
-        return Member(reduction.layout, source.parts, reduction=reduction)
+        if reduction.span and self.region.whole_rows:
+            return Member(reduction.layout, source.parts, reduction=reduction)
+        if reduction.by_heads:
+            raise Unsupported(_TOO_LARGE)
+        self.region.partials[node] = reduction
+        raise Unsupported("it spans several tiles, and Inductor's kernel reads the result anyway")
 
     def _place_matmul(self, node: Node) -> Member:
         _, b, addend = matmul_operands(node)
@@ -120,39 +132,9 @@ class _Growth:
             return Member(reshaped(source.layout, shape_of(node)), source.parts)
         if node.target in (aten.clone.default, aten.expand.default, aten.slice.Tensor) and _fills(node, source.layout):
             return Member(source.layout, source.parts)
-        if node.target in _CUTS:
-            return self._place_cut(node, source)
+        if node.target in CUTS:
+            return place_cut(node, source, self.region)
         raise Unsupported("it is a view that the epilogue cannot follow")
-
-    def _place_cut(self, node: Node, source: Member) -> Member:
-        axis, start, length = _cut_of(node)
-        outermost, *inner = source.layout[axis] or [Piece("", sympy.Integer(1))]
-        part: Any = quotient(start, size_of(inner))
-        if outermost.axis != "s" or sympy.expand(length) != size_of(inner) or part not in range(len(source.parts)):
-            raise (Halves if outermost.axis == "n" else Unsupported)("it takes only part of the result")
-        kept = [inner] * (example(node).dim() == len(source.layout))
-        layout = layout_of(*source.layout[:axis], *kept, *source.layout[axis:][1:])
-        return Member(layout, (source.parts[int(part)],), int(part))
-
-    def _place_concatenation(self, node: Node) -> Member:
-        tensors: Any = node.args[0]
-        members = [self.region.members[each] for each in tensors if each in self.region.members]
-        axis, layout = argument(node, 1, "dim", 0) % example(node).dim(), members[0].layout
-        alike = all(member.layout == layout and len(member.parts) == 1 for member in members)
-        columns = [
-            piece
-            for piece in layout[axis][:1]
-            if piece.axis == "n" and size_of([piece]) * piece.step == self.region.extents["n"]
-        ]
-        if (
-            len(members) < len(tensors)
-            or not alike
-            or not columns
-            or len({example(each).dtype for each in tensors}) > 1
-        ):
-            raise Unsupported("it does not put whole results of the region side by side")
-        joined = (Piece("s", sympy.Integer(len(members))), *layout[axis])
-        return Member(layout_of(*layout[:axis], joined, *layout[axis + 1 :]), tuple(each.parts[0] for each in members))
 
     def _place_elementwise(self, node: Node) -> Member:
         inputs = [each for each in node.all_input_nodes if is_tensor(each)]
@@ -171,6 +153,10 @@ class _Growth:
         layout = next(filter(covers, [*layouts, *self.reduced]), None)
         if layout is None or len({len(member.parts) for member in members}) > 1:
             raise Unsupported("it broadcasts the product, or combines different elements of it")
+        if missing_columns(layout, self.region.extents["n"]) and not self.region.is_half(layout):
+            sides = (broadcast_from(layout, shape_of(each)) for each in inputs if each not in self.region.members)
+            if any(piece.axis == "n" for side in sides for piece in pieces_of(side)):
+                raise Unsupported("it combines a head's statistic with a tensor that differs from head to head")
         parts = zip(*(member.parts for member in members), strict=True)
         return Member(layout, tuple(frozenset().union(*part) for part in parts))
 
@@ -223,22 +209,3 @@ def _fills(node: Node, layout: Layout) -> bool:
 
 def _strides(node: Node) -> list[sympy.Expr]:
     return [expression_of(step) for step, size in zip(example(node).stride(), shape_of(node), strict=True) if size != 1]
-
-
-def _cut_of(node: Node) -> tuple[int, sympy.Expr, sympy.Expr]:
-    """The dimension, start and length of a slice, a selection or one part of a split."""
-    source = first_input(node)
-    if source.target is aten.unbind.int:
-        return argument(source, 1, "dim", 0) % (example(node).dim() + 1), sympy.Integer(node.args[1]), sympy.Integer(1)
-    if node.target is operator.getitem:
-        axis = argument(source, 2, "dim", 0) % example(node).dim()
-        earlier = source.meta["val"][: node.args[1]]
-        return axis, sympy.Add(*(expression_of(part.shape[axis]) for part in earlier)), shape_of(node)[axis]
-    axis = argument(node, 1, "dim", 0) % example(source).dim()
-    start = expression_of(argument(node, 2, "start") or 0)
-    start += shape_of(source)[axis] if start.is_negative else 0
-    if node.target is aten.select.int:
-        return axis, start, sympy.Integer(1)
-    if argument(node, 4, "step", 1) != 1:
-        raise Unsupported("it takes a strided slice of the result")
-    return axis, start, shape_of(node)[axis]

@@ -38,8 +38,8 @@ def pieces_of(layout: Layout) -> list[Piece]:
     return [piece for dimension in layout for piece in dimension]
 
 
-def memory_order(pieces: Sequence[Piece]) -> list[int]:
-    return sorted(range(len(pieces)), key=lambda index: (AXES.index(pieces[index].axis), -hint_of(pieces[index].step)))
+def memory_order(pieces: Sequence[Piece], axes: str = AXES) -> list[int]:
+    return sorted(range(len(pieces)), key=lambda index: (axes.index(pieces[index].axis), -hint_of(pieces[index].step)))
 
 
 def quotient(dividend: sympy.Expr, divisor: sympy.Expr) -> sympy.Expr | None:
@@ -82,6 +82,16 @@ def with_gaps(pieces: Sequence[Piece], axis: str, extent: sympy.Expr) -> list[tu
         parts += [(quotient(extent, piece.size * piece.step), False), (piece.size, True)]
         extent = piece.step
     return [(size, covered) for size, covered in [*parts, (extent, False)] if size != 1] if parts else []
+
+
+def missing_columns(layout: Layout, extent: sympy.Expr) -> list[Piece]:
+    """The pieces of the n axis that a slice or a reduction took away."""
+    missing = []
+    for piece in sorted((each for each in pieces_of(layout) if each.axis == "n"), key=lambda each: -hint_of(each.step)):
+        above = sympy.expand(piece.size * piece.step)
+        missing.append(Piece("n", quotient(extent, above), above))
+        extent = piece.step
+    return [piece for piece in (*missing, Piece("n", extent)) if piece.size != 1]
 
 
 def _merged(pieces: Sequence[Piece]) -> Dimension:

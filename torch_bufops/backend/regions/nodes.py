@@ -106,10 +106,8 @@ def inductor_fuses(node: Node) -> bool:
     )
 
 
-def is_in_memory(node: Node) -> bool:
-    """Whether the data of `node` is stored whatever we fuse."""
-    base = base_of(node)
-    return not inductor_fuses(base) or not all(map(inductor_fuses, consumers(base)))
+def is_matmul_or_attention(node: Node) -> bool:
+    return node.target in MATMULS or "attention" in getattr(node.target, "__name__", "")
 
 
 def source_name(node: Node) -> str:

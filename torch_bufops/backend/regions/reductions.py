@@ -1,7 +1,7 @@
 """Reductions over the product's rows or columns.
 
-A row that fits a tile is reduced whole, and the region grows on through it. Anything longer leaves one value for each
-group of columns or rows, which a small reduction of Inductor's finishes in a fixed order.
+A row that fits a tile, or a head that is one span wide, is reduced whole, and the region grows on through it. Anything
+longer leaves one value for each group of columns or rows, which a small reduction of Inductor's finishes in order.
 """
 
 from dataclasses import dataclass, replace
@@ -12,8 +12,8 @@ import torch
 from torch.fx import Graph, Node
 
 from ...epilogue.builder import Unsupported
-from ...epilogue.spec import span_for
-from .layout import Layout, broadcast_from, pieces_of, size_of
+from ...epilogue.spec import SPANS, span_for
+from .layout import Layout, broadcast_from, missing_columns, pieces_of, size_of
 from .nodes import argument, aten, example, first_input, is_tensor, shape_of
 
 KINDS: dict[Any, str] = {
@@ -31,13 +31,11 @@ class Reduction:
     layout: Layout  # of the result
     kept_layout: Layout  # of the result with keepdim
     scale: float = 1  # of the result; or, for an exponential sum, of the exponent
+    span: int | None = None  # in which a tile can finish it
+    by_heads: bool = False
     # An exponential sum is sum(exp(scale * (source - shift))), where the shift is the same along a row.
     shift: Node | None = None
     chain: tuple[Node, ...] = ()  # its nodes from the subtraction to the exponential
-
-
-def whole_row_span(extents: dict[str, sympy.Expr]) -> int | None:
-    return span_for(int(extents["n"])) if extents["n"].is_Integer else None
 
 
 def reduction_at(node: Node, layout: Layout, extents: dict[str, sympy.Expr]) -> Reduction:
@@ -45,20 +43,23 @@ def reduction_at(node: Node, layout: Layout, extents: dict[str, sympy.Expr]) -> 
     axes = {axis % len(layout) for axis in argument(node, 1, "dim") or range(len(layout))}
     pieces = pieces_of(tuple(layout[axis] for axis in axes))
     along, present = {piece.axis for piece in pieces}, {piece.axis for piece in pieces_of(layout)}
-    if along not in ({"m"}, {"n"}) or size_of(pieces) != sympy.expand(extents[min(along)]) or "n" not in present:
-        raise Unsupported("it reduces neither whole rows nor whole columns of the product")
+    size = size_of(pieces)
+    whole = along in ({"m"}, {"n"}) and size == sympy.expand(extents[min(along)])
+    by_heads = not whole and along == {"n"} and size in SPANS and [piece.step for piece in pieces] == [1]
+    if not (whole or by_heads) or "n" not in present or missing_columns(layout, extents["n"]):
+        raise Unsupported(f"it reduces neither whole rows, whole columns, nor heads of {SPANS} columns")
     if along == {"n"} and "s" in present:
         raise Unsupported("it reduces only part of each row")
     if {example(each).dtype for each in (node, first_input(node))} - {torch.float32, torch.bfloat16, torch.float16}:
         raise Unsupported("the epilogue reduces only floats")
-    if node.target is aten.mean.dim and not size_of(pieces).is_Integer:
+    if node.target is aten.mean.dim and not size.is_Integer:
         raise Unsupported("it divides by a size that changes from call to call")
     kept = tuple(() if axis in axes else each for axis, each in enumerate(layout))
     result = tuple(each for axis, each in enumerate(kept) if example(node).dim() == len(kept) or axis not in axes)
     op = f"{'row' if along == {'n'} else 'column'}_{KINDS[node.target]}"
-    return Reduction(
-        first_input(node), op, result, kept, 1 / int(size_of(pieces)) if node.target is aten.mean.dim else 1
-    )
+    scale = 1 / int(size) if node.target is aten.mean.dim else 1
+    span = span_for(int(size)) if along == {"n"} and size.is_Integer else None
+    return Reduction(first_input(node), op, result, kept, scale, span, by_heads)
 
 
 def exponential_sum_from(difference: Node, layout: Layout, extents: dict[str, sympy.Expr]) -> dict[Node, Reduction]:
@@ -77,7 +78,7 @@ def exponential_sum_from(difference: Node, layout: Layout, extents: dict[str, sy
                     plain = reduction_at(total, layout, extents)
                 except Unsupported:
                     continue
-                if plain.op == "row_sum":
+                if plain.op == "row_sum" and not plain.by_heads:
                     chain = tuple(dict.fromkeys((difference, scaled, power)))
                     return {total: replace(plain, source=source, scale=scale, shift=shift, chain=chain)}
     return {}

@@ -8,8 +8,8 @@ from torch.fx import Graph, Node
 from ...epilogue.builder import Unsupported
 from ..origin import source_line
 from .elementwise import is_elementwise
-from .layout import Layout, quotient
-from .nodes import MATMULS, is_view, shape_of
+from .layout import Layout, missing_columns, quotient
+from .nodes import base_of, consumers, inductor_fuses, is_matmul_or_attention, is_view, shape_of
 from .reductions import Reduction
 
 
@@ -30,7 +30,8 @@ class Member:
     layout: Layout
     parts: tuple[frozenset[int], ...]  # for each index along s, the N segments that it depends on
     part: int | None = None  # for a cut: which part of its input it is
-    reduction: Reduction | None = None  # for a reduction of whole rows
+    reduction: Reduction | None = None  # for a reduction of whole rows or heads
+    distance: int = 0  # for a cut or a concatenation within pairs of columns: how far apart a pair lies
 
 
 class GraphFacts:
@@ -38,11 +39,17 @@ class GraphFacts:
 
     def __init__(self, graph: Graph) -> None:
         self.claimed: set[Node] = set()
+        self.stored: set[Node] = set()  # by the regions found so far
         self.mutations_before: dict[Node, int] = {}
         count = 0
         for node in graph.nodes:
             self.mutations_before[node] = count
             count += node.op == "call_function" and node.is_impure() and "assert" not in str(node.target)
+
+    def is_in_memory(self, node: Node) -> bool:
+        """Whether the data of `node` is stored whatever the next region fuses."""
+        base = base_of(node)
+        return base in self.stored or not inductor_fuses(base) or not all(map(inductor_fuses, consumers(base)))
 
 
 @dataclass
@@ -81,9 +88,14 @@ class Region:
     def is_gate(self) -> bool:
         return self.packed or len(self.matmuls) > 1
 
+    def is_half(self, layout: Layout) -> bool:
+        """Whether a tensor with `layout` holds one of each pair of columns."""
+        columns = self.extents["n"]
+        return columns != 2 and any(piece.size == 2 for piece in missing_columns(layout, columns))
+
     def ending(self, elementwise_only: bool = False) -> str:
         """What stopped the growth. Every region ends at the next matmul, which is not worth a mention."""
-        stops = [(node, stop) for node, stop in self.stops.items() if node.target not in MATMULS]
+        stops = [(node, stop) for node, stop in self.stops.items() if not is_matmul_or_attention(node)]
         # What only waits for another stop adds nothing to it.
         stops = [(node, stop) for node, stop in stops if not (isinstance(stop, Waits) and stop.blocker in self.members)]
         if elementwise_only:

@@ -58,7 +58,8 @@ class Splicer:
                 new = self._finished(old, region.partials[old], [outputs[index] for index in indices])
             else:
                 with self.graph.inserting_before(root):
-                    new = self._viewed(outputs[indices[0]], steps_from_result(region.members[old].layout))
+                    by_groups = description.spec.outputs[indices[0]].axes.endswith("gm")
+                    new = self._viewed(outputs[indices[0]], steps_from_result(region.members[old].layout, by_groups))
                     new = self._with_strides_of(old, new)
             self._replaced[old] = new
             old.replace_all_uses_with(new)

@@ -10,9 +10,10 @@ from typing import NamedTuple
 
 from torch.fx import Node
 
+from ...epilogue.builder import Unsupported
 from ..inductor import hint_of
 from .branches import Branches
-from .nodes import MATMULS, base_of, bytes_of, consumers, example, inductor_fuses, is_in_memory, is_view
+from .nodes import MATMULS, base_of, bytes_of, consumers, example, inductor_fuses, is_view
 from .region import Region, Waits
 
 CACHED_ROW = 16384  # columns. Inductor's softmax reads each row twice, and a shorter one mostly from a cache.
@@ -32,17 +33,23 @@ class Traffic(NamedTuple):
 def trim(region: Region, branches: Branches) -> tuple[Region, int]:
     """The best part of `region`, and the bytes that fusing it takes off Inductor's kernels."""
     model = _Model(region, branches)
-    cuts = [model.descend(Cut(frozenset(region.members), fused)) for fused in sorted({False, bool(region.partials)})]
+    start = model.storable(Cut(frozenset(region.members), False))
+    cuts = [model.descend(start._replace(with_partials=fused)) for fused in sorted({False, bool(region.partials)})]
     best = min(cuts, key=model.total)
     saved = model.traffic(Cut(frozenset(region.matmuls), False)).outside - model.traffic(best).outside
     saved += sum(map(bytes_of, region.summands))
     partials, computed, done = region.partials if best.with_partials else {}, model.computed(best), model.done(best)
+    stops = region.stops | {
+        node: Unsupported("it takes only part of the result")
+        for node, member in region.members.items()
+        if member.distance and is_view(node) and not start.kept.issuperset(consumers(node))
+    }
     trimmed = replace(
         region,
         members={node: member for node, member in region.members.items() if node in computed},
         stored=tuple(node for node in model.work if node in best.kept and not done.issuperset(model.consumers[node])),
         partials=partials,
-        stops={node: stop for node, stop in region.stops.items() if node not in done},
+        stops={node: stop for node, stop in stops.items() if node not in done or node in region.members},
     )
     return trimmed, max(0, int(saved))
 
@@ -51,11 +58,13 @@ class _Model:
     def __init__(self, region: Region, branches: Branches) -> None:
         self.region = region
         self.work = [node for node in region.members if not is_view(node)]
+        self.halves = [node for node in self.work if region.is_half(region.members[node].layout)]
         self.chains = [node for each in region.partials.values() for node in each.chain]
         self.bytes = {node: bytes_of(node) for node in self.work}
         self.consumers = {node: list(consumers(node)) for node in self.work + self.chains}
         self.loads = {node: {side.node for side in branches.loads_of_member(node)} for node in self.work}
         loaded = set().union(*self.loads.values())
+        is_in_memory = branches.facts.is_in_memory
         # One that is not in memory yet must first be written for us, but costs a kernel of Inductor's nothing.
         self.cost_to_us = {node: bytes_of(node) * (1 if is_in_memory(node) else 2) for node in loaded}
         self.cost_to_inductor = {
@@ -74,6 +83,11 @@ class _Model:
             if self.total(best) >= self.total(cut):
                 return cut
             cut = best
+
+    def storable(self, cut: Cut) -> Cut:
+        """`cut`, less the halves of pairs that it would have to store."""
+        stored = (node for node in self.halves if node in cut.kept and not cut.kept.issuperset(self.consumers[node]))
+        return self._without(half, cut) if (half := next(stored, None)) else cut
 
     def computed(self, cut: Cut) -> Set[Node]:
         """What our kernel computes. A member that only leads to a fused reduction may also stay in the graph."""
@@ -117,7 +131,7 @@ class _Model:
         for node in self.region.members:
             if not gone.isdisjoint(node.all_input_nodes):
                 gone.add(node)
-        return cut._replace(kept=cut.kept - gone)
+        return self.storable(cut._replace(kept=cut.kept - gone))
 
     def _joins_tail(self, user: Node) -> bool:
         """Whether `user` would share a kernel of Inductor's with the part of the region that we leave."""

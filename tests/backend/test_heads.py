@@ -1,0 +1,110 @@
+"""Work within each attention head: RoPE in its spellings, and per-head norms."""
+
+from functools import partial
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import judge, kernels
+from support.graphs import outline, rewrites_only, rewritten, specs_of
+from support.kernels import check_fused
+
+
+@pytest.fixture
+def random(device):
+    return partial(kernels.random, device=device)
+
+
+def heads_of(x, w, size):
+    return F.linear(x, w).unflatten(-1, (-1, size)).transpose(1, 2)
+
+
+def rotate_half(q, cos, sin):
+    half = q.shape[-1] // 2
+    return q * cos + torch.cat((-q[..., half:], q[..., :half]), -1) * sin
+
+
+def chunks(q, cos, sin):
+    (one, other), cos, sin = q.chunk(2, -1), cos.chunk(2, -1)[0], sin.chunk(2, -1)[0]
+    return torch.cat((one * cos - other * sin, other * cos + one * sin), -1)
+
+
+def every_other(q, cos, sin):
+    return q * cos + torch.stack((-q[..., 1::2], q[..., ::2]), -1).flatten(-2) * sin
+
+
+def adjacent_pairs(q, cos, sin):
+    (real, imaginary), cos, sin = q.unflatten(-1, (-1, 2)).unbind(-1), cos[..., ::2], sin[..., ::2]
+    return torch.stack((real * cos - imaginary * sin, real * sin + imaginary * cos), -1).flatten(-2)
+
+
+def arguments(random, size, heads=3, length=37, grad=False):
+    return random(2, length, 32, grad=grad), random(heads * size, 32, scale=0.2), *(random(length, size) for _ in "cs")
+
+
+@pytest.mark.parametrize(("rope", "size"), [(rotate_half, 64), (adjacent_pairs, 24)])
+def test_rope(random, rope, size):
+    def project(x, w, cos, sin):
+        return rope(heads_of(x, w, size), cos, sin)
+
+    (name,) = check_fused(project, arguments(random, size))
+    assert "cat" in name or "stack" in name
+
+
+@pytest.mark.parametrize("rope", [rotate_half, chunks, every_other, adjacent_pairs])
+@pytest.mark.parametrize(("size", "heads"), [(16, 5), (64, 1), (128, 2), (256, 2)])
+def test_rope_leaves_no_arithmetic(rope, size, heads, monkeypatch):
+    def project(x, w, cos, sin):
+        return rope(heads_of(x, w, size), cos, sin)
+
+    monkeypatch.setenv("BUFOPS_SIMULATE", "1")
+    with rewrites_only() as graphs:
+        judge.check("bufops", project, arguments(kernels.random, size, heads, length=5))
+    assert not {"mm", "neg", "cat", "add", "sub"} & set(outline(graphs[0]).split())
+
+
+def test_rope_at_dynamic_lengths(monkeypatch):
+    w = torch.nn.Parameter(kernels.random(128, 32, scale=0.2), requires_grad=False)
+
+    def project(x, cos, sin):
+        return rotate_half(heads_of(x, w.to(x.dtype), 64), cos, sin)
+
+    monkeypatch.setenv("BUFOPS_SIMULATE", "1")
+    calls = [arguments(kernels.random, 64, length=length) for length in (5, 9)]
+    with rewrites_only() as graphs:
+        judge.check("bufops", project, *((x, cos, sin) for x, _, cos, sin in calls), dynamic=True)
+    assert len(graphs) == 1 and "paired_32" in specs_of(graphs[0])
+
+
+def test_head_norm_then_rope_forward_and_backward(random):
+    def project(x, w, cos, sin, gain):
+        normed = F.rms_norm(F.linear(x, w).unflatten(-1, (-1, 128)), (128,), gain, 1e-6)
+        return rotate_half(normed.transpose(1, 2), cos, sin)
+
+    args = (*arguments(random, 128, heads=2, grad=True), random(128))
+    assert any("cat" in name for name in check_fused(project, args))
+    _, (forward, _) = rewritten(project, *(each.cpu() for each in args))
+    assert " s128" in specs_of(forward) and "row_sum" in specs_of(forward) and "paired_64" in specs_of(forward)
+    assert not {"mean", "rsqrt", "cat"} & set(outline(forward).split())
+
+
+@pytest.mark.parametrize(
+    ("tail", "reason"),
+    [
+        (lambda q: q[..., :32].exp(), "only part of the result"),
+        (lambda q: (q[..., :32] * q[..., 32:]).sum(2), "neither whole rows"),
+        (lambda q: q.unflatten(-1, (-1, 4))[..., :2].exp(), "only part of the result"),
+        (lambda q: q / q.unflatten(-1, (2, 32)).amax(-1).repeat_interleave(32, -1), "nor heads of (64, 128, 256)"),
+        (lambda q: q.sum(-1) * torch.arange(4.0)[:, None].bfloat16(), "differs from head to head"),
+        (lambda q: (q - q.amax(-1, True)).transpose(1, 2).flatten(2).softmax(-1), "groups the columns otherwise"),
+    ],
+)
+def test_what_a_tile_cannot_do_is_left_and_right(tail, reason, monkeypatch):
+    def project(x, w):
+        return tail(heads_of(x, w, 64))
+
+    args = arguments(kernels.random, 64, heads=4, length=5)[:2]
+    assert reason in rewritten(project, *args)[0].sites[0].reason
+    monkeypatch.setenv("BUFOPS_SIMULATE", "1")
+    with rewrites_only():
+        judge.check("bufops", project, args)
