@@ -1,6 +1,6 @@
 """One model under one compiler, in a process of its own, so that all of them compile side by side."""
 
-import time
+import collections
 from dataclasses import dataclass
 from unittest import mock
 
@@ -11,10 +11,12 @@ import torch._inductor.config
 import transformers
 from filelock import FileLock
 from support import models
-from support.kernels import kernels_run
+from torch.profiler import ProfilerActivity, profile
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-from torch_bufops.runtime import tuning
+from torch_bufops.runtime import cache
+
+DEVICE = "cuda"
 
 # Under a name of its own, the stock attention function gets no mask built for it.
 transformers.AttentionInterface.register("unmasked", sdpa_attention_forward)
@@ -32,11 +34,11 @@ class Row:
 
     def build(self, variant):
         changes = {"num_hidden_layers": self.layers} if self.layers else {}
-        model = models.build(self.family, "cuda", "unmasked" if variant == "unmasked" else self.attention, **changes)
+        model = models.build(self.family, DEVICE, "unmasked" if variant == "unmasked" else self.attention, **changes)
         inputs = models.inputs_for(model, self.batch, self.length, self.training)
         if self.padded:
-            lengths = torch.linspace(self.length, self.length // 2, self.batch, device="cuda")
-            inputs["attention_mask"] = (torch.arange(self.length, device="cuda") < lengths[:, None]).long()
+            lengths = torch.linspace(self.length, self.length // 2, self.batch, device=DEVICE)
+            inputs["attention_mask"] = (torch.arange(self.length, device=DEVICE) < lengths[:, None]).long()
         return model.train(self.training), inputs
 
 
@@ -66,14 +68,35 @@ class Step:
     def turn(self, calls):
         return timing.device_ms(self, calls)
 
-    def kernels(self):
-        with kernels_run("cuda") as names:
+    def kernel_ms(self):
+        """One step's time in each kernel."""
+        with profile(activities=[ProfilerActivity.CUDA]) as trace:
             self()
-        return names
+            torch.cuda.synchronize()
+        times = collections.Counter()
+        for event in trace.events():
+            times[event.name] += event.device_time / 1000
+        return +times
 
     def rest(self):
         self.model.zero_grad()
         torch.cuda.empty_cache()
+
+
+def references(row, lock_path):
+    """Eager's result and, for inference, that of the last example in float64."""
+    eager = Step(row, "eager")
+    with FileLock(lock_path):
+        results = [eager.result()]
+        if not row.training:
+            eager.model.double()
+            eager.inputs = {
+                key: each[-1:].double() if each.is_floating_point() else each[-1:] for key, each in eager.inputs.items()
+            }
+            results.append(eager.result())
+        del eager
+        torch.cuda.empty_cache()
+    return results
 
 
 def prepare(row, variant, lock_path):
@@ -82,28 +105,32 @@ def prepare(row, variant, lock_path):
     gpu = FileLock(lock_path)
     torch._inductor.config.compile_threads = 1
     torch._functorch.config.force_non_lazy_backward_lowering = True
-    backend = torch._dynamo.lookup_backend("bufops" if variant == "bufops" else "inductor")
-    measured, facts = tuning._measured, {}
+    backend, measured = torch._dynamo.lookup_backend("bufops" if variant == "bufops" else "inductor"), cache.measured
 
-    def measured_alone(key, *arguments):
-        with gpu:
-            return measured(key, *arguments)
+    def measured_alone(key, device, measure, subject):
+        def alone():
+            with gpu:
+                try:
+                    return measure()
+                finally:
+                    torch.cuda.empty_cache()
+
+        return measured(key, device, alone, subject)
 
     def compile_then_lock(module, inputs):
-        with mock.patch.object(tuning, "_measured", measured_alone):
+        with mock.patch.object(cache, "measured", measured_alone):
             program = backend(module, inputs)
-        facts["compile_s"] = round(time.perf_counter() - start)
         gpu.acquire()
         return program
 
-    step = Step(row, variant, compile_then_lock)
-    start = time.perf_counter()
+    step = Step(row, variant, None if variant == "eager" else compile_then_lock)
     try:
+        if variant == "eager":
+            gpu.acquire()
         step()
-        step.rest()
+        step.model.zero_grad()
         torch.cuda.reset_peak_memory_stats()
-        facts["result"] = step.result()
-        facts["peak_mb"] = torch.cuda.max_memory_allocated() >> 20
+        facts = {"result": step.result(), "peak_mb": torch.cuda.max_memory_allocated() >> 20}
         step.rest()
     finally:
         gpu.release(force=True)

@@ -12,7 +12,7 @@ from torch._inductor.custom_graph_pass import CustomGraphPass
 
 import torch_bufops
 from torch_bufops.backend import fuse_epilogues
-from torch_bufops.runtime import trial, tuning
+from torch_bufops.runtime import cache, trial, tuning
 
 
 def dense(x, w, bias):
@@ -133,7 +133,7 @@ def test_tuning_happens_once_for_a_bucket_and_spares_the_random_state(monkeypatc
     monkeypatch.setattr(tuning, "Trial", lambda problem: trials.append(problem) or trial.Trial(problem))
     a, b, state = random(1024, 520, device="cuda"), random(520, 264, device="cuda"), torch.cuda.get_rng_state()
     for rows in range(520, 1024, 40):
-        monkeypatch.setattr(tuning, "_entries", {})  # as a new process would
+        monkeypatch.setattr(cache, "_entries", {})  # as a new process would
         with kernels_run("cuda") as names:
             result = torch.ops.bufops.gemm(a[:rows], b, activation="silu")
         judge.verdict("gemm", result, lambda a, b: F.silu(a @ b), (a[:rows], b))

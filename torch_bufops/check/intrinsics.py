@@ -31,6 +31,10 @@ def _remainder(x: np.ndarray, y: np.ndarray) -> np.ndarray:
     return np.where(np.isinf(y), left, left - np.rint(left / y) * y)
 
 
+def _bfloat16_bits(x: np.ndarray) -> np.ndarray:
+    return _through_torch(lambda wide: wide.bfloat16().view(torch.int16).int() & 0xFFFF)(x)
+
+
 def count_leading_zeros(x: np.ndarray) -> np.ndarray:
     return np.vectorize(lambda bits: 8 * x.itemsize - int(bits).bit_length(), [np.int64])(unsigned(x))
 
@@ -105,6 +109,7 @@ _PTX_INSTRUCTIONS: dict[str, Function] = {
     "div.approx.f32": np.divide,
     "div.full.f32": np.divide,
     "copysign.f32": lambda sign, magnitude: np.copysign(magnitude, sign),  # the reverse of C's order
+    "cvt.rn.bf16x2.f32": lambda high, low: _bfloat16_bits(high) << 16 | _bfloat16_bits(low),
     "sub.rn.f32": np.subtract,
     "max.f32": np.fmax,
     "min.f32": np.fmin,

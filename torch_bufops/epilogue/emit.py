@@ -29,12 +29,12 @@ def emit_epilogue(spec: Spec) -> str:
     and columns exist.
     """
     lines = ["@gluon.jit", "def epilogue(acc, inputs, place=()):"]
-    lines += [f"    v{position} = {_expression(step)}" for position, step in enumerate(spec.program)]
+    lines += [f"    v{position} = {_expression(step, spec)}" for position, step in enumerate(spec.program)]
     results = [f"v{index}" + ".to(gl.uint8)" * (spec.program[index].dtype == torch.bool) for index in spec.stored]
     return "\n".join([*lines, f"    return ({', '.join(results)},)", ""])
 
 
-def _expression(step: Instruction) -> str:
+def _expression(step: Instruction, spec: Spec) -> str:
     operands = [f"v{index}" for index in step.operands]
     dtype = f"gl.{_RENAMED.get(step.dtype) or GLUON_DTYPES[step.dtype].name}"
     match step.op:
@@ -46,6 +46,10 @@ def _expression(step: Instruction) -> str:
             return f"place[{step.literal}]"
         case "bitcast":
             return f"{operands[0]}.to({dtype}, bitcast=True)"
+        case "cast" if step.dtype == torch.float32 and _narrows_to_bfloat16(source := spec.program[step.operands[0]]):
+            return f"functions.round_to_bfloat16(v{source.operands[0]})"
+        case "cast" if _narrows_to_bfloat16(step) and _is_widened(step, spec):  # the unrounded value then dies early
+            return f"functions.round_to_bfloat16({operands[0]}).to({dtype})"
         case "cast":
             return f"{operands[0]} != 0" if step.dtype == torch.bool else f"{operands[0]}.to({dtype})"
         case "const" if repr(step.literal) == "-0.0":  # Triton turns every zero literal into +0
@@ -60,3 +64,11 @@ def _expression(step: Instruction) -> str:
     if pairing := PAIRINGS.get(step.op):
         return f"functions.pair_up({operands[0]}, {operands[-1]}, {pairing.distance}, {pairing.picks})"
     return OPERATIONS[step.op].gluon.format(*operands)
+
+
+def _narrows_to_bfloat16(step: Instruction) -> bool:
+    return step.op == "cast" and step.dtype == torch.bfloat16  # the builder casts to it from float32 alone
+
+
+def _is_widened(step: Instruction, spec: Spec) -> bool:
+    return Instruction("cast", torch.float32, (spec.program.index(step),)) in spec.program

@@ -28,6 +28,13 @@ def sub_exact(x: gl.tensor, y: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def round_to_bfloat16(x: gl.tensor) -> gl.tensor:
+    """Packed above a zero, a bfloat16 is its own float32. A plain cast would queue up with the exponentials."""
+    bits = gl.inline_asm_elementwise("cvt.rn.bf16x2.f32 $0, $1, $2;", "=r,f,f", [x, 0.0], gl.int32, True, 1)
+    return bits.to(gl.float32, bitcast=True)
+
+
+@gluon.jit
 def combine_sum(x: gl.tensor, y: gl.tensor) -> gl.tensor:
     return x + y
 

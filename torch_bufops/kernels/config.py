@@ -32,6 +32,7 @@ class Access:
     has_columns: bool
     vectorized: bool  # each aligned run of 8 columns is contiguous, and starts on a multiple of 8 elements
     grouped: str = ""  # "m" or "n": the axis along which it holds one value for each group
+    contiguous: bool = False  # along a whole row, aligned or not
     head: int = 0  # where the columns come in parts: the largest power of two that divides the innermost
 
 
@@ -107,7 +108,7 @@ class Config:
     @property
     def registers(self) -> tuple[int, int]:
         """For a consumer's and a producer's threads. Three warpgroups share 504."""
-        return (240, 24) if self.crowded or self.chunk > 128 else (232, 40)
+        return (240, 24) if self.crowded or self.span else (232, 40)
 
     @cached_property
     def stages(self) -> int:
@@ -125,6 +126,8 @@ class Config:
         """This configuration with the roomiest epilogue that leaves the operand ring deep enough, if any does."""
         if self.width < max(self.span, 64 * (self.n_segments > 1)):
             return None  # a span must lie within a tile, and segments must not share a swizzled row
+        if self.crowded and self.span:
+            return None  # a whole span beside the accumulators spills
         widest = min(self.width, 32 if self.crowded else 64)
         options = [
             replace(self, chunk=self.span or chunk, input_stages=input_stages, output_stages=output_stages)

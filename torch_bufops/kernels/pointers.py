@@ -52,19 +52,17 @@ def _address(
         pointer += _offset(rows, row_parts, ACCESS)[:, None]
         mask &= (rows < limits[0])[:, None]
     if ACCESS.has_columns:
-        columns = column + gl.arange(0, SHAPE[1], gl.SliceLayout(0, LAYOUT))
-        if ACCESS.vectorized:
-            if ACCESS.head == 0:
-                pointer += columns[None, :]
-            elif ACCESS.head >= SHAPE[1]:  # one address for a thread's whole row, which spares many registers
-                within = gl.arange(0, SHAPE[1], gl.SliceLayout(0, LAYOUT))
-                pointer = pointer + _offset(column // 8, _in_runs(column_parts), ACCESS) + within[None, :]
-            else:
-                pointer += (_offset(columns // 8, _in_runs(column_parts), ACCESS) + columns % 8)[None, :]
-            mask &= (columns < limits[1] // 8 * 8)[None, :]
+        within = gl.arange(0, SHAPE[1], gl.SliceLayout(0, LAYOUT))
+        columns = column + within
+        if ACCESS.contiguous:  # one address then serves a thread's whole row, which spares many registers
+            pointer = pointer + column + within[None, :]
+        elif ACCESS.head >= SHAPE[1]:
+            pointer = pointer + _offset(column // 8, _in_runs(column_parts), ACCESS) + within[None, :]
+        elif ACCESS.vectorized:
+            pointer += (_offset(columns // 8, _in_runs(column_parts), ACCESS) + columns % 8)[None, :]
         else:
             pointer += _offset(columns, column_parts, ACCESS)[None, :]
-            mask &= (columns < limits[1])[None, :]
+        mask &= (columns < (limits[1] // 8 * 8 if ACCESS.vectorized else limits[1]))[None, :]
     return pointer, mask
 
 
@@ -98,6 +96,11 @@ def store_tile(tensor: gl.tuple, schedule: Schedule, origin: gl.tuple, value: gl
 
 
 @gluon.jit
+def _flat(line: gl.tensor, LAYOUT: gl.constexpr) -> gl.tensor:
+    return gl.convert_layout(line.reshape(line.numel), LAYOUT)
+
+
+@gluon.jit
 def store_group(
     tensor: gl.tuple, schedule: Schedule, origin: gl.tuple, value: gl.tensor, GROUP: gl.constexpr, ACCESS: gl.constexpr
 ) -> None:
@@ -111,7 +114,9 @@ def store_group(
     SHAPE: gl.constexpr = value.shape
     LAYOUT: gl.constexpr = value.type.layout
     pointer, mask = _address(tensor, (rows, columns), (batch, row, column), SHAPE, LAYOUT, ACCESS)
-    gl.store(pointer, value, mask)
+    # In two dimensions, Triton 3.6 stores each of the copies that a thread holds: 16 of a row's value.
+    FLAT: gl.constexpr = gl.SliceLayout(0 if ACCESS.grouped == "m" else 1, LAYOUT)
+    gl.store(_flat(pointer, FLAT), _flat(value, FLAT), _flat(mask, FLAT))
 
 
 @gluon.jit

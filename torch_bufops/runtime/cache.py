@@ -5,12 +5,17 @@ import json
 import logging
 import os
 import uuid
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from ..toolchain.torch_private import inductor_cache
+import torch
+
+from ..toolchain.torch_private import inductor_cache, real_tensors
 
 log = logging.getLogger(__name__)
+
+_entries: dict[str, Any] = {}
 
 
 def cache_folder() -> Path:
@@ -19,6 +24,27 @@ def cache_folder() -> Path:
 
 def digest(*parts: object) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
+
+
+def measured(key: str, device: torch.device, measure: Callable[[], Any], subject: str) -> Any:
+    """The cached result of `measure`, or a new one, or None if the GPU cannot run a trial now."""
+    with torch.cuda.device(device):
+        if recall(key) is None and not torch.cuda.is_current_stream_capturing():
+            log.info("tuning %s", subject)
+            try:
+                with real_tensors(device):
+                    _entries[key] = measure()
+            except torch.OutOfMemoryError:
+                log.warning("no memory to tune %s; a rule decides", subject)
+                return None
+            write_entry(key, _entries[key])
+    return recall(key)
+
+
+def recall(key: str) -> Any:
+    if _entries.get(key) is None:
+        _entries[key] = read_entry(key)
+    return _entries[key]
 
 
 def read_entry(key: str) -> Any:

@@ -47,7 +47,8 @@ class Reached:
         by_tma = self.tma_view is not None
         head = math.gcd(shape[-1], max(SPANS)) if vectorized and self.axes.count("n") > 1 else 0
         along = "m" in self.axes, "n" in self.axes
-        return Access(self.view.dtype.itemsize, by_tma, *along, vectorized, self.grouped, head)
+        contiguous = self.axes.endswith("n") and self.axes.count("n") == 1 and strides[-1] == 1
+        return Access(self.view.dtype.itemsize, by_tma, *along, vectorized, self.grouped, contiguous, head)
 
     def by_pointer(self) -> tuple[Any, ...]:
         """The argument that kernels/pointers.py reads."""

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 from typing import Any
 
 import torch
@@ -11,8 +11,8 @@ import triton
 from ..epilogue.text import to_text
 from ..kernels.config import Tiling
 from ..toolchain.fingerprint import fingerprint
-from ..toolchain.torch_private import real_tensors
-from .cache import digest, read_entry, write_entry
+from . import cache
+from .cache import digest
 from .choices import Choice, ranked
 from .launch import Launch, compile_all
 from .plan import Operands
@@ -26,8 +26,6 @@ MAX_CONTENDERS = 3
 CLEAR_LOSS = 1.2  # a choice that the cost model puts this far behind the best is not timed
 LONG_K = 16384
 LIBRARY = Choice(None)
-
-_entries: dict[str, Any] = {}
 
 
 class NoKernel(RuntimeError):
@@ -47,7 +45,7 @@ class Policy:
 
 def launches_needed(problem: Problem, policy: Policy) -> list[Launch]:
     """What `choose` would compile, for a caller that has many problems and compiles for all of them at once."""
-    known = _recall(_key(problem, policy))
+    known = cache.recall(_key(problem, policy))
     choices = _contenders(problem, policy) if known is None else [_from_json(known)]
     return [launch for choice in choices for launch in choice.plan(problem).launches]
 
@@ -55,14 +53,8 @@ def launches_needed(problem: Problem, policy: Policy) -> list[Launch]:
 def choose(problem: Problem, policy: Policy) -> Choice:
     if problem.device.type != "cuda":
         return _fitting(problem, policy)[0]
-    with torch.cuda.device(problem.device):
-        key = _key(problem, policy)
-        chosen = _measured(key, problem, lambda trial: astuple(_tune(trial, policy)))
-        return (
-            _fitting(problem, Policy(policy.dynamic, policy.forced, timed=False))[0]
-            if chosen is None
-            else _from_json(chosen)
-        )
+    chosen = _measured(_key(problem, policy), problem, lambda trial: astuple(_tune(trial, policy)))
+    return _fitting(problem, replace(policy, timed=False))[0] if chosen is None else _from_json(chosen)
 
 
 def time_against_unfused(problem: Problem, policy: Policy, tail_bytes: int) -> tuple[float, float] | None:
@@ -74,28 +66,13 @@ def time_against_unfused(problem: Problem, policy: Policy, tail_bytes: int) -> t
     def measure(trial: Trial) -> list[float]:
         return list(race({"fused": trial.runner(plan), "unfused": trial.unfused_runner(tail_bytes)}).values())
 
-    with torch.cuda.device(problem.device):
-        times = _measured(digest(_key(problem, policy), tail_bytes), problem, measure)
+    times = _measured(digest(_key(problem, policy), tail_bytes), problem, measure)
     return times and (times[0], times[1])
 
 
 def _measured(key: str, problem: Problem, measure: Callable[[Trial], Any]) -> Any:
-    """The cached result of `measure`, or a new one, or None if the GPU cannot run a trial now."""
-    if _recall(key) is None and not torch.cuda.is_current_stream_capturing():
-        try:
-            with real_tensors(problem.device):
-                _entries[key] = measure(Trial(problem))
-        except torch.OutOfMemoryError:
-            log.warning("no memory to tune %s at %s; the cost model decides", kernel_name(problem.spec), problem.sizes)
-            return None
-        write_entry(key, _entries[key])
-    return _recall(key)
-
-
-def _recall(key: str) -> Any:
-    if _entries.get(key) is None:
-        _entries[key] = read_entry(key)
-    return _entries[key]
+    subject = f"{kernel_name(problem.spec)} at {problem.sizes}"
+    return cache.measured(key, problem.device, lambda: measure(Trial(problem)), subject)
 
 
 def _tune(trial: Trial, policy: Policy) -> Choice:

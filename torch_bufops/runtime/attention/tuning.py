@@ -13,8 +13,8 @@ import triton
 from ...kernels.attention.config import Tiling
 from ...kernels.hopper import SHARED_BYTES
 from ...toolchain.fingerprint import fingerprint
-from ...toolchain.torch_private import real_tensors
-from ..cache import digest, read_entry, write_entry
+from .. import cache
+from ..cache import digest
 from ..trial import race
 from ..tuning import NoKernel, TooLarge
 from . import trial
@@ -39,8 +39,6 @@ CONTENDERS = {
 SMALLEST_BLOCK = 16
 PARKED_BYTES = 128  # reading a mask parks a few scalars on the stack, which costs less than a narrower block
 
-_entries: dict[str, Any] = {}
-
 
 def choose(problem: Problem, timed: bool) -> list[Tiling]:
     """A tiling for each pass. Untimed, every process chooses alike."""
@@ -52,20 +50,8 @@ def choose(problem: Problem, timed: bool) -> list[Tiling]:
 
 
 def measured(problem: Problem, question: Any, measure: Callable[[], Any]) -> Any:
-    """The cached result of `measure`, or a new one, or None if the GPU cannot run a trial now."""
-    key = digest(_identity(problem), question)
-    if _entries.get(key) is None:
-        _entries[key] = read_entry(key)
-    with torch.cuda.device(problem.device):
-        if _entries[key] is None and not torch.cuda.is_current_stream_capturing():
-            try:
-                with real_tensors(problem.device):
-                    _entries[key] = measure()
-            except torch.OutOfMemoryError:
-                log.warning("no memory to try attention at %s; a rule decides", problem.views.q.shape)
-                return None
-            write_entry(key, _entries[key])
-    return _entries[key]
+    subject = f"attention at {problem.views.q.shape}"
+    return cache.measured(digest(_identity(problem), question), problem.device, measure, subject)
 
 
 def _tune(problem: Problem, timed: bool) -> list[Tiling]:
