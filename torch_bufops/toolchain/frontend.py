@@ -24,10 +24,10 @@ _compiling: ContextVar[dict[str, Any]] = ContextVar("compiling")
 
 @gluon.constexpr_function
 def _cache_salt() -> None:
-    """Triton's cache key skips the source of builtins. This stands in for ours."""
+    """Triton's cache key skips the source of builtins, and of a config's properties. This stands in for ours."""
 
 
-_cache_salt.hash = fingerprint("toolchain", "language")
+_cache_salt.hash = fingerprint("toolchain", "language", "kernels")
 
 
 def builtin(function: Callable[..., Any]) -> Any:
