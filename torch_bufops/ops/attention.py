@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Sequence
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import Any
 
 import torch
+from torch.distributed.tensor import Shard
 from torch.fx.experimental.symbolic_shapes import guard_or_false
-from torch.utils.flop_counter import register_flop_formula
 
 from ..epilogue.builder import Builder
 from ..epilogue.spec import MATMUL_DTYPES
@@ -15,10 +15,11 @@ from ..kernels.hopper import is_hopper
 from ..runtime.attention.recipe import MAX_HEAD_SIZE, Recipe
 from ..runtime.attention.reference import softmax, window_mask
 from ..runtime.native import operators
-from ..toolchain.torch_private import below_autograd, without_dispatch_keys
 from . import switches
 from .attention_fused import fused_attention, in_order, summarize_mask
-from .fused import library
+from .batching import batched_attention
+from .registration import register
+from .sharding import Split, broadcast_axis, choose, on_shards
 
 Tensor = torch.Tensor
 Sides = tuple[int | None, int | None]
@@ -55,7 +56,6 @@ def _run(
     window: Sequence[int] | None = None,
 ) -> Tensor:
     """Made of differentiable operators, so it serves autograd too."""
-    operators._check_attention.default(q, k, v, attn_mask, softcap, window)
     scale = max(int(q.shape[3]), 1) ** -0.5 if scale is None else scale
     sides, heads_inner = window_sides(is_causal, window), guard_or_false(q.stride(1) < q.stride(2))
     mask = None if attn_mask is None else attn_mask[(None,) * (4 - attn_mask.dim())]
@@ -99,32 +99,14 @@ def _through_aten(
     return (softmax(scores, zero_empty_rows=True) @ v.to(wide)).to(q.dtype)
 
 
-def _with_autograd(*tensors: Tensor | None, **options: Any) -> Tensor:
-    given = [each for each in tensors if each is not None]
-    differentiated = torch.is_grad_enabled() and any(each.requires_grad for each in given)
-    # Under torch.compile the meta kernel no longer sees devices, and the error would not be ours.
-    if differentiated or any(each.device != given[0].device for each in given):
-        return _run(*tensors, **options)  # type: ignore[arg-type]
-    with below_autograd():
-        return attention(*tensors, **options)
+def _check(q: Tensor, k: Tensor, v: Tensor, attn_mask: Tensor | None = None, **options: Any) -> None:
+    operators._check_attention.default(q, k, v, attn_mask, options.get("softcap"), options.get("window"))
 
 
-def _autocast(device_type: str, key: torch.DispatchKey, *tensors: Tensor | None, **options: Any) -> Tensor:
-    dtype = torch.get_autocast_dtype(device_type)
-    narrowed = (torch.float32, *MATMUL_DTYPES)
-    cast = [each.to(dtype) if each is not None and each.dtype in narrowed else each for each in tensors]
-    with without_dispatch_keys(torch.DispatchKeySet(key)):
-        return attention(*cast, **options)
+def _sharded(q: Tensor, k: Tensor, v: Tensor, attn_mask: Tensor | None = None, **options: Any) -> Tensor:
+    tensors = q, k, v, attn_mask
+    by_batch_or_heads = [Split((axis, axis, axis, broadcast_axis(attn_mask, axis, 4)), Shard(axis)) for axis in (0, 1)]
+    return on_shards(attention, tensors, choose("attention", tensors, by_batch_or_heads), **options)
 
 
-def _flops(products: tuple[int, int], q: torch.Size, k: torch.Size, v: torch.Size, *_: Any, **__: Any) -> int:
-    """As PyTorch counts its own attention, hidden positions included. `products` counts those of each head size."""
-    return 2 * math.prod(q[:3]) * k[2] * (products[0] * q[3] + products[1] * v[3])
-
-
-library.impl("attention", _run, "CompositeExplicitAutograd")
-library.impl("attention", _with_autograd, "Autograd")
-library.impl("attention", partial(_autocast, "cpu", torch.DispatchKey.AutocastCPU), "AutocastCPU")
-library.impl("attention", partial(_autocast, "cuda", torch.DispatchKey.AutocastCUDA), "AutocastCUDA")
-register_flop_formula([operators.attention, operators._fused_attention])(partial(_flops, (1, 1)))
-register_flop_formula(operators._fused_attention_backward)(lambda _, *shapes, **options: _flops((3, 2), *shapes))
+register("attention", _check, _run, differentiate=_run, batched=batched_attention, sharded=_sharded)

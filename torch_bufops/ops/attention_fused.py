@@ -1,6 +1,7 @@
 """`bufops::_fused_attention`: any recipe as one differentiable operator, for the backend and the public operator."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,6 +11,8 @@ from ..runtime.attention.problem import Operands
 from ..runtime.attention.summary import summarize
 from ..runtime.native import operators
 from ..toolchain.torch_private import below_autograd
+from .batching import batched_attention, register_batching
+from .derivatives import Derivative, final_derivative, needs_derivative, redispatch
 from .fused import library
 
 Tensor = torch.Tensor
@@ -57,22 +60,20 @@ def _backward(gradient: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, st
     return results
 
 
-class _Attention(torch.autograd.Function):
+class _Attention(Derivative):
     @staticmethod
-    def forward(options: tuple[Any, ...], q: Tensor, k: Tensor, v: Tensor, *sides: Tensor | None) -> Any:
-        with below_autograd():
-            return fused_attention(q, k, v, *sides[:2], sides[2:], *options)
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        ctx.options = inputs[0]
-        ctx.save_for_backward(*inputs[1:4], *output, *inputs[4:])
-        ctx.mark_non_differentiable(output[1])
+    def forward(ctx: Any, options: tuple[Any, ...], q: Tensor, k: Tensor, v: Tensor, *sides: Tensor | None) -> Any:
+        result, statistics = redispatch(fused_attention, q, k, v, *sides[:2], sides[2:], *options)
+        ctx.options = options
+        ctx.save_for_backward(q, k, v, result, statistics, *sides)
+        ctx.mark_non_differentiable(statistics)
         ctx.set_materialize_grads(False)
+        return result, statistics
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(ctx: Any, gradient: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
+        if any(ctx.needs_input_grad[4:]):  # only an outer level of torch.func can want this unnoticed
+            raise RuntimeError("bufops.attention: attn_mask has no gradient outside the innermost torch.func.grad")
         saved, (recipe, heads_inner, orders) = ctx.saved_tensors, ctx.options
         if gradient is None:
             return (None,) * len(ctx.needs_input_grad)
@@ -85,7 +86,7 @@ class _Attention(torch.autograd.Function):
 
 
 def _with_autograd(q: Tensor, k: Tensor, v: Tensor, mask: Any, summary: Any, inputs: Any, *options: Any) -> Any:
-    if torch.is_grad_enabled() and (q.requires_grad or k.requires_grad or v.requires_grad):
+    if needs_derivative(q, k, v, mask):
         return _Attention.apply(options, q, k, v, mask, summary, *inputs)
     with below_autograd():
         return fused_attention(q, k, v, mask, summary, inputs, *options)
@@ -94,4 +95,7 @@ def _with_autograd(q: Tensor, k: Tensor, v: Tensor, mask: Any, summary: Any, inp
 library.impl("_fused_attention", _forward, "CompositeExplicitAutograd")
 library.impl("_fused_attention", _with_autograd, "Autograd")
 library.impl("_fused_attention_backward", _backward, "CompositeExplicitAutograd")
+library.impl("_fused_attention_backward", partial(final_derivative, "attention", fused_attention_backward), "Autograd")
 library.impl("_summarize_mask", summarize, "CompositeExplicitAutograd")
+for _op in (fused_attention, fused_attention_backward, summarize_mask):
+    register_batching(_op, batched_attention)

@@ -4,6 +4,7 @@ from functools import lru_cache, partial
 from typing import Any
 
 import torch
+from torch.distributed.tensor import Partial
 
 from ..epilogue.builder import Builder
 from ..epilogue.spec import Operand
@@ -11,9 +12,12 @@ from ..runtime.native import operators
 from ..runtime.tuning import Policy
 from ..toolchain.torch_private import below_autograd
 from .activations import ACTIVATIONS
+from .batching import batched_product, register_batching
+from .derivatives import Derivative, needs_derivative, redispatch
 from .fused import describe, fused_gemm, library
 from .products import Product, policy, runs_kernels
 from .registration import autocast_all, autocast_applies, register
+from .sharding import Split, choose, on_shards, product_splits, summed
 
 Tensor = torch.Tensor
 gemm = operators.gemm.default
@@ -33,12 +37,18 @@ def through_aten(
     """The result and the activation's input, from PyTorch's own operators."""
     out_dtype = out_dtype or a.dtype
     product_dtype = torch.promote_types(a.dtype, out_dtype)
-    before = (a.to(product_dtype) @ b.to(product_dtype)).type(torch.promote_types(product_dtype, torch.float32))
+    return _finish(a.to(product_dtype) @ b.to(product_dtype), bias, residual, activation, alpha, out_dtype)
+
+
+def _finish(
+    product: Tensor, bias: Tensor | None, residual: Tensor | None, activation: str, alpha: float, dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    before = product.to(torch.promote_types(product.dtype, torch.float32))
     before = before if alpha == 1 else before * alpha
     before = before if bias is None else before + bias
     result = ACTIVATIONS[activation].apply(before)
     result = result if residual is None else result + residual
-    return result.to(out_dtype).contiguous(), before.to(out_dtype).contiguous()
+    return result.to(dtype).contiguous(), before.to(dtype).contiguous()
 
 
 def _run(
@@ -103,22 +113,19 @@ def product_gradients(ctx: Any, a: Any, b: Any, gradient: Tensor, alpha: float) 
         return of_a, gemm(a.mT, gradient, alpha=alpha) if wants_b else None, of_bias
 
 
-class _Gemm(torch.autograd.Function):
+class _Gemm(Derivative):
     """Returns the result and, where there is an activation, that activation's input."""
 
     @staticmethod
-    def forward(a: Tensor, b: Tensor, bias: Tensor | None, residual: Tensor | None, options: dict[str, Any]) -> Any:
-        with below_autograd():
-            if options.get("activation", "none") == "none":
-                return gemm(a, b, bias, residual, **options), None
-            return gemm_with_preactivation(a, b, bias, residual, **options)
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        a, b, bias, residual, ctx.options = inputs
-        save_product(ctx, a, b, bias, output[1])
+    def forward(ctx: Any, a: Tensor, b: Tensor, bias: Tensor | None, residual: Tensor | None, options: Any) -> Any:
+        if options.get("activation", "none") == "none":
+            result, preactivation = redispatch(gemm, a, b, bias, residual, **options), None
+        else:
+            result, preactivation = redispatch(gemm_with_preactivation, a, b, bias, residual, **options)
+        save_product(ctx, a, b, bias, preactivation)
         ctx.set_materialize_grads(False)
-        ctx.residual_shape = None if residual is None else residual.shape
+        ctx.options, ctx.residual_shape = options, None if residual is None else residual.shape
+        return result, preactivation
 
     @staticmethod
     def backward(ctx: Any, of_result: Tensor | None, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -137,6 +144,24 @@ def _differentiate(a: Tensor, b: Tensor, bias: Any = None, residual: Any = None,
     return _Gemm.apply(a, b, bias, residual, options)[0]
 
 
+def _both_with_autograd(a: Tensor, b: Tensor, bias: Any = None, residual: Any = None, **options: Any) -> Any:
+    if needs_derivative(a, b, bias, residual):
+        return _Gemm.apply(a, b, bias, residual, options)
+    with below_autograd():
+        return gemm_with_preactivation(a, b, bias, residual, **options)
+
+
+def _sharded(a: Tensor, b: Tensor, bias: Any = None, residual: Any = None, **options: Any) -> Tensor:
+    tensors, along_k = (a, b, bias, residual), Split((a.dim() - 1, b.dim() - 2, None, None), Partial())
+    chosen = choose("gemm", tensors, [*product_splits(*tensors), along_k])
+    activation = options.get("activation", "none")
+    if along_k not in chosen or (bias is None and residual is None and activation == "none"):
+        return on_shards(gemm, tensors, chosen, **options)
+    # Each rank has only a term of the product, and the rest must wait for their sum.
+    product = on_shards(gemm, (a, b), chosen, **options | {"activation": "none"})
+    return _finish(summed(product), bias, residual, activation, 1, product.dtype)[0]
+
+
 def _autocast(dtype: torch.dtype, a: Tensor, b: Tensor, bias: Any = None, residual: Any = None, **options: Any) -> Any:
     """As in `activation(linear(a, b, bias)) + residual`: the linear part is cast, and the sum promotes."""
     if autocast_applies(residual) and residual.dtype != dtype:
@@ -145,5 +170,15 @@ def _autocast(dtype: torch.dtype, a: Tensor, b: Tensor, bias: Any = None, residu
     return [*autocast_all(dtype, a, b, bias)[0], residual], options
 
 
-register("gemm", partial(_run, False), _differentiate, _autocast)
+register(
+    "gemm",
+    operators._check_gemm.default,
+    partial(_run, False),
+    differentiate=_differentiate,
+    batched=batched_product,
+    sharded=_sharded,
+    autocast=_autocast,
+)
 library.impl("_gemm_with_preactivation", partial(_run, True), "CompositeExplicitAutograd")
+library.impl("_gemm_with_preactivation", _both_with_autograd, "Autograd")
+register_batching(gemm_with_preactivation, batched_product)

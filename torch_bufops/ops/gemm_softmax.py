@@ -9,11 +9,13 @@ from ..epilogue.builder import Builder
 from ..epilogue.spec import SPANS, Operand, Spec, span_for
 from ..runtime.native import operators
 from ..runtime.tuning import TooLarge
-from ..toolchain.torch_private import below_autograd
+from .batching import batched_product
+from .derivatives import Derivative, redispatch
 from .fused import describe, fused_gemm, run_epilogue
 from .gemm import product_gradients, save_product
 from .products import Product, policy, runs_kernels
 from .registration import register
+from .sharding import choose, on_shards, product_splits
 
 Tensor = torch.Tensor
 aten = torch.ops.aten
@@ -71,16 +73,13 @@ def _correcting_spec(dtype: torch.dtype, batch: str, log: bool) -> Spec:
     return build.finish("log_softmax" if log else "softmax", dtype, [(dtype, batch + "mn", [result])])
 
 
-class _GemmSoftmax(torch.autograd.Function):
+class _GemmSoftmax(Derivative):
     @staticmethod
-    def forward(a: Tensor, b: Tensor, bias: Tensor | None, scale: float, log: bool) -> Tensor:
-        with below_autograd():
-            return gemm_softmax(a, b, bias, scale=scale, log=log)
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        a, b, bias, ctx.scale, ctx.log = inputs
-        save_product(ctx, a, b, bias, output)
+    def forward(ctx: Any, a: Tensor, b: Tensor, bias: Tensor | None, scale: float, log: bool) -> Tensor:
+        result = redispatch(gemm_softmax, a, b, bias, scale=scale, log=log)
+        save_product(ctx, a, b, bias, result)
+        ctx.scale, ctx.log = scale, log
+        return result
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
@@ -93,4 +92,16 @@ def _differentiate(a: Tensor, b: Tensor, bias: Any = None, *, scale: float = 1.0
     return _GemmSoftmax.apply(a, b, bias, scale, log)
 
 
-register("gemm_softmax", _run, _differentiate)
+def _sharded(*tensors: Any, **options: Any) -> Tensor:
+    whole_rows = product_splits(*tensors)[:-1]
+    return on_shards(gemm_softmax, tensors, choose("gemm_softmax", tensors, whole_rows), **options)
+
+
+register(
+    "gemm_softmax",
+    operators._check_gemm_softmax.default,
+    _run,
+    differentiate=_differentiate,
+    batched=batched_product,
+    sharded=_sharded,
+)

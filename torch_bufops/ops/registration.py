@@ -5,9 +5,12 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch.distributed.tensor import DTensor
 
 from ..runtime.native import operators
 from ..toolchain.torch_private import below_autograd, without_dispatch_keys
+from .batching import Batch, register_batching
+from .derivatives import needs_derivative
 from .fused import library
 
 _AUTOCAST_KEYS = {"cpu": torch.DispatchKey.AutocastCPU, "cuda": torch.DispatchKey.AutocastCUDA}
@@ -24,18 +27,31 @@ def autocast_applies(tensor: torch.Tensor | None) -> bool:
     return tensor is not None and tensor.is_floating_point() and tensor.dtype != torch.float64
 
 
-def register(name: str, run: Function, differentiate: Function, autocast: Function = autocast_all) -> None:
-    """`run` gets checked arguments. `differentiate` takes over where a gradient is needed."""
-    op, check = getattr(operators, name).default, getattr(operators, f"_check_{name}").default
+def register(
+    name: str,
+    check: Function,
+    run: Function,
+    *,
+    differentiate: Function,
+    batched: Function,
+    sharded: Function,
+    autocast: Function = autocast_all,
+) -> None:
+    """`differentiate` takes over where a gradient is needed, `batched` under vmap, and `sharded` for DTensors.
 
-    def checked(*tensors: Any, **options: Any) -> Any:
+    They and `run` get arguments that have passed `check`.
+    """
+    op = getattr(operators, name).default
+
+    def checked(function: Function, *tensors: Any, **options: Any) -> Any:
         check(*tensors, **options)
-        return run(*tensors, **options)
+        return function(*tensors, **options)
 
     def with_autograd(*tensors: Any, **options: Any) -> Any:
         check(*tensors, **options)  # under torch.compile, the meta kernel no longer sees the devices
-        if torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in tensors):
-            return differentiate(*tensors, **options)
+        if needs_derivative(*tensors):
+            is_sharded = any(isinstance(each, DTensor) for each in tensors)
+            return (sharded if is_sharded else differentiate)(*tensors, **options)
         with below_autograd():
             return op(*tensors, **options)
 
@@ -44,7 +60,16 @@ def register(name: str, run: Function, differentiate: Function, autocast: Functi
         with without_dispatch_keys(torch.DispatchKeySet(_AUTOCAST_KEYS[device_type])):
             return op(*cast, **options)
 
-    library.impl(name, checked, "CompositeExplicitAutograd")
+    def with_vmap(op: Function, batch: Batch, **options: Any) -> Any:
+        check(*batch.examples(), **options)
+        return batched(op, batch, **options)
+
+    def with_dtensors(cls: type, op: Function, types: Any, tensors: Any, options: Any) -> Any:
+        return checked(sharded, *tensors, **options)
+
+    library.impl(name, partial(checked, run), "CompositeExplicitAutograd")
     library.impl(name, with_autograd, "Autograd")
     for device_type, key in _AUTOCAST_KEYS.items():
         library.impl(name, partial(with_autocast, device_type), key.name)
+    register_batching(op, with_vmap)
+    torch.library.register_torch_dispatch(op, DTensor, with_dtensors)

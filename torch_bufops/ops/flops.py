@@ -1,0 +1,36 @@
+"""FLOP counts, for `FlopCounterMode` and the partitioner. As in PyTorch, only matmuls count."""
+
+import math
+from typing import Any
+
+from torch import Size
+from torch.utils.flop_counter import register_flop_formula
+
+from ..runtime.native import operators
+
+
+@register_flop_formula([operators.gemm, operators._gemm_with_preactivation, operators.gemm_softmax])
+def _product(a: Size, b: Size, *_: Any, **__: Any) -> int:
+    return 2 * math.prod(a) * b[-1]
+
+
+@register_flop_formula(operators.linear_cross_entropy)
+def _logits(x: Size, weight: Size, *_: Any, **__: Any) -> int:
+    return 2 * math.prod(x) * weight[0]
+
+
+@register_flop_formula(operators._token_losses)
+def _logits_and_gradients(x: Size, weight: Size, *rest: Any, **__: Any) -> int:
+    wants_x, wants_weight, _ = rest[3]
+    return 2 * math.prod(x) * weight[0] * (1 + wants_x + wants_weight)
+
+
+@register_flop_formula([operators.attention, operators._fused_attention])
+def _attention(q: Size, k: Size, v: Size, *_: Any, **__: Any) -> int:
+    """As PyTorch counts its own attention, hidden positions included."""
+    return 2 * math.prod(q[:3]) * k[2] * (q[3] + v[3])
+
+
+@register_flop_formula(operators._fused_attention_backward)
+def _attention_backward(gradient: Size, q: Size, k: Size, v: Size, *_: Any, **__: Any) -> int:
+    return 2 * math.prod(q[:3]) * k[2] * (3 * q[3] + 2 * v[3])
