@@ -137,6 +137,12 @@ std::vector<Tensor> fused_gemm(at::TensorList operands, int64_t first_b, at::Int
   return outputs;
 }
 
+Tensor fused_gemm_single(at::TensorList operands, int64_t first_b, at::IntArrayRef widths, at::IntArrayRef row_groups,
+                         at::IntArrayRef column_groups, at::ArrayRef<at::ScalarType> dtypes, std::string_view spec,
+                         std::string_view dynamic, bool forced, bool timed) {
+  return fused_gemm(operands, first_b, widths, row_groups, column_groups, dtypes, spec, dynamic, forced, timed).at(0);
+}
+
 template <typename Kernel>
 void define(torch::Library& library, const std::string& name, const std::string& signature, Kernel meta) {
   library.def((name + signature).c_str(), {at::Tag::pt2_compliant_tag});
@@ -168,10 +174,11 @@ TORCH_LIBRARY_FRAGMENT(bufops, library) {
          "int ignore_index, float label_smoothing, float? softcap, *, bool simulate=False) "
          "-> (Tensor, Tensor, Tensor, Tensor)",
          &token_losses);
-  define(library, "_fused_gemm",
-         "(Tensor[] operands, int first_b, int[] widths, int[] row_groups, int[] column_groups, ScalarType[] dtypes, "
-         "str spec, str dynamic, bool forced, bool timed) -> Tensor[]",
-         &fused_gemm);
+  const std::string fused_arguments =
+      "(Tensor[] operands, int first_b, int[] widths, int[] row_groups, int[] column_groups, ScalarType[] dtypes, "
+      "str spec, str dynamic, bool forced, bool timed)";
+  define(library, "_fused_gemm", fused_arguments + " -> Tensor[]", &fused_gemm);
+  define(library, "_fused_gemm_single", fused_arguments + " -> Tensor", &fused_gemm_single);
 }
 
 }  // namespace bufops

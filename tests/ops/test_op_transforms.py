@@ -22,9 +22,13 @@ def batched_arguments(case, varying, **settings):
 
 def looped(function, varying):
     def run(*args):
-        samples = ([each[i] if varies else each for each, varies in zip(args, varying, strict=True)] for i in range(SAMPLES))
+        samples = (
+            [each[i] if varies else each for each, varies in zip(args, varying, strict=True)] for i in range(SAMPLES)
+        )
         results = [function(*sample) for sample in samples]
-        return torch.stack(results) if torch.is_tensor(results[0]) else tuple(map(torch.stack, zip(*results, strict=True)))
+        return (
+            torch.stack(results) if torch.is_tensor(results[0]) else tuple(map(torch.stack, zip(*results, strict=True)))
+        )
 
     return run
 
@@ -62,7 +66,9 @@ def test_vmap_over_any_arguments_through_aten(name):
 def test_nested_vmap_and_autograd_around_it(name):
     case = CASES[name]
     outer, inner = ([index == which for index in range(len(case.shapes))] for which in (0, 1))
-    args = batched_arguments(case, [any(pair) for pair in zip(outer, inner, strict=True)], dtype=torch.float64, grad=True)
+    args = batched_arguments(
+        case, [any(pair) for pair in zip(outer, inner, strict=True)], dtype=torch.float64, grad=True
+    )
     got = judge.execute(mapped(mapped(case.op, inner), outer), args)
     torch.testing.assert_close(got.results, judge.execute(looped(looped(case.by_hand, inner), outer), args).results)
 

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
+from torch.autograd.function import _SingleLevelFunction
 
 from ..toolchain.torch_private import below_autograd
 
@@ -19,13 +20,15 @@ def needs_derivative(*tensors: torch.Tensor | None) -> bool:
     return forward_ad._current_level >= 0 and any(forward_ad.unpack_dual(each).tangent is not None for each in given)
 
 
-class Derivative(torch.autograd.Function):
+class Derivative(_SingleLevelFunction):
     """Records one level of `torch.func`, as ATen's operators do: the dispatcher is already working through them."""
+
+    _compiled_autograd_key = staticmethod(torch.autograd.Function._compiled_autograd_key)
 
     @classmethod
     def apply(cls, *arguments: Any) -> Any:
         with enable_single_level_autograd_function():
-            return super(torch.autograd.Function, cls).apply(*arguments)
+            return super().apply(*arguments)  # type: ignore[misc]
 
     @staticmethod
     def jvp(ctx: Any, *tangents: Any) -> Any:

@@ -14,6 +14,7 @@ from ..runtime.native import operators
 from ..runtime.tuning import Policy
 
 fused_gemm = operators._fused_gemm.default
+fused_gemm_single = operators._fused_gemm_single.default  # Inductor's C++ wrapper misreads a list of one tensor
 library = torch.library.Library("bufops", "IMPL")
 
 
@@ -39,6 +40,7 @@ def _run(operands: list[torch.Tensor], first_b: int, *arguments: Any) -> list[to
 
 
 library.impl("_fused_gemm", _run, "CompositeExplicitAutograd")
+library.impl("_fused_gemm_single", lambda *arguments: _run(*arguments)[0], "CompositeExplicitAutograd")
 
 
 def run_epilogue(spec: Spec, policy: Policy, *tensors: torch.Tensor) -> None:
