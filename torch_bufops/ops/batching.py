@@ -8,6 +8,13 @@ import torch
 Tensor = torch.Tensor
 
 
+def stand_in(tensor: Tensor | None, first_axis: int = 0) -> Tensor | None:
+    """A plain tensor of one element that passes for `tensor` in a check."""
+    if tensor is None:
+        return None
+    return torch.empty((), dtype=tensor.dtype, device=tensor.device).expand(tensor.shape[first_axis:])
+
+
 class Batch:
     """The arguments of a call under vmap. A tensor that has the batch has it first."""
 
@@ -21,11 +28,8 @@ class Batch:
         return index < len(self.arguments) and self._batched[index]
 
     def examples(self) -> list[Any]:
-        """Stand-ins for one sample's tensors, so that a bad call fails as it does without vmap."""
-        return [
-            None if each is None else torch.empty((), dtype=each.dtype, device=each.device).expand(each.shape[batched:])
-            for each, batched in zip(self.arguments, self._batched, strict=True)
-        ]
+        """One sample's tensors, so that a bad call fails as it does without vmap."""
+        return [stand_in(each, batched) for each, batched in zip(self.arguments, self._batched, strict=True)]
 
     def expanded(self, index: int) -> Tensor:
         tensor = self.arguments[index]

@@ -9,7 +9,7 @@ from torch.distributed.tensor import DTensor
 
 from ..runtime.native import operators
 from ..toolchain.torch_private import below_autograd, without_dispatch_keys
-from .batching import Batch, register_batching
+from .batching import Batch, register_batching, stand_in
 from .derivatives import needs_derivative
 from .fused import library
 
@@ -43,9 +43,9 @@ def register(
     """
     op = getattr(operators, name).default
 
-    def checked(function: Function, *tensors: Any, **options: Any) -> Any:
+    def checked(*tensors: Any, **options: Any) -> Any:
         check(*tensors, **options)
-        return function(*tensors, **options)
+        return run(*tensors, **options)
 
     def with_autograd(*tensors: Any, **options: Any) -> Any:
         check(*tensors, **options)  # under torch.compile, the meta kernel no longer sees the devices
@@ -65,9 +65,10 @@ def register(
         return batched(op, batch, **options)
 
     def with_dtensors(cls: type, op: Function, types: Any, tensors: Any, options: Any) -> Any:
-        return checked(sharded, *tensors, **options)
+        check(*map(stand_in, tensors), **options)
+        return sharded(*tensors, **options)
 
-    library.impl(name, partial(checked, run), "CompositeExplicitAutograd")
+    library.impl(name, checked, "CompositeExplicitAutograd")
     library.impl(name, with_autograd, "Autograd")
     for device_type, key in _AUTOCAST_KEYS.items():
         library.impl(name, partial(with_autocast, device_type), key.name)

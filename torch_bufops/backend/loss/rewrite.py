@@ -10,6 +10,7 @@ from ...epilogue.spec import MATMUL_DTYPES
 from ...kernels.hopper import is_hopper
 from ...ops.linear_cross_entropy import linear_cross_entropy
 from ..inductor import add_dynamo_call, example_hint
+from ..masks.internals import is_plain
 from ..options import Options
 from ..origin import leave_note
 from .reading import Head, Loss, OtherForm, Reading, example, head_of, loss_at, name_of, operator_options, read_path
@@ -42,6 +43,8 @@ def _runs_on_kernels(head: Head, options: Options) -> bool:
 
 def _replace(loss: Loss, head: Head, options: Options) -> None:
     settings, reading = operator_options(loss), read_path(loss, head)
+    if not all(is_plain(example(each)) for each in (head.x, head.weight, reading.bias, loss.target) if each):
+        raise OtherForm("an operand is not a plain tensor")  # a DTensor's shards would have to be gathered
     if not options.force and math.prod(map(example_hint, example(loss.scores).shape)) < MIN_LOGITS:
         raise OtherForm("there are too few of them to repay its many launches")
     node = head.node
