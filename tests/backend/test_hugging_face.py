@@ -1,13 +1,12 @@
 """Unmodified Hugging Face models: logits, loss and every gradient meet the numerics rule."""
 
-import copy
 import os
 
 import pytest
 import torch
 import transformers
-from support import judge, models
-from support.kernels import kernels_run
+from support import models
+from support.model_judge import judge_model
 
 TINY = {"hidden_size": 64, "num_attention_heads": 2, "num_hidden_layers": 1}
 TINY_FAMILIES = {
@@ -20,32 +19,6 @@ NO_DROPOUT = {
     "gpt2": {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0},
     "bert": {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0},
 }
-
-
-def step(model, inputs, forward):
-    model.zero_grad()
-    inputs = {name: each.to(model.dtype) if each.is_floating_point() else each for name, each in inputs.items()}
-    with torch.set_grad_enabled(model.training):
-        output = forward(**inputs)
-    if not model.training:
-        return {"logits": output.logits}
-    output.loss.backward()
-    gradients = {name: each.grad for name, each in model.named_parameters() if each.grad is not None}
-    return {"logits": output.logits, "loss": output.loss, **gradients}
-
-
-def judge_model(model, inputs):
-    """Returns the names of our kernels that ran."""
-    compiled = judge.compile_fresh(model, "bufops")
-    step(model, inputs, compiled)
-    with kernels_run(model.device) as names:
-        got = step(model, inputs, compiled)
-    wide = copy.deepcopy(model).double()
-    eager, exact = step(model, inputs, model), step(wide, inputs, wide)
-    assert got.keys() == eager.keys()
-    for name in got:
-        judge.compare(name, got[name], eager[name], exact[name], torch.bfloat16)
-    return names
 
 
 def tiny(family, training, slow=True):

@@ -61,6 +61,17 @@ def test_logsumexp_stores_no_scores(random):
     assert "[mn]" not in specs_of(rewritten(partition, *(each.cpu() for each in args))[1][0])
 
 
+def test_a_narrow_rows_statistics_are_of_the_stored_numbers(random):
+    def head(x, w):
+        return (logits := F.linear(x, w)), logits.float().logsumexp(-1)
+
+    x, w = random(70, 32, scale=3), random(56, 32)
+    with kernels.kernels_run(x.device) as names:
+        logits, totals = judge.compile_fresh(head, "bufops")(x, w)
+    assert len(names) == 1 and "logsumexp" in names[0]
+    torch.testing.assert_close(totals, logits.float().logsumexp(-1))
+
+
 def test_returned_logits_are_written_once_and_the_loss_is_consistent_with_them(random):
     def head(x, w, labels):
         logits = F.linear(x, w)

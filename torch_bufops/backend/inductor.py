@@ -1,6 +1,7 @@
 """The private names of Dynamo, Inductor and the symbolic shapes that the backend uses. The lowering has its own."""
 
 import contextlib
+import gc
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -37,7 +38,12 @@ def setting(name: str, patches: dict[str, Any]) -> Any:
 
 def compile_graph(module: GraphModule, inputs: Sequence[Any], patches: dict[str, Any]) -> Any:
     """Unlike a `with config.patch`, these patches reach the backward graph, which is compiled later."""
-    return compile_fx(module, inputs, config_patches=patches)
+    compiled = compile_fx(module, inputs, config_patches=patches)
+    if getattr(torch._guards.TracingContext.try_get(), "fakify_first_call", False):
+        # DDP's optimizer clears this flag when its frame dies. An exception of ours in a cycle would keep that frame
+        # until the next bucket is half compiled, whose kernels would then be run on fake tensors.
+        gc.collect()
+    return compiled
 
 
 def missing_from_cache_keys() -> tuple[Any, ...]:

@@ -5,7 +5,7 @@ from typing import Any
 from torch._inductor import ir, lowering
 from torch._inductor.virtualized import V
 
-from ..ops.fused import fused_gemm, kernel_arguments
+from ..ops.fused import fused_gemm, fused_gemm_single, kernel_arguments
 from ..runtime import call
 from ..runtime.cache import digest
 from .inductor import expression_of
@@ -38,7 +38,9 @@ class FusedGemm(ir.ExternKernel):
 @lowering.register_lowering(fused_gemm, type_promotion_kind=None)
 def _lower(operands: list[Any], *arguments: Any) -> Any:
     if V.graph.cpp_wrapper:
-        return lowering.fallback_handler(fused_gemm, add_to_fallback_set=False)(operands, *arguments)
+        single = len(V.graph.current_node.meta["val"]) == 1
+        handler = lowering.fallback_handler(fused_gemm_single if single else fused_gemm, add_to_fallback_set=False)
+        return [handler(operands, *arguments)] if single else handler(operands, *arguments)
     # The kernel plans from the strides and addresses that it really gets, so any settled layout is right.
     settled = [ir.ExternKernel.realize_input(operand) for operand in operands]
     for operand in settled:

@@ -110,6 +110,7 @@ _PTX_INSTRUCTIONS: dict[str, Function] = {
     "div.full.f32": np.divide,
     "copysign.f32": lambda sign, magnitude: np.copysign(magnitude, sign),  # the reverse of C's order
     "cvt.rn.bf16x2.f32": lambda high, low: _bfloat16_bits(high) << 16 | _bfloat16_bits(low),
+    "mov.b32": np.asarray,
     "sub.rn.f32": np.subtract,
     "max.f32": np.fmax,
     "min.f32": np.fmin,

@@ -126,8 +126,9 @@ class Config:
         """This configuration with the roomiest epilogue that leaves the operand ring deep enough, if any does."""
         if self.width < max(self.span, 64 * (self.n_segments > 1)):
             return None  # a span must lie within a tile, and segments must not share a swizzled row
-        if self.crowded and self.span:
-            return None  # a whole span beside the accumulators spills
+        scattered = any(not (access.by_tma or access.vectorized or access.grouped) for access in self.outputs)
+        if self.crowded and (self.span or scattered):
+            return None  # a whole span, or an address for each row, spills beside the accumulators
         widest = min(self.width, 32 if self.crowded else 64)
         options = [
             replace(self, chunk=self.span or chunk, input_stages=input_stages, output_stages=output_stages)

@@ -91,7 +91,11 @@ def row_major_layout(columns: int, vectorized: bool) -> gl.BlockedLayout:
 def store_tile(tensor: gl.tuple, schedule: Schedule, origin: gl.tuple, value: gl.tensor, ACCESS: gl.constexpr) -> None:
     SHAPE: gl.constexpr = value.shape
     LAYOUT: gl.constexpr = row_major_layout(SHAPE[1], ACCESS.vectorized)
-    pointer, mask = _address(tensor, (schedule.rows, schedule.columns), origin, SHAPE, LAYOUT, ACCESS)
+    batch, row, column = origin
+    if not ACCESS.vectorized:
+        # A thread then has 16 rows. Hidden from the compiler, their addresses are found anew for each chunk, not kept.
+        row = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [row], gl.int32, False, 1)
+    pointer, mask = _address(tensor, (schedule.rows, schedule.columns), (batch, row, column), SHAPE, LAYOUT, ACCESS)
     gl.store(pointer, gl.convert_layout(value, LAYOUT), mask)
 
 

@@ -42,12 +42,14 @@ class _Writer:
     def write(self) -> Description:
         region = self.region
         results: dict[Node, tuple[int, ...]] = {}
+        whole = [member.reduction for member in region.members.values() if member.reduction]
+        reductions = [*whole, *region.partials.values()]
         for node, member in region.members.items():
             self.values[node] = values = self._member(node)
             if node in region.stored:
                 axes = "gm" if missing_columns(member.layout, region.extents["n"]) else "mn"
                 results[node] = (self._output(example(node).dtype, axes, values, shared=False),)
-                if any(each.op.startswith("row") for each in region.partials.values()):
+                if any(each.op.startswith("row") for each in reductions):
                     # Whoever uses a row's statistics reads the stored numbers, so they must be of those.
                     self.values[node] = [self.build.rounded(value, example(node).dtype) for value in values]
         results |= {node: self._partial(node, reduction) for node, reduction in region.partials.items()}
@@ -58,7 +60,7 @@ class _Writer:
             right = [Feed(right[0].node, ((aten.slice.Tensor, -1, start, start + half),)) for start in (0, half)]
         words = [word for word in self.operations if word != "cast" or len(self.operations) == 2]
         name, dtype = "_".join(words[:3] + words[3:][-3:]), example(left[0].node).dtype
-        span = next((member.reduction.span for member in region.members.values() if member.reduction), None)
+        span = whole[0].span if whole else None
         spec = self.build.finish(name, dtype, self.outputs, len(right) // len(left), len(left), span)
         return Description(spec, (*left, *right, *self.inputs), results, tuple(self.operations))
 

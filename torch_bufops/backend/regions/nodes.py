@@ -21,6 +21,7 @@ RESHAPES: tuple[Any, ...] = (aten.reshape.default, aten.view.default, aten._unsa
 RESHAPES += (aten.unsqueeze.default, aten.squeeze.dim, aten.squeeze.dims, aten.squeeze.default)
 SPLITS = (aten.split.Tensor, aten.split_with_sizes.default, aten.unbind.int)
 _ALSO_FUSED_BY_INDUCTOR = {"cat", "convert_element_type", "copy", "fma", "slice_scatter", "constant_pad_nd", "var_mean"}
+_ALSO_FUSED_BY_INDUCTOR |= {"gather"}
 
 
 def example(node: Node) -> torch.Tensor:
