@@ -167,8 +167,7 @@ def _gradient(reader: Node, operand: Node) -> torch.Tensor:
         return value.detach().to(dtype).requires_grad_(node is operand)
 
     with faking(example(reader), guards=False), torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
-        with torch.autograd.graph.saved_tensors_hooks(lambda tensor: tensor, lambda tensor: tensor):
-            inputs = {node: stand_in(node) for node in reader.all_input_nodes}
-            args, kwargs = map_arg((reader.args, reader.kwargs), inputs.__getitem__)
-            result = callable_of(reader)(*args, **kwargs)
+        inputs = {node: stand_in(node) for node in reader.all_input_nodes}
+        args, kwargs = map_arg((reader.args, reader.kwargs), inputs.__getitem__)
+        result = callable_of(reader)(*args, **kwargs)
         return torch.autograd.grad(result, inputs[operand], torch.empty_like(result))[0]

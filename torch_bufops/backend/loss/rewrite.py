@@ -28,7 +28,7 @@ def fuse_losses(module: GraphModule, options: Options) -> None:
         for loss in losses:
             if (head := head_of(loss)) and _runs_on_kernels(head, options):
                 try:
-                    _replace(loss, head, options)
+                    _replace(loss, head, options, recomputed=graph_module is not module)
                 except OtherForm as reason:
                     leave_note(head.node, f"the loss keeps its logits: {reason}")
                     log.info("%s keeps its logits: %s", loss.node.name, reason)
@@ -41,7 +41,7 @@ def _runs_on_kernels(head: Head, options: Options) -> bool:
     return logits.dtype in MATMUL_DTYPES and (is_hopper(logits.device) or (logits.is_cpu and options.simulate))
 
 
-def _replace(loss: Loss, head: Head, options: Options) -> None:
+def _replace(loss: Loss, head: Head, options: Options, recomputed: bool) -> None:
     settings, reading = operator_options(loss), read_path(loss, head)
     if not all(is_plain(example(each)) for each in (head.x, head.weight, reading.bias, loss.target) if each):
         raise OtherForm("an operand is not a plain tensor")  # a DTensor's shards would have to be gathered
@@ -68,10 +68,17 @@ def _replace(loss: Loss, head: Head, options: Options) -> None:
             return add_dynamo_call(loss.node, target, *args, **kwargs)
 
         rows = _tokens_of(x, reading, call)
-        operands = rows, call("t", weight) if head.transposed else weight, call("reshape", loss.target, -1), bias
+        target, reduction = call("reshape", loss.target, -1), settings["reduction"]
+        operands = rows, call("t", weight) if head.transposed else weight, target, bias
+        # A scalar loss forms its gradients in the forward pass, which a checkpoint runs twice.
+        settings["reduction"] = "none" if recomputed else reduction
         result = call(linear_cross_entropy, *operands, **settings, softcap=reading.softcap)
-        if settings["reduction"] == "none":
+        if reduction == "none":
             result = call("view_as", call("neg", result) if loss.sign < 0 else result, loss.target)
+        elif recomputed:
+            result = call("sum", result)
+            if reduction == "mean":
+                result = call("div", result, call("sum", call("ne", target, settings["ignore_index"])))
         loss.node.replace_all_uses_with(call("to", result, example(loss.node).dtype))
 
 

@@ -11,6 +11,7 @@ from typing import Any
 import sympy
 import torch
 from torch._dispatch.python import enable_python_dispatcher
+from torch._dynamo.utils import _disable_saved_tensors_hooks_during_tracing
 from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import guard_scalar, statically_known_true
@@ -142,6 +143,7 @@ def faking(like: Any, *, guards: bool = True) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch._C._DisableAutocast())
+        stack.enter_context(_disable_saved_tensors_hooks_during_tracing())  # a checkpoint would count our examples
         stack.enter_context(enable_python_dispatcher())
         stack.enter_context(like.fake_mode)
         shape_env = like.fake_mode.shape_env
