@@ -1,5 +1,6 @@
 """Build csrc/ against the running torch, and load it. A library built for another torch loads, and is wrong."""
 
+import hashlib
 import os
 import shlex
 import shutil
@@ -20,6 +21,7 @@ _FOLDER = PACKAGE / "csrc" if (PACKAGE / "csrc").exists() else PACKAGE.parent / 
 SOURCES = sorted(_FOLDER.glob("*.cpp"))
 _TORCH = Path(torch.__file__).parent
 _FLAGS = ("-O1", "-std=c++20", "-fPIC", f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}")
+_SEAL_BYTES = hashlib.sha256().digest_size
 
 
 def library_path() -> Path:
@@ -34,14 +36,33 @@ def library_path() -> Path:
 
 
 def build() -> Path:
-    """The library for this torch, built first if the cache lacks it."""
+    """The library for this torch, built first if the cache lacks it or holds a damaged one."""
     path = library_path()
-    if not path.exists():
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(path.with_suffix(".lock")):
-            if not path.exists():
-                _compile(path)
+    if not _is_intact(path):
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with FileLock(path.with_suffix(".lock")):
+                if not _is_intact(path):
+                    _compile(path)
+        except OSError as error:
+            raise RuntimeError(
+                f"torch_bufops could not build its C++ library in {path.parent}: {error}. "
+                "BUFOPS_CACHE_DIR can name another folder."
+            ) from error
     return path
+
+
+def _seal(path: Path, code: bytes) -> bytes:
+    """Ends the file, where the loader does not look. The loader itself would run damaged code, or crash."""
+    return hashlib.sha256(path.name.encode() + code).digest()
+
+
+def _is_intact(path: Path) -> bool:
+    try:
+        content = path.read_bytes()
+    except OSError:
+        return False
+    return content[-_SEAL_BYTES:] == _seal(path, content[:-_SEAL_BYTES])
 
 
 def _compile(path: Path) -> None:
@@ -63,6 +84,8 @@ def _compile(path: Path) -> None:
         list(pool.map(lambda source, target: run(*_FLAGS, *includes, "-c", source, "-o", target), SOURCES, objects))
         draft = Path(folder, path.name)
         run("-shared", *objects, f"-L{_TORCH / 'lib'}", "-lc10", "-ltorch_cpu", "-ldl", "-o", draft)
+        code = draft.read_bytes()
+        draft.write_bytes(code + _seal(path, code))
         draft.replace(path)  # only a finished library ever has the final name
 
 
