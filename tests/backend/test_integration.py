@@ -1,11 +1,13 @@
 """The backend among Inductor's features: caches, options, the user's passes, and the report."""
 
+import gc
 import json
 
 import pytest
 import torch
 import torch.nn.functional as F
 from support import judge
+from support.graphs import rewrites_only
 from support.kernels import kernels_run, random
 from torch._dynamo.utils import counters
 from torch._inductor.custom_graph_pass import CustomGraphPass
@@ -146,3 +148,23 @@ def test_the_unfused_form_may_win(monkeypatch):
     monkeypatch.setattr(tuning, "time_against_unfused", lambda *args: (10.0, 9.0))
     (site,) = torch_bufops.explain(dense, *inputs("cuda")).sites
     assert not site.fused and "unfused form is as fast or faster" in site.reason
+
+
+def test_no_exception_of_ours_outlives_the_compilation(device):
+    def model(x, w, labels):
+        y = (x @ w).cumsum(0).view(1, 2, 20, 48)
+        weights = torch.softmax(y @ y.mT, -1)  # it leaves the graph, so this attention is declined
+        return weights @ y, weights, F.cross_entropy((y.float() @ w.float().T).flatten(0, 2), labels, w[:, 0].float())
+
+    args = random(40, 32, device=device), random(32, 48, device=device), torch.zeros(40, device=device).long()
+    torch.compiler.reset()
+    gc.collect()
+    gc.disable()
+    try:
+        with rewrites_only(), torch._dynamo.config.patch(run_gc_after_compile=False):
+            torch.compile(model, backend="bufops")(*args)
+        # A traceback holds every caller's frame: the first step's logits, and the state of DDP's optimizer.
+        caught = [each for each in gc.get_objects() if issubclass(type(each), Exception) and each.__traceback__]
+    finally:
+        gc.enable()
+    assert not [each for each in caught if each.__traceback__.tb_frame.f_globals["__name__"].startswith("torch_bufops")]

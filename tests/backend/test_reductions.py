@@ -9,6 +9,9 @@ from support import judge, kernels
 from support.graphs import outline, rewrites_only, rewritten, specs_of
 from support.kernels import check_fused
 
+from torch_bufops.backend import candidates
+from torch_bufops.runtime import tuning
+
 
 @pytest.fixture
 def random(device):
@@ -158,10 +161,19 @@ def test_padded_columns_are_seen_through(random):
 def test_a_matrix_is_padded_once_for_both_its_matmuls(monkeypatch):
     def gradients(logits, w, x):  # as Inductor pads a classifier's backward on a GPU
         slope = logits.exp()
-        return F.pad(slope, (0, 5, 0, 0)) @ w, (F.pad(slope.T, (0, 0, 0, 5)) @ x)[:-5], slope.sum(0)
+        return F.pad(slope, (0, 5, 0, 0)) @ w, (F.pad(slope.T, (0, 0, 0, 5)) @ x)[:-5], slope.T @ x, slope.sum(0)
 
     monkeypatch.setenv("BUFOPS_SIMULATE", "1")
     with rewrites_only() as graphs:
         judge.check("bufops", gradients, (kernels.random(40, 67), kernels.random(72, 32), kernels.random(40, 32)))
     (pad,) = graphs[0].graph.find_nodes(op="call_function", target=torch.ops.aten.constant_pad_nd.default)
     assert len(pad.args[0].users) == 1
+
+
+def test_a_region_that_loses_tries_again_without_its_reductions(monkeypatch):
+    monkeypatch.setattr(tuning, "time_against_unfused", lambda problem, *_: (len(problem.spec.outputs), 1.5))
+    monkeypatch.setattr(candidates, "Policy", lambda *args, **kwargs: tuning.Policy())  # not forced
+    report, _ = rewritten(
+        lambda x, w: ((y := (x @ w).tanh()), y.sum(0)), kernels.random(40, 32), kernels.random(32, 48)
+    )
+    assert [(site.fused, site.operations) for site in report.sites] == [(True, ("mm", "tanh"))]

@@ -54,7 +54,7 @@ def test_gate_of_two_matmuls():
         return F.silu(F.linear(x, gate)) * F.linear(x, up)
 
     _, (graph,) = rewritten(swiglu, *linear_inputs(), random(64, 32))
-    assert_expected_inline(outline(graph), """permute reshape permute _fused_gemm getitem reshape""")
+    assert_expected_inline(outline(graph), """reshape permute permute _fused_gemm getitem reshape""")
     assert_expected_inline(
         specs_of(graph),
         """\
@@ -84,7 +84,7 @@ def test_gate_of_halves_takes_views_of_the_weight(halves):
         return gate.relu() * up
 
     _, (graph,) = rewritten(packed, *linear_inputs())
-    assert outline(graph) == "permute reshape slice slice _fused_gemm getitem reshape"
+    assert outline(graph) == "reshape permute slice slice _fused_gemm getitem reshape"
     assert specs_of(graph).startswith("mm_relu_mul bf16 k1 n2")
 
 
@@ -118,6 +118,7 @@ def test_a_cast_before_a_norm_is_left_to_the_norm():
 
 def test_every_layer_adds_to_the_residual_stream():
     def layers(x, *weights):
+        x = torch.cat([x, -x]) + 2  # as a vision transformer's stream begins, with nothing in memory
         for w in weights:
             x = x + F.linear(F.layer_norm(x, (32,)), w)
         return x

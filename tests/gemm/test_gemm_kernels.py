@@ -1,5 +1,7 @@
 """Every tiling and operand layout, below the backend: compiled for sm_90, simulated, and run where there is a GPU."""
 
+import re
+
 import pytest
 import torch
 from support.kernels import random
@@ -7,6 +9,7 @@ from support.kernels import random
 from torch_bufops.epilogue.builder import Builder
 from torch_bufops.epilogue.evaluate import evaluate
 from torch_bufops.kernels.config import Tiling
+from torch_bufops.kernels.hopper import INSTRUCTION_BYTES, INSTRUCTION_CACHE_BYTES
 from torch_bufops.runtime import launch
 from torch_bufops.runtime.choices import TILINGS
 from torch_bufops.runtime.plan import configure, fused_plan, library_plan
@@ -48,6 +51,10 @@ def run(spec, inputs, device, tiling, slices=1):
     plan = fused_plan(problem, configure(problem, tiling), slices) if tiling else library_plan(problem)
     plan.run(launch.new_route(), tensors)
     return plan, [tensor.cpu() for tensor in tensors[len(inputs) :]]
+
+
+def code_bytes(binary):
+    return INSTRUCTION_BYTES * len(re.findall(r"^\S*\t.*;$", binary.text("sass"), re.MULTILINE))
 
 
 def assert_rounded_from(got, exact):
@@ -136,3 +143,17 @@ def test_launcher_refuses_a_changed_parameter_list(monkeypatch):
     monkeypatch.setattr(launch, "_SCRATCH_POINTERS", 1)
     with pytest.raises(RuntimeError, match="takes parameters of"):
         launch.encode(fused_plan(problem, configure(problem, PINGPONG)).launches[0])
+
+
+@pytest.mark.parametrize("tiling", [PINGPONG, COOPERATIVE], ids=str)
+def test_a_long_epilogue_is_a_loop_that_fits_the_instruction_cache(device, tiling):
+    build = Builder()
+    bias, value = build.input(BF16, "n"), build("add", build.accumulator(), build.input(BF16, "mn"))
+    for _ in range(3):
+        value = build("add", build("normal_cdf", value), bias)
+    spec = build.finish("test", BF16, [(BF16, "mn", [value])])
+    a, b, *sides = inputs = [*operands("NT", 300, 584, 72), random(584), random(300, 584)]
+    plan, (got,) = run(spec, inputs, device, tiling)
+    (only,) = plan.launches
+    assert only.config.laps > 1 and plan.fits and 50_000 < code_bytes(only.binary) <= INSTRUCTION_CACHE_BYTES
+    torch.testing.assert_close(got, evaluate(spec, [a.float() @ b.float()], sides)[0], rtol=2**-7, atol=1e-4)

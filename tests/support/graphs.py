@@ -5,6 +5,7 @@ from unittest import mock
 
 import torch
 from torch._inductor import compile_fx, graph
+from torch._inductor.fx_passes import post_grad
 
 from torch_bufops import explain_with
 from torch_bufops.backend import fuse_epilogues
@@ -50,6 +51,8 @@ def rewrites_only():
     def inner(module, inputs, **settings):
         with graph.V.set_fake_mode(torch._guards.detect_fake_mode(inputs)):
             compile_fx.view_to_reshape(module)
+            if settings.get("is_inference"):
+                post_grad.reorder_for_locality(module.graph)
             torch._inductor.config.post_grad_custom_pre_pass(module.graph)
         graphs.append(module)
 

@@ -6,7 +6,7 @@ from typing import Any
 from torch.fx import Graph, GraphModule
 
 from ..toolchain.fingerprint import fingerprint
-from . import fuse_epilogues, inductor, lowering, move_norm_scales
+from . import fuse_epilogues, inductor, lowering, move_norm_scales, patches_as_matmuls
 from .attention import fuse_attention
 from .inline_ops import inline_ops
 from .loss import account_for_losses, fuse_losses
@@ -30,6 +30,8 @@ class _Rewrites(inductor.CustomGraphPass):
         inline_ops(graph)
         account_for_losses(graph, self.options)
         if "fuse_epilogues" not in self.options.skip:
+            if "patches_as_matmuls" not in self.options.skip:
+                patches_as_matmuls.rewrite(graph, self.options)
             if "move_norm_scales" not in self.options.skip:
                 move_norm_scales.rewrite(graph, self.options)
             fuse_epilogues.rewrite(graph, self.options)

@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 from torch.fx import Graph, Node
 
 from ..epilogue.spec import MATMUL_DTYPES
-from ..kernels.hopper import is_hopper
 from ..runtime.problem import INDEX_LIMIT, Problem
 from ..runtime.tuning import Policy
 from ..runtime.views import View
@@ -64,18 +63,26 @@ class Finder:
         """Whether the region takes in every addition, so that no part of the sum is needed on its own."""
         if len({self.facts.mutations_before[node] for node in seed.all_matmuls}) > 1:
             return False
-        if any(map(self._refusal, seed.all_matmuls)):
+        try:
+            for matmul in seed.all_matmuls:
+                self._check(matmul)
+        except Declined:
             return False
         region = grow(seed, self.facts, max_operations=0)
         branches = Branches(region, self.facts)
         loaded = {base_of(side.node) for node in region.members for side in branches.loads_of_member(node)}
         return max(seed.additions) in region.members and loaded.isdisjoint({*seed.summands, *seed.additions})
 
-    def find(self, matmul: Node, max_operations: int = MAX_OPERATIONS, whole_rows: bool = True) -> Candidate:
+    def release(self, region: Region) -> None:
+        self.facts.claimed.difference_update(region.members)
+
+    def find(
+        self, matmul: Node, max_operations: int = MAX_OPERATIONS, whole_rows: bool = True, partials: bool = True
+    ) -> Candidate:
         """Claims the region's nodes, or raises Declined."""
-        if refusal := self._refusal(matmul):
-            raise refusal
+        self._check(matmul)
         grown = grow(replace(self.seed_of(matmul), whole_rows=whole_rows), self.facts, max_operations)
+        grown.partials = grown.partials if partials else {}
         branches = Branches(grown, self.facts)
         region, saved_bytes = trim(grown, branches)
         if region.is_gate and not region.segments_meet:
@@ -101,21 +108,20 @@ class Finder:
     def seed_of(self, matmul: Node) -> Region:
         return self._sums.get(matmul) or Region((matmul,))
 
-    def _refusal(self, matmul: Node) -> Declined | None:
+    def _check(self, matmul: Node) -> None:
         a, sizes = example(matmul_operands(matmul)[0]), matmul_sizes(matmul)
         if a.dtype not in MATMUL_DTYPES:
-            return Declined(f"a {a.dtype} matmul stays with Inductor", expected=True)
-        if not is_hopper(a.device) and not (a.device.type == "cpu" and self.options.simulate):
-            return Declined(f"the kernels need a Hopper GPU, and this matmul runs on {a.device}")
+            raise Declined(f"a {a.dtype} matmul stays with Inductor", expected=True)
+        if not self.options.runs_kernels_on(a.device):
+            raise Declined(f"the kernels need a Hopper GPU, and this matmul runs on {a.device}")
         if 0 in sizes:
-            return Declined("it is empty", expected=True)
+            raise Declined("it is empty", expected=True)
         if any(map(depends_on_data, sizes)):
-            return Declined("one of its sizes depends on data")
+            raise Declined("one of its sizes depends on data")
         if max(map(hint_of, sizes)) > INDEX_LIMIT:
-            return Declined(f"one of its sizes is above {INDEX_LIMIT}")
+            raise Declined(f"one of its sizes is above {INDEX_LIMIT}")
         if any(isinstance(each, Node) for each in matmul.kwargs.values()):
-            return Declined("its alpha or beta changes from call to call")
-        return None
+            raise Declined("its alpha or beta changes from call to call")
 
 
 def _check_bare(problem: Problem, policy: Policy, region: Region) -> None:

@@ -6,7 +6,6 @@ from typing import Any
 from torch.fx import Graph, Node
 
 from ..epilogue.text import to_text
-from ..kernels.hopper import is_hopper
 from ..runtime import tuning
 from ..runtime.launch import compile_all
 from ..runtime.source import kernel_name
@@ -17,11 +16,13 @@ from .origin import module_path, note_on
 from .padding import share_padded_copies, unpadded
 from .regions.nodes import MATMULS, consumers, example, matmul_sizes
 from .regions.reductions import drop_second_softmax
+from .regions.region import Region
 from .sites import Site, current_record, phase_of, shown_shape
 
 log = logging.getLogger(__name__)
 
 REQUIRED_GAIN = 1.01  # over the unfused form; timing is no finer than this
+REDUCTION_SLOWNESS = 1.5  # Inductor's reductions took 1.5 to 3.5 times as long as a plain pass over their bytes
 
 
 class NotFused(RuntimeError):
@@ -29,7 +30,7 @@ class NotFused(RuntimeError):
 
 
 def rewrite(graph: Graph, options: Options) -> None:
-    if options.simulate or any(is_hopper(example(node).device) for node in graph.nodes if node.target in MATMULS):
+    if any(options.runs_kernels_on(example(node).device) for node in graph.nodes if node.target in MATMULS):
         drop_second_softmax(graph)
         share_padded_copies(graph)
     with unpadded(graph) as narrowed:
@@ -62,9 +63,9 @@ class _Fusion:
             self.finder.splicer.splice(each.region, each.description, each.policy)
         return [self.sites[matmul] for matmul in matmuls]
 
-    def _find(self, matmul: Node, *limits: Any) -> Candidate | None:
+    def _find(self, matmul: Node, **limits: Any) -> Candidate | None:
         try:
-            return self.finder.find(matmul, *limits)
+            return self.finder.find(matmul, **limits)
         except Declined as declined:
             self._decline(self.finder.seed_of(matmul).all_matmuls, declined)
             return None
@@ -76,23 +77,26 @@ class _Fusion:
         except tuning.NoKernel as refusal:
             can_cut = isinstance(refusal, tuning.TooLarge) and region.operations > 0
             self._decline(region.all_matmuls, Declined(str(refusal), expected=can_cut))
-            if not can_cut:
-                return None
-            self.finder.facts.claimed.difference_update(region.members)
             by_groups = any(member.reduction for member in region.members.values())  # the first thing to try
-            smaller = self._find(region.matmuls[0], region.operations // (1 if by_groups else 2), False)
-            return smaller and self._decide(smaller)
-        times = tuning.time_against_unfused(problem, policy, candidate.saved_bytes)
+            room = region.operations // (1 if by_groups else 2)
+            return self._retry(region, max_operations=room, whole_rows=False) if can_cut else None
+        tail_bytes = int(candidate.saved_bytes * (REDUCTION_SLOWNESS if region.partials else 1))
+        times = tuning.time_against_unfused(problem, policy, tail_bytes)
         timing = {"fused_us": times[0], "unfused_us": times[1]} if times else {}
         if times and times[0] * REQUIRED_GAIN > times[1] and not policy.forced:
             self._decline(
                 region.all_matmuls, Declined("the unfused form is as fast or faster", region.ending()), **timing
             )
-            return None
+            return self._retry(region, partials=False) if region.partials else None
         kernel = {"operations": candidate.description.operations, "kernel": kernel_name(problem.spec)}
         self._record(region.all_matmuls, True, region.ending(), tiling=str(choice), **kernel, **timing)
         self._be_strict(region.matmuls[0], region.ending(elementwise_only=True))
         return candidate
+
+    def _retry(self, region: Region, **limits: Any) -> Candidate | None:
+        self.finder.release(region)
+        smaller = self._find(region.matmuls[0], **limits)
+        return smaller and self._decide(smaller)
 
     def _decline(self, matmuls: tuple[Node, ...], declined: Declined, **details: Any) -> None:
         self._record(matmuls, False, str(declined), **details)

@@ -1,7 +1,6 @@
 """The private names of Dynamo, Inductor and the symbolic shapes that the backend uses. The lowering has its own."""
 
 import contextlib
-import gc
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -16,13 +15,14 @@ from torch._inductor.pattern_matcher import fwd_only
 from torch._inductor.utils import get_donated_idxs
 from torch._inductor.virtualized import V
 from torch._logging import trace_structured
+from torch._prims_common import suggest_memory_format
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 from torch.utils._sympy.functions import FloorDiv
 
 from .origin import inherit_origin
 
-__all__ = ["CustomGraphPass", "FloorDiv"]
+__all__ = ["CustomGraphPass", "FloorDiv", "suggest_memory_format"]
 
 PASS_HOOK = "post_grad_custom_pre_pass"  # sees the forward and the backward graph, and what is saved
 
@@ -38,12 +38,7 @@ def setting(name: str, patches: dict[str, Any]) -> Any:
 
 def compile_graph(module: GraphModule, inputs: Sequence[Any], patches: dict[str, Any]) -> Any:
     """Unlike a `with config.patch`, these patches reach the backward graph, which is compiled later."""
-    compiled = compile_fx(module, inputs, config_patches=patches)
-    if getattr(torch._guards.TracingContext.try_get(), "fakify_first_call", False):
-        # DDP's optimizer clears this flag when its frame dies. An exception of ours in a cycle would keep that frame
-        # until the next bucket is half compiled, whose kernels would then be run on fake tensors.
-        gc.collect()
-    return compiled
+    return compile_fx(module, inputs, config_patches=patches)
 
 
 def missing_from_cache_keys() -> tuple[Any, ...]:
@@ -103,10 +98,19 @@ def depends_on_data(size: sympy.Expr) -> bool:
 
 def trace_before(node: Node, function: Callable[..., Any], arguments: Sequence[Any]) -> Any:
     """Put the decomposed trace of `function(*arguments)` ahead of `node`, and return the nodes of its results."""
-    examples = map_arg(tuple(arguments), lambda argument: argument.meta["val"])
+    tensors = [each for each in arguments if isinstance(each, Node)]
+
+    def on_tensors(*given: Any) -> Any:
+        remaining = iter(given)
+        return function(*(next(remaining) if isinstance(each, Node) else each for each in arguments))
+
     with V.fake_mode, torch.fx.traceback.preserve_node_meta():  # which keeps the names of decomposed operators
-        trace = fwd_only(function, list(examples)).graph
-    copies: dict[Node, Any] = dict(zip(trace.find_nodes(op="placeholder"), arguments, strict=True))
+        trace = fwd_only(on_tensors, [each.meta["val"] for each in tensors]).graph
+    copies: dict[Node, Any] = dict(zip(trace.find_nodes(op="placeholder"), tensors, strict=True))
+    for view in trace.find_nodes(op="call_function", target=torch.ops.aten.view.default):
+        view.target = (
+            torch.ops.aten.reshape.default
+        )  # as in the rest of the graph, since Inductor picks its own layouts
     with node.graph.inserting_before(node):
         results = node.graph.graph_copy(trace, copies)
     for original, copy in copies.items():

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from ..kernels.hopper import is_hopper
 from .inductor import hint_of
 from .options import Options
 from .padding import may_be_padded
@@ -34,8 +33,7 @@ _CONVERT = torch.ops.prims.convert_element_type.default
 
 def rewrite(graph: Graph, options: Options) -> None:
     for scale in graph.find_nodes(op="call_function", target=aten.rsqrt.default):
-        device = example(scale).device
-        if not (is_hopper(device) or (options.simulate and device.type == "cpu")) or not (x := _normalized_by(scale)):
+        if not options.runs_kernels_on(example(scale).device) or not (x := _normalized_by(scale)):
             continue
         (product,) = scale.users
         readers = _readers(product, shape_of(x)[-1])

@@ -6,10 +6,18 @@ from typing import Any
 
 import torch
 
+from ..kernels.hopper import is_hopper
 from ..ops import switches
 
 PREFIX = "bufops."
-REWRITES = ("fuse_attention", "fuse_epilogues", "fuse_losses", "move_norm_scales", "recover_masks")
+REWRITES = (
+    "fuse_attention",
+    "fuse_epilogues",
+    "fuse_losses",
+    "move_norm_scales",
+    "patches_as_matmuls",
+    "recover_masks",
+)
 _SWITCHES = ("simulate", "force", "strict")
 
 
@@ -20,6 +28,9 @@ class Options:
     strict: bool = False
     skip: tuple[str, ...] = ()
     deterministic: bool = False
+
+    def runs_kernels_on(self, device: torch.device) -> bool:
+        return is_hopper(device) or (self.simulate and device.type == "cpu")
 
 
 def split_options(given: Mapping[str, Any]) -> tuple[Options, dict[str, Any]]:

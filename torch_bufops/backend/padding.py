@@ -18,7 +18,6 @@ from .regions.nodes import (
     base_of,
     example,
     first_input,
-    inductor_fuses,
     matmul_operands,
     shape_of,
 )
@@ -58,17 +57,24 @@ def share_padded_copies(graph: Graph) -> None:
     """Inductor pads a matrix anew for each matmul, transposing it if need be. The gradient of logits feeds two."""
     for pad in graph.find_nodes(op="call_function", target=aten.constant_pad_nd.default):
         matrix = first_input(pad)
-        if not pad.users or not _pads(pad, columns=True) or not example(matrix).is_contiguous():
+        is_computed = matrix.op == "call_function" and example(matrix).is_contiguous()
+        if not pad.users or not is_computed or not _pads(pad, columns=True):
             continue
         matrix.append(pad)
-        with graph.inserting_after(pad):
-            for transposed in [user for user in matrix.users if user.args == (matrix, [1, 0])]:
-                for twin in [user for user in transposed.users if _pads(user, columns=False)]:
-                    if transposed.target is aten.permute.default and shape_of(twin) == shape_of(pad)[::-1]:
-                        twin.replace_all_uses_with(add_call(twin, aten.permute.default, pad, [1, 0]))
-            for total in [user for user in matrix.users if user.target is aten.sum.dim_IntList]:
-                if inductor_fuses(base_of(matrix)):  # the unpadded matrix then need never be stored
-                    total.replace_input_with(matrix, _columns(pad, int(shape_of(matrix)[1])))
+        transposes = [
+            user for user in matrix.users if (user.target, user.args[1:]) == (aten.permute.default, ([1, 0],))
+        ]
+        for twin in [user for each in transposes for user in each.users if _pads(user, columns=False)]:
+            if shape_of(twin) == shape_of(pad)[::-1]:
+                with graph.inserting_before(twin):
+                    twin.replace_all_uses_with(add_call(twin, aten.permute.default, pad, [1, 0]))
+        # The others can read the padded copy too. Its rows are aligned, and the matrix itself is then never stored.
+        for source in (matrix, *transposes):
+            for user in [user for user in source.users if user.target in (*MATMULS, aten.sum.dim_IntList)]:
+                with graph.inserting_before(user):
+                    view = _columns(pad, int(shape_of(matrix)[1]))
+                    view = view if source is matrix else add_call(source, aten.permute.default, view, [1, 0])
+                user.replace_input_with(source, view)
     graph.eliminate_dead_code()
 
 

@@ -7,7 +7,7 @@ import torch
 from ..toolchain.descriptors import GLUON_DTYPES
 from . import functions
 from .spec import Instruction, Spec
-from .table import OPERATIONS, PAIRINGS, REDUCTIONS
+from .table import GROUP_ROWS, OPERATIONS, PAIRINGS, REDUCTIONS
 
 IMPORTS = f"""\
 import triton.language as tl
@@ -58,9 +58,10 @@ def _expression(step: Instruction, spec: Spec) -> str:
             finite = math.isfinite(step.literal or 0)
             return f"gl.cast({step.literal if finite else f'float({str(step.literal)!r})'}, {dtype})"
     if reduction := REDUCTIONS.get(step.op):
-        axis, restored = (1, ":, None") if reduction.along_row else (0, "None, :")
-        present = f"gl.where(place[{3 + axis}], {operands[0]}, float({str(reduction.identity)!r}))"
-        return f"gl.reduce({present}, {axis}, functions.combine_{reduction.kind})[{restored}]"
+        present = f"gl.where(place[{3 + reduction.along_row}], {operands[0]}, float({str(reduction.identity)!r}))"
+        if reduction.along_row:
+            return f"gl.reduce({present}, 1, functions.combine_{reduction.kind})[:, None]"
+        return f"gl.reduce(functions.in_groups({present}, {GROUP_ROWS}), 1, functions.combine_{reduction.kind})"
     if pairing := PAIRINGS.get(step.op):
         return f"functions.pair_up({operands[0]}, {operands[-1]}, {pairing.distance}, {pairing.picks})"
     return OPERATIONS[step.op].gluon.format(*operands)

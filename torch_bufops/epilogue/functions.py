@@ -35,6 +35,11 @@ def round_to_bfloat16(x: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def in_groups(x: gl.tensor, ROWS: gl.constexpr) -> gl.tensor:
+    return x.reshape(x.shape[0] // ROWS, ROWS, x.shape[1])
+
+
+@gluon.jit
 def combine_sum(x: gl.tensor, y: gl.tensor) -> gl.tensor:
     return x + y
 

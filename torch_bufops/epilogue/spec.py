@@ -90,13 +90,21 @@ class Spec:
             for index in output.values:
                 _require(0 <= index < len(self.program), f"an output names v{index}, which does not exist")
                 _require(self.program[index].dtype == output.dtype, f"v{index} is stored as {output.dtype} uncast")
-                varies = output.axes.lstrip("bg")
+                varies = {"mn": "mn", "gm": "m", "gn": "g"}[output.axes[-2:]]
                 _require(self._varies_along[index] == set(varies), f"v{index} does not vary along just {varies}")
         _require(self.span in spans_for(self.program), f"the span {self.span} does not suit the program")
 
     @cached_property
     def is_elementwise(self) -> bool:
         return not any(step.op in REDUCTIONS or step.op in PAIRINGS for step in self.program)
+
+    @cached_property
+    def instructions(self) -> float:
+        """Roughly how many the program takes for each element."""
+        costs = {name: each.instructions for table in (OPERATIONS, REDUCTIONS) for name, each in table.items()}  # type: ignore[attr-defined]
+        steps = zip(self.program, self._varies_along, strict=True)
+        per_element = (step.op for step, axes in steps if len(axes) == 2 or step.op in REDUCTIONS)
+        return sum(costs.get(op, 0.75 * (op == "cast")) for op in per_element)
 
     def shape_of(self, output: Output, a_shape: Sequence[int], columns: int) -> tuple[int, ...]:
         *batch, rows, _ = a_shape
@@ -106,13 +114,16 @@ class Spec:
 
     @cached_property
     def _varies_along(self) -> list[set[str]]:
-        """For each instruction, along which of m and n its value can change within one group."""
+        """For each instruction, along which of m and n its value can change within one group.
+
+        A column reduction has a row for each group, and varies along g alone.
+        """
         axes: list[set[str]] = []
         for step in self.program:
             along = set().union(*(axes[index] for index in step.operands))
             if step.op in REDUCTIONS:
                 _require(along == {"m", "n"}, f"{step.op} of v{step.operands[0]}, which is broadcast")
-                along = {"m" if REDUCTIONS[step.op].along_row else "n"}
+                along = {"m" if REDUCTIONS[step.op].along_row else "g"}
             elif step.op in PAIRINGS:
                 _require(all(axes[index] == {"m", "n"} for index in step.operands), f"{step.op} of a broadcast value")
             elif step.op in ("acc", "input", "index"):
@@ -121,6 +132,7 @@ class Spec:
                     "mn" if step.op == "acc" else "bmn"[number] if step.op == "index" else self.inputs[number].axes
                 )
                 along = set(letters) - {"b"}
+            _require("g" not in along or along == {"g"}, f"{step.op} spreads a column's reduction over its rows")
             axes.append(along)
         return axes
 

@@ -34,6 +34,7 @@ class Operation:
     dtypes: frozenset[torch.dtype]  # all operands share one of these
     compares: bool = False  # the result is bool
     jumps: bool = False  # the last bit of an operand can change the result by a whole step
+    instructions: int = 1  # roughly, in the compiled code
 
     @property
     def arity(self) -> int:
@@ -41,7 +42,10 @@ class Operation:
 
 
 def _library(names: str, operands: str) -> dict[str, Operation]:
-    return {name: Operation(f"libdevice.{name}({operands})", getattr(torch, name), FLOAT) for name in names.split()}
+    return {
+        name: Operation(f"libdevice.{name}({operands})", getattr(torch, name), FLOAT, instructions=30)
+        for name in names.split()
+    }
 
 
 OPERATIONS = {
@@ -49,11 +53,11 @@ OPERATIONS = {
     "sub": Operation("{0} - {1}", torch.sub, NUMBER),
     "sub_exact": Operation("functions.sub_exact({0}, {1})", torch.sub, FLOAT),
     "mul": Operation("{0} * {1}", torch.mul, NUMBER),
-    "div": Operation("{0} / {1}", torch.div, FLOAT),
-    "div_exact": Operation("gl.div_rn({0}, {1})", torch.div, FLOAT),
-    "quotient": Operation("{0} // {1}", lambda a, b: torch.div(a, b, rounding_mode="trunc"), INTEGER),
-    "rest": Operation("{0} % {1}", torch.fmod, INTEGER),
-    "fmod": Operation("libdevice.fmod({0}, {1})", torch.fmod, FLOAT, jumps=True),
+    "div": Operation("{0} / {1}", torch.div, FLOAT, instructions=6),
+    "div_exact": Operation("gl.div_rn({0}, {1})", torch.div, FLOAT, instructions=12),
+    "quotient": Operation("{0} // {1}", lambda a, b: torch.div(a, b, rounding_mode="trunc"), INTEGER, instructions=20),
+    "rest": Operation("{0} % {1}", torch.fmod, INTEGER, instructions=20),
+    "fmod": Operation("libdevice.fmod({0}, {1})", torch.fmod, FLOAT, jumps=True, instructions=60),
     "abs": Operation("gl.abs({0})", torch.abs, NUMBER),
     "maximum": Operation("gl.maximum({0}, {1}, tl.PropagateNan.ALL)", torch.maximum, NUMBER),
     "minimum": Operation("gl.minimum({0}, {1}, tl.PropagateNan.ALL)", torch.minimum, NUMBER),
@@ -72,18 +76,30 @@ OPERATIONS = {
     "trunc": Operation("libdevice.trunc({0})", torch.trunc, FLOAT, jumps=True),
     "round": Operation("libdevice.rint({0})", torch.round, FLOAT, jumps=True),
     **{
-        name: Operation(f"gl.{name}({{0}})", getattr(torch, name), FLOAT)
-        for name in ("exp", "exp2", "log", "log2", "sqrt", "rsqrt", "sin", "cos")
+        name: Operation(f"gl.{name}({{0}})", getattr(torch, name), FLOAT, instructions=count)
+        for name, count in {
+            "exp": 5,
+            "exp2": 1,
+            "log": 25,
+            "log2": 25,
+            "sqrt": 1,
+            "rsqrt": 1,
+            "sin": 60,
+            "cos": 60,
+        }.items()
     },
-    **{name: Operation(f"functions.{name}({{0}})", getattr(torch, name), FLOAT) for name in ("tanh", "sigmoid", "erf")},
-    "exp_flushed": Operation("functions.exp_flushed({0})", torch.exp, FLOAT),
-    "normal_cdf": Operation("functions.normal_cdf({0})", torch.special.ndtr, FLOAT),
+    **{
+        name: Operation(f"functions.{name}({{0}})", getattr(torch, name), FLOAT, instructions=count)
+        for name, count in {"tanh": 1, "sigmoid": 4, "erf": 13}.items()
+    },
+    "exp_flushed": Operation("functions.exp_flushed({0})", torch.exp, FLOAT, instructions=2),
+    "normal_cdf": Operation("functions.normal_cdf({0})", torch.special.ndtr, FLOAT, instructions=9),
     **_library("expm1 log1p log10 tan asin acos atan sinh cosh asinh acosh atanh erfc", "{0}"),
     **_library("pow atan2 copysign hypot", "{0}, {1}"),
 }
 
 INDICES = ("batch", "row", "column")  # of each element in the product, as int32
-GROUP_ROWS = 64
+GROUP_ROWS = 16  # those of one warp, so that a column reduction needs no barrier
 
 
 @dataclass(frozen=True)
@@ -94,6 +110,11 @@ class Reduction:
     kind: str
     identity: float
     reference: Callable[..., torch.Tensor]
+
+    @property
+    def instructions(self) -> int:
+        """A column lies in more threads than a row."""
+        return 2 if self.along_row else 5
 
 
 REDUCTIONS = {

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from .hopper import BAND_ROWS, SHARED_BYTES
+from .hopper import BAND_ROWS, INSTRUCTION_BYTES, INSTRUCTION_CACHE_BYTES, SHARED_BYTES
 
 BARRIER_BYTES = 1024  # barriers, the roles' arguments, and padding
 MAX_STAGES = 8
@@ -47,6 +47,7 @@ class Config:
     span: int = 0  # of row reductions and pairs, which a chunk must equal
     whole_spans: bool = False  # no span hangs over the last column
     chunk: int = 64  # the epilogue works on one band by this many columns at a time
+    laps: int = 1  # a loop of this many steps takes the chunks, where unrolling them all would outgrow the cache
     input_stages: int = 2
     output_stages: int = 2
     strip_elements: int = 1024  # few, so that many blocks add up a tile's slices
@@ -64,6 +65,11 @@ class Config:
     @property
     def chunks(self) -> int:
         return self.width // self.chunk
+
+    @property
+    def prefetched_chunks(self) -> int:
+        """Whose column vectors are loaded ahead of the main loop."""
+        return 0 if self.laps > 1 else 1 if self.crowded else self.chunks
 
     @property
     def a_block(self) -> tuple[int, int]:
@@ -108,7 +114,7 @@ class Config:
     @property
     def registers(self) -> tuple[int, int]:
         """For a consumer's and a producer's threads. Three warpgroups share 504."""
-        return (240, 24) if self.crowded or self.span else (232, 40)
+        return (240, 24) if self.crowded or self.span or self.laps > 1 else (232, 40)
 
     @cached_property
     def stages(self) -> int:
@@ -117,13 +123,15 @@ class Config:
         staged = self.output_stages * sum(access.itemsize for access in self.outputs if access.by_tma)
         # Triton changes the layout of a pointer store through scratch memory.
         scratch = max((access.itemsize for access in self.outputs if not (access.by_tma or access.grouped)), default=0)
-        scratch = max(scratch, any(access.grouped == "m" for access in self.outputs))  # warps exchange their sums
         epilogue = 2 * BAND_ROWS * self.chunk * (streamed + staged + scratch)
         stage = 2 * (self.tiling.rows + self.tiling.columns) * self.tiling.depth
         return min(MAX_STAGES, (SHARED_BYTES - BARRIER_BYTES - epilogue) // stage)
 
-    def fitted(self) -> "Config | None":
-        """This configuration with the roomiest epilogue that leaves the operand ring deep enough, if any does."""
+    def fitted(self, instructions: float) -> "Config | None":
+        """This configuration with the roomiest epilogue that leaves the operand ring deep enough, if any does.
+
+        `instructions` is what the epilogue's program takes for each element.
+        """
         if self.width < max(self.span, 64 * (self.n_segments > 1)):
             return None  # a span must lie within a tile, and segments must not share a swizzled row
         scattered = any(not (access.by_tma or access.vectorized or access.grouped) for access in self.outputs)
@@ -134,7 +142,17 @@ class Config:
             replace(self, chunk=self.span or chunk, input_stages=input_stages, output_stages=output_stages)
             for chunk, input_stages, output_stages in ((widest, 2, 2), (32, 3, 2), (32, 2, 2), (32, 2, 1), (32, 1, 1))
         ]
-        return next((option for wanted in (5, 4, 3, 2) for option in options if option.stages >= wanted), None)
+        chosen = next((option for wanted in (5, 4, 3, 2) for option in options if option.stages >= wanted), None)
+        return chosen and chosen._within_instruction_cache(instructions + 10 * scattered)
+
+    def _within_instruction_cache(self, instructions: float) -> "Config":
+        """Each consumer has its own copy of the epilogue. Kernels of 140 to 220 KB ran at half speed or less."""
+        moves = self.streamed_inputs + self.streamed_outputs
+        unrolled = 2 * INSTRUCTION_BYTES * (instructions + moves) * self.bands * self.width // 2
+        # The main loop takes about 24 KB, and a loop over chunks 20 KB more.
+        sizes = {laps: unrolled / laps + (44 if laps > 1 else 24) * 1024 for laps in (1, 2, 4) if laps <= self.chunks}
+        fitting = (laps for laps, size in sizes.items() if size <= 0.9 * INSTRUCTION_CACHE_BYTES)
+        return replace(self, laps=next(fitting, self.chunks))
 
 
 def _places(accesses: tuple[Access, ...]) -> tuple[int, ...]:

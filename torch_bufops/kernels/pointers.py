@@ -106,21 +106,23 @@ def _flat(line: gl.tensor, LAYOUT: gl.constexpr) -> gl.tensor:
 
 @gluon.jit
 def store_group(
-    tensor: gl.tuple, schedule: Schedule, origin: gl.tuple, value: gl.tensor, GROUP: gl.constexpr, ACCESS: gl.constexpr
+    tensor: gl.tuple, schedule: Schedule, origin: gl.tuple, value: gl.tensor, CHUNK: gl.constexpr, ACCESS: gl.constexpr
 ) -> None:
-    """Store the one row or column that a chunk contributes to a tensor of reductions over groups of GROUP."""
+    """Store the rows, or the one column, that a chunk contributes to a tensor of reductions over groups."""
     batch, row, column = origin
     rows, columns = schedule.rows, schedule.columns
     if ACCESS.grouped == "m":
-        row, rows = row // GROUP, gl.cdiv(rows, GROUP)
+        row, rows = row // (CHUNK[0] // value.shape[0]), gl.cdiv(rows, CHUNK[0] // value.shape[0])
     else:
-        column, columns = column // GROUP, gl.cdiv(columns, GROUP)
+        column, columns = column // CHUNK[1], gl.cdiv(columns, CHUNK[1])
     SHAPE: gl.constexpr = value.shape
     LAYOUT: gl.constexpr = value.type.layout
     pointer, mask = _address(tensor, (rows, columns), (batch, row, column), SHAPE, LAYOUT, ACCESS)
-    # In two dimensions, Triton 3.6 stores each of the copies that a thread holds: 16 of a row's value.
-    FLAT: gl.constexpr = gl.SliceLayout(0 if ACCESS.grouped == "m" else 1, LAYOUT)
-    gl.store(_flat(pointer, FLAT), _flat(value, FLAT), _flat(mask, FLAT))
+    if ACCESS.grouped == "m":
+        gl.store(pointer, value, mask)
+    else:  # in two dimensions, Triton 3.6 would store all 16 copies that a thread holds of a row's value
+        FLAT: gl.constexpr = gl.SliceLayout(1, LAYOUT)
+        gl.store(_flat(pointer, FLAT), _flat(value, FLAT), _flat(mask, FLAT))
 
 
 @gluon.jit

@@ -49,7 +49,7 @@ def _load_column_vectors(
 def prefetch(tensors: gl.tuple, schedule: Schedule, origin: gl.tuple, CONFIG: gl.constexpr) -> gl.tuple:
     """Load the inputs that all rows share, for as many chunks as fit. The main loop then hides their latency."""
     vectors = ()
-    for chunk in gl.static_range(1 if CONFIG.crowded else CONFIG.chunks):
+    for chunk in gl.static_range(CONFIG.prefetched_chunks):
         vectors += (_load_column_vectors(tensors, schedule, origin, chunk, CONFIG),)
     return vectors
 
@@ -85,18 +85,45 @@ def _finish_chunk(
             queued += (results[i],)
         elif CONFIG.outputs[i].grouped != "":
             tensor = pointer_outputs[CONFIG.output_places[i]]
-            store_group(
-                tensor,
-                schedule,
-                origin,
-                results[i],
-                BAND if CONFIG.outputs[i].grouped == "m" else CONFIG.chunk,
-                CONFIG.outputs[i],
-            )
+            store_group(tensor, schedule, origin, results[i], (BAND, CONFIG.chunk), CONFIG.outputs[i])
         else:
             store_tile(pointer_outputs[CONFIG.output_places[i]], schedule, origin, results[i], CONFIG.outputs[i])
     if CONFIG.streamed_outputs:
         queue.store(step, queued, descriptors, origin)
+
+
+@gluon.jit
+def _finish_chunks(
+    parts: gl.tuple,
+    vectors: gl.tuple,
+    io: gl.tuple,
+    schedule: Schedule,
+    origin: gl.tuple,
+    first_step: gl.tensor,
+    CONFIG: gl.constexpr,
+    EPILOGUE: gl.constexpr,
+) -> None:
+    """One lap: the first chunks of each band's `parts`. Each chunk's vectors are loaded a chunk ahead, or earlier."""
+    LAP: gl.constexpr = CONFIG.chunks // CONFIG.laps
+    batch, row, column = origin
+    for chunk in gl.static_range(LAP):
+        for ahead in gl.static_range(len(vectors), min(chunk + 2, LAP)):
+            vectors += (_load_column_vectors(io[1], schedule, origin, ahead, CONFIG),)
+        for band in gl.static_range(CONFIG.bands):
+            sums = ()
+            for segment in gl.static_range(CONFIG.n_segments):
+                sums += (parts[band][segment * CONFIG.chunks + chunk],)
+            at = (batch, row + band * BAND, column + chunk * CONFIG.chunk)
+            step = first_step + (chunk * CONFIG.bands + band)
+            _finish_chunk(sums, vectors[chunk], io, schedule, at, step, CONFIG, EPILOGUE)
+
+
+@gluon.jit
+def _rotated(parts: gl.tuple, COUNT: gl.constexpr) -> gl.tuple:
+    rotated = ()
+    for index in gl.static_range(len(parts)):
+        rotated += (parts[(index + COUNT) % len(parts)],)
+    return rotated
 
 
 @gluon.jit
@@ -110,15 +137,12 @@ def finish_tile(
     CONFIG: gl.constexpr,
     EPILOGUE: gl.constexpr,
 ) -> None:
-    batch, row, column = origin
+    LAP: gl.constexpr = CONFIG.chunks // CONFIG.laps
     parts = [bl.split_columns(total, CONFIG.chunk) for total in totals]
-    for chunk in gl.static_range(CONFIG.chunks):
-        if CONFIG.crowded and chunk + 1 < CONFIG.chunks:
-            vectors += (_load_column_vectors(io[1], schedule, origin, chunk + 1, CONFIG),)
-        for band in gl.static_range(CONFIG.bands):
-            sums = ()
-            for segment in gl.static_range(CONFIG.n_segments):
-                sums += (parts[band][segment * CONFIG.chunks + chunk],)
-            at = (batch, row + band * BAND, column + chunk * CONFIG.chunk)
-            step = first_step + (chunk * CONFIG.bands + band)
-            _finish_chunk(sums, vectors[chunk], io, schedule, at, step, CONFIG, EPILOGUE)
+    if CONFIG.laps == 1:
+        _finish_chunks(parts, vectors, io, schedule, origin, first_step, CONFIG, EPILOGUE)
+    else:
+        for chunk in range(0, CONFIG.chunks, LAP):
+            at = (origin[0], origin[1], origin[2] + chunk * CONFIG.chunk)
+            _finish_chunks(parts, (), io, schedule, at, first_step + chunk * CONFIG.bands, CONFIG, EPILOGUE)
+            parts = [_rotated(band, LAP) for band in parts]

@@ -65,7 +65,9 @@ def configure(problem: Problem, tiling: Tiling) -> Config | None:
     inputs, outputs = (tuple(each.access for each in side) for side in (problem.inputs, problem.outputs))
     spec, transposes = problem.spec, (operands.a_transposed, operands.b_transposed)
     whole_spans = bool(spec.span) and problem.columns % spec.span == 0
-    return Config(tiling, spec.n_segments, *transposes, inputs, outputs, spec.span, whole_spans).fitted()
+    return Config(tiling, spec.n_segments, *transposes, inputs, outputs, spec.span, whole_spans).fitted(
+        spec.instructions
+    )
 
 
 def schedule_for(problem: Problem, config: Config, slices: int = 1) -> Schedule:

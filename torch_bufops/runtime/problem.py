@@ -38,7 +38,6 @@ class Reached:
         shape, strides = self.view.shape, self.view.strides
         vectorized = (
             self.axes.endswith("n")
-            and not self.grouped
             and self.view.aligned
             and strides[-1] == 1
             and shape[-1] % 8 == 0

@@ -13,6 +13,7 @@ import torch
 from ..epilogue.evaluate import evaluate
 from ..epilogue.spec import SPANS
 from ..epilogue.table import GROUP_ROWS, OPERATIONS
+from ..kernels.hopper import BAND_ROWS
 from ..toolchain.torch_private import stall_stream
 from .launch import new_route
 from .plan import Plan
@@ -62,7 +63,7 @@ class Trial:
         self.runner(plan)()
         batches = self._blocks(problem.batches, 1, 4)
         rows, columns = (
-            self._blocks(problem.rows, GROUP_ROWS, 16 // len(batches)),
+            self._blocks(problem.rows, BAND_ROWS, 16 // len(batches)),
             self._blocks(problem.columns, max(SPANS), 16),
         )
         at = {"b": batches[:, None, None], "m": rows[None, :, None], "n": columns[None, None, :]}

@@ -8,7 +8,7 @@ import torch
 from torch.fx import Node
 
 from ...epilogue.builder import Unsupported
-from ...epilogue.spec import SPANS
+from ...epilogue.spec import MATMUL_DTYPES, SPANS
 from ..inductor import expression_of
 from .cuts import CUTS, place_concatenation, place_cut
 from .elementwise import check_translatable
@@ -63,7 +63,8 @@ class _Growth:
             try:
                 region.members[node] = self._within_span(self._place(node))
             except Unsupported as stop:
-                region.stops[node] = stop
+                # A traceback would tie the user's own frames, and so the first step's results, into a cycle.
+                region.stops[node], stop.__context__ = stop.with_traceback(None), None
                 if isinstance(stop, Waits) and self.room and (source := region.members.get(first_input(node))):
                     whole = len(source.parts) == 1 and stop.blocker in region.members
                     region.partials |= exponential_sum_from(node, source.layout, region.extents) if whole else {}
@@ -169,7 +170,7 @@ class _Growth:
                 continue
             if node in self.region.members:
                 raise Waits(node, "it also needs a result that depends on more than one element of the product")
-            if node.target in MATMULS:
+            if node.target in MATMULS and example(matmul_operands(node)[0]).dtype in MATMUL_DTYPES:
                 raise Waits(node, "it also needs the result of a later matmul")
             if not _can_move(node):
                 raise Waits(node, f"it also needs {node.target}, which cannot run before the matmul")

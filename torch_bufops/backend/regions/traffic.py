@@ -11,13 +11,14 @@ from typing import NamedTuple
 from torch.fx import Node
 
 from ...epilogue.builder import Unsupported
+from ...epilogue.spec import SPANS
+from ...epilogue.table import GROUP_ROWS
 from ..inductor import hint_of
 from .branches import Branches
 from .nodes import MATMULS, base_of, bytes_of, consumers, example, inductor_fuses, is_view
 from .region import Region, Waits
 
 CACHED_ROW = 16384  # columns. Inductor's softmax reads each row twice, and a shorter one mostly from a cache.
-PARTIALS_SHARE = 1 / 32  # of a half-precision tensor's bytes, for one fp32 value in 64
 
 
 class Cut(NamedTuple):
@@ -64,14 +65,18 @@ class _Model:
         self.consumers = {node: list(consumers(node)) for node in self.work + self.chains}
         self.loads = {node: {side.node for side in branches.loads_of_member(node)} for node in self.work}
         loaded = set().union(*self.loads.values())
-        is_in_memory = branches.facts.is_in_memory
+        # What was also used before the matmul, as a residual is, Inductor too must store or read the sources of.
+        used_before = {node for node in loaded if min(consumers(base_of(node))) < region.matmuls[0]}
+        in_memory = used_before | set(filter(branches.facts.is_in_memory, loaded))
         # One that is not in memory yet must first be written for us, but costs a kernel of Inductor's nothing.
-        self.cost_to_us = {node: bytes_of(node) * (1 if is_in_memory(node) else 2) for node in loaded}
+        self.cost_to_us = {node: bytes_of(node) * (1 if node in in_memory else 2) for node in loaded}
         self.cost_to_inductor = {
-            node: bytes_of(node) * (is_in_memory(node) and not self._read_anyway(node)) for node in loaded
+            node: bytes_of(node) * (node in in_memory and not self._read_anyway(node)) for node in loaded
         }
         product = example(region.matmuls[0])
         self.product_bytes = bytes_of(region.matmuls[0]) * 2 / product.dtype.itemsize
+        groups = (min(SPANS) if each.op.startswith("row") else GROUP_ROWS for each in region.partials.values())
+        self.partial_bytes = sum(self.product_bytes * 2 / size for size in groups)  # one fp32 value for each group
         second_read = 1 if hint_of(product.shape[-1]) > CACHED_ROW else 0.25
         self.softmax_bytes = self.product_bytes * second_read * bool(self.chains)
 
@@ -114,7 +119,7 @@ class _Model:
         computed, done = self.computed(cut), self.done(cut)
         ours = set().union(*(self.loads[node] for node in self.work if node in computed))
         theirs = set().union(*(self.loads[node] for node in self.work if node not in done))
-        partials = self.product_bytes * PARTIALS_SHARE * len(self.region.partials) * cut.with_partials
+        partials = self.partial_bytes * cut.with_partials
         inside = partials + sum(self.cost_to_us[node] for node in ours)
         outside = (partials or self.softmax_bytes) + sum(self.cost_to_inductor[node] for node in theirs)
         for node in self.work:
