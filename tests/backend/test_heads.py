@@ -76,6 +76,29 @@ def test_rope_at_dynamic_lengths(monkeypatch):
     assert len(graphs) == 1 and "paired_32" in specs_of(graphs[0])
 
 
+def test_heads_are_stored_as_their_reader_wants_them(random):
+    def project(x, w, gain):
+        return F.rms_norm(heads_of(x, w, 64), (64,), gain).contiguous(), F.linear(x, w).transpose(0, 1).contiguous()
+
+    args = (*arguments(random, 64)[:2], random(64))
+    assert check_fused(project, args)
+    assert "clone" not in outline(rewritten(project, *(each.cpu() for each in args))[1][0])
+
+
+@pytest.mark.parametrize(
+    "sizes", [[(2, 5), (2, 9)], [(2, 5), (3, 5)], [(2, 5), (3, 7)]], ids=["length", "batch", "both"]
+)
+def test_permuted_stores_at_dynamic_sizes(sizes, monkeypatch):
+    def project(x, w):
+        return heads_of(x, w, 16).contiguous()
+
+    monkeypatch.setenv("BUFOPS_SIMULATE", "1")
+    w = kernels.random(48, 32)
+    with rewrites_only() as graphs:
+        judge.check("bufops", project, *((kernels.random(*each, 32), w) for each in sizes))
+    assert ("clone" in outline(graphs[1])) == (sizes[1] == (3, 7)), "only one size along the rows can be left open"
+
+
 def test_head_norm_then_rope_forward_and_backward(random):
     def project(x, w, cos, sin, gain):
         normed = F.rms_norm(F.linear(x, w).unflatten(-1, (-1, 128)), (128,), gain, 1e-6)
@@ -95,6 +118,9 @@ def test_head_norm_then_rope_forward_and_backward(random):
         (lambda q: (q[..., :32] * q[..., 32:]).sum(2), "neither whole rows"),
         (lambda q: q.unflatten(-1, (-1, 4))[..., :2].exp(), "only part of the result"),
         (lambda q: q / q.unflatten(-1, (2, 32)).amax(-1).repeat_interleave(32, -1), "nor heads of (64, 128, 256)"),
+        (lambda q: torch.cat(q.chunk(2, -1)[::-1], -1).chunk(2, -1)[1].exp(), "only part of the result"),
+        (lambda q: torch.cat(torch.cat(q.chunk(2, -1)[::-1], -1).tanh().chunk(2, -1)[::-1], -1), ""),
+        (lambda q: torch.cat(torch.cat((q[..., 32:], -q[..., :32]), -1).chunk(2, -1)[::-1], -1), ""),
         (lambda q: q.sum(-1) * torch.arange(4.0)[:, None].bfloat16(), "differs from head to head"),
         (lambda q: (q - q.amax(-1, True)).transpose(1, 2).flatten(2).softmax(-1), "groups the columns otherwise"),
     ],

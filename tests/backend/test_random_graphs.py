@@ -21,12 +21,13 @@ class Program:
         self.choose = random.Random(seed)
         self.lines, self.args, self.scope = [], {}, {"torch": torch}
         self.rows = self.choose.choice([(6, 4), (2, 1), (3, 50), (1, 7)])
-        self.columns = self.choose.choice([1, 6, 12, 24, 264])
+        self.columns = self.choose.choice([1, 6, 12, 24, 32, 128, 264])
         self.x = self.argument(*self.rows, 8)
         self.values = [self.matmul()]
         for _ in range(self.choose.randint(2, 9)):
             step = self.choose.choice(
-                [self.unary, self.side, self.pair, self.view, self.reduce, self.gate, self.join] * 2 + [self.change]
+                [self.unary, self.side, self.pair, self.view, self.reduce, self.gate, self.join, self.heads] * 2
+                + [self.change]
             )
             self.values.append(step(self.choose.choice(self.values[-2:])))
         results = {self.values[-1], self.choose.choice(self.values)}
@@ -96,6 +97,17 @@ class Program:
         halves = self.emit(f"{v}.chunk(2, -1)")
         forms = ["{0}[0].tanh() * {0}[1]", "torch.cat([{0}[1] * {0}[0], -{0}[0]], -1)"]
         return self.emit(self.choose.choice(forms).format(halves))
+
+    def heads(self, v):
+        if self.shape(v)[-1] % 32:
+            return self.view(v)
+        size = self.choose.choice([size for size in (16, 32, 64) if self.shape(v)[-1] % size == 0])
+        split = self.emit(f"{v}.unflatten(-1, (-1, {size}))" + self.choose.choice(["", ".movedim(-2, 0)"]))
+        low, high = self.choose.choice([(f":{size // 2}", f"{size // 2}:"), ("::2", "1::2")])
+        one, other = (self.emit(f"{split}[..., {index}]") for index in (low, high))
+        forms = ["torch.cat([-{2}, {1}], -1) + {0}", "torch.stack([{1} * {2}, {1}], -1).flatten(-2)", "{1} * {2}"]
+        forms += ["{0}.contiguous()", "{0} * {0}.mean(-1, True)", "torch.stack([{2}, {1}.tanh()])"]
+        return self.emit(self.choose.choice(forms).format(split, one, other))
 
     def join(self, v):
         same = self.shape(v) == [*self.rows, self.columns]

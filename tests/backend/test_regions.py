@@ -145,7 +145,7 @@ def test_a_norm_backward_is_not_spilled_in_fp32():
         (lambda y: y[..., ::4].exp(), "strided slice"),
         (lambda y: y.view(2, 64, 24).exp(), "mixes the matmul's rows and columns"),
         (lambda y: y.unsqueeze(0) * torch.ones(3, 1, 1, 1), "it broadcasts the product"),
-        (lambda y: y.transpose(0, 1).contiguous(), "another memory layout"),
+        (lambda y: y.mT.contiguous(), "a memory layout that the kernel cannot store"),
         (lambda y: y.cumsum(0), "cumsum"),
     ],
 )

@@ -35,7 +35,13 @@ def _by_definition(operands, *arguments):
     )
     outputs = [torch.cat([next(values).expand_as(sums[0]) for _ in each.values], -1) for each in spec.outputs]
     picks = {"mn": lambda x: x, "gm": lambda x: x[..., :: spec.span].mT, "gn": lambda x: x[..., ::GROUP_ROWS, :]}
-    return [picks[kind.axes[-2:]](each).contiguous() for kind, each in zip(spec.outputs, outputs, strict=True)]
+    pairs = zip(spec.outputs, outputs, strict=True)
+    return [_permuted(kind, each) if kind.parts else picks[kind.axes[-2:]](each).contiguous() for kind, each in pairs]
+
+
+def _permuted(kind, tensor):
+    places = [part.place for part in kind.parts]
+    return tensor.reshape(kind.part_sizes(tensor.shape)).movedim(sorted(places), places).contiguous().view(tensor.shape)
 
 
 class _Interpreter(torch.fx.Interpreter):

@@ -59,7 +59,7 @@ def _backward(old: Any, gradient: Tensor, images: Tensor, weight: Tensor, *setti
 
 
 def _patch_order(images: Tensor, weight: Tensor) -> tuple[list[int], list[int]]:
-    """The images' shape with each axis split into windows, and the order that brings each window's elements together."""
+    """The images' shape with each axis split into windows, and the order that gathers each window."""
     pairs = [(size // step, step) for size, step in zip(images.shape[2:], weight.shape[2:], strict=True)]
     split = [*images.shape[:2], *(size for pair in pairs for size in pair)]
     return [0, *range(2, len(split), 2), 1, *range(3, len(split), 2)], split

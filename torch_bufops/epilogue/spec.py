@@ -1,9 +1,11 @@
 """A spec says what one fused kernel computes, whatever the sizes and strides of its tensors."""
 
+import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import torch
 
@@ -33,11 +35,25 @@ class Operand:
     axes: str
 
 
+class Part(NamedTuple):
+    """One dimension of an output whose elements lie in another order than the product's."""
+
+    axis: str
+    size: int  # 0 for whatever the other parts leave of the axis
+    place: int  # in memory, where 0 is outermost
+
+
 @dataclass(frozen=True)
 class Output(Operand):
     """After an optional b, `axes` is mn; or gm, a value for each row and group of columns; or gn, the reverse."""
 
     values: tuple[int, ...]  # instructions whose results lie side by side along the last axis
+    parts: tuple[Part, ...] = ()  # if any, the memory of the output holds these, given in the order b, m, n
+
+    def part_sizes(self, shape: Sequence[int]) -> list[int]:
+        extents = dict(zip(self.axes, shape, strict=True))
+        known = {axis: math.prod(part.size or 1 for part in self.parts if part.axis == axis) for axis in extents}
+        return [part.size or extents[part.axis] // known[part.axis] for part in self.parts]
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,6 +103,7 @@ class Spec:
             _require(
                 len(output.values) == 1 or (output.values and output.axes[-1] == "n"), "an output has no one value"
             )
+            _require(not output.parts or _is_a_permutation(output), f"the parts {output.parts} do not make an output")
             for index in output.values:
                 _require(0 <= index < len(self.program), f"an output names v{index}, which does not exist")
                 _require(self.program[index].dtype == output.dtype, f"v{index} is stored as {output.dtype} uncast")
@@ -186,6 +203,15 @@ def fits(literal: Number | None, dtype: torch.dtype) -> bool:
     if dtype == torch.bool:
         return type(literal) is bool
     return type(literal) is int and torch.iinfo(dtype).min <= literal <= torch.iinfo(dtype).max
+
+
+def _is_a_permutation(output: Output) -> bool:
+    axes, rests = (
+        "".join(part.axis for part in output.parts if any_size or not part.size) for any_size in (True, False)
+    )
+    whole = len(output.values) == 1 and output.axes.endswith("mn") and set(axes) <= set(output.axes)
+    ordered = re.fullmatch("b*m+n+", axes) and sorted(part.place for part in output.parts) == list(range(len(axes)))
+    return bool(whole and ordered) and sorted(rests) == sorted(set(axes))
 
 
 def _require(condition: object, problem: str) -> None:

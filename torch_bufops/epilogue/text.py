@@ -10,7 +10,7 @@ from functools import cache
 
 import torch
 
-from .spec import SOURCES, Instruction, Number, Operand, Output, Spec, SpecError
+from .spec import SOURCES, Instruction, Number, Operand, Output, Part, Spec, SpecError
 from .table import DTYPE_NAMES
 
 SEPARATOR = "; "
@@ -27,7 +27,9 @@ def to_text(spec: Spec) -> str:
     for position, step in enumerate(spec.program):
         arguments = repr(step.literal) if step.op in SOURCES else _values(step.operands)
         statements.append(f"v{position} {DTYPE_NAMES[step.dtype]} {step.op} {arguments}")
-    statements += [f"out {_operand(output)} {_values(output.values)}" for output in spec.outputs]
+    for output in spec.outputs:
+        parts = "".join(f" {part.axis}{part.size}:{part.place}" for part in output.parts)
+        statements.append(f"out {_operand(output)} {_values(output.values)}{parts}")
     return SEPARATOR.join(statements)
 
 
@@ -43,8 +45,9 @@ def parse(text: str) -> Spec:
     for statement in statements:
         if match := re.fullmatch(rf"in ({_TYPE})\[(\w*)\]", statement):
             inputs.append(Operand(_DTYPES[match[1]], match[2]))
-        elif match := re.fullmatch(rf"out ({_TYPE})\[(\w*)\]((?: v\d+)+)", statement):
-            outputs.append(Output(_DTYPES[match[1]], match[2], _indices(match[3])))
+        elif match := re.fullmatch(rf"out ({_TYPE})\[(\w*)\]((?: v\d+)+)((?: [bmn]\d+:\d+)*)", statement):
+            parts = tuple(Part(word[0], *map(int, word[1:].split(":"))) for word in match[4].split())
+            outputs.append(Output(_DTYPES[match[1]], match[2], _indices(match[3]), parts))
         elif match := re.fullmatch(rf"v{len(program)} ({_TYPE}) ({'|'.join(SOURCES)}) (\S+)", statement):
             dtype = _DTYPES[match[1]]
             literal = _literal(match[3], dtype if match[2] == "const" else torch.int32)

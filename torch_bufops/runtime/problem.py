@@ -1,13 +1,13 @@
 """A spec together with the geometry of one call."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import torch
 
-from ..epilogue.spec import SPANS, Operand, Spec
+from ..epilogue.spec import SPANS, Operand, Output, Spec
 from ..kernels.config import Access
 from ..toolchain.descriptors import TMA_ALIGNMENT
 from .launch import Pointer, Wide
@@ -106,11 +106,8 @@ class Problem:
     @cached_property
     def outputs(self) -> tuple[Reached, ...]:
         """One for each of `spec.stored`."""
-        return tuple(
-            Reached(part, kind.axes.replace("g", grouped := _GROUPED[kind.axes[-2:]]), True, grouped)
-            for view, kind in zip(self.views[self.first_output :], self.spec.outputs, strict=True)
-            for part in _typed(view, kind).column_parts(len(kind.values))
-        )
+        pairs = zip(self.views[self.first_output :], self.spec.outputs, strict=True)
+        return tuple(tile for view, kind in pairs for tile in _stored(_typed(view, kind), kind))
 
     def b_of(self, k_segment: int) -> tuple[View, ...]:
         return self.b[k_segment * self.spec.n_segments :][: self.spec.n_segments]
@@ -118,6 +115,18 @@ class Problem:
     @property
     def _first_input(self) -> int:
         return self.spec.k_segments * (1 + self.spec.n_segments)
+
+
+def _stored(view: View, kind: Output) -> list[Reached]:
+    if kind.parts:
+        places, sizes = [part.place for part in kind.parts], kind.part_sizes(view.shape)
+        dense = View.dense(view.source, view.dtype, [sizes[places.index(place)] for place in sorted(places)])
+        permuted = replace(view, shape=tuple(sizes), strides=tuple(dense.strides[place] for place in places))
+        return [Reached(permuted, "".join(part.axis for part in kind.parts), True)]
+    grouped = _GROUPED[kind.axes[-2:]]
+    return [
+        Reached(each, kind.axes.replace("g", grouped), True, grouped) for each in view.column_parts(len(kind.values))
+    ]
 
 
 def _typed(view: View, kind: Operand) -> View:

@@ -1,13 +1,13 @@
 """Write a region down as a spec, with the operands that it takes from the graph."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
 from torch.fx import Node
 
 from ...epilogue.builder import Builder, Value, working_dtype
-from ...epilogue.spec import Spec
+from ...epilogue.spec import Part, Spec
 from ...epilogue.table import INDICES
 from .branches import Branches, Side
 from .elementwise import translate_node
@@ -16,6 +16,7 @@ from .layout import Layout, missing_columns, pieces_of
 from .nodes import addend_of, aten, example, first_input, is_view, matmul_operands, source_name
 from .reductions import Reduction
 from .region import Region
+from .stores import parts_of
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,7 @@ class _Writer:
         self.side_values: dict[tuple[Side, int], Value] = {}
         self.inputs: list[Feed] = []
         self.outputs: list[tuple[torch.dtype, str, list[Value]]] = []
+        self.parts: dict[int, tuple[Part, ...]] = {}  # by output
         self.operations: dict[str, None] = {}
 
     def write(self) -> Description:
@@ -49,6 +51,7 @@ class _Writer:
             if node in region.stored:
                 axes = "gm" if missing_columns(member.layout, region.extents["n"]) else "mn"
                 results[node] = (self._output(example(node).dtype, axes, values, shared=False),)
+                self.parts[results[node][0]] = (axes == "mn" and parts_of(node, member.layout)) or ()
                 if any(each.op.startswith("row") for each in reductions):
                     # Whoever uses a row's statistics reads the stored numbers, so they must be of those.
                     self.values[node] = [self.build.rounded(value, example(node).dtype) for value in values]
@@ -62,6 +65,8 @@ class _Writer:
         name, dtype = "_".join(words[:3] + words[3:][-3:]), example(left[0].node).dtype
         span = whole[0].span if whole else None
         spec = self.build.finish(name, dtype, self.outputs, len(right) // len(left), len(left), span)
+        outputs = (replace(each, parts=self.parts.get(index, ())) for index, each in enumerate(spec.outputs))
+        spec = replace(spec, outputs=tuple(outputs))
         return Description(spec, (*left, *right, *self.inputs), results, tuple(self.operations))
 
     def _output(self, dtype: torch.dtype, axes: str, values: list[Value], shared: bool = True) -> int:

@@ -10,7 +10,7 @@ from torch.fx import Node
 
 from ..inductor import expression_of, hint_of
 from .branches import Side
-from .layout import AXES, Layout, memory_order, pieces_of, size_of, with_gaps
+from .layout import Layout, memory_order, pieces_of, size_of, with_gaps
 from .nodes import aten, example
 
 Step = tuple[Any, ...]  # a view operator and its arguments after the tensor; sizes are SymPy expressions
@@ -59,10 +59,10 @@ def feed_for(side: Side, part: int, extents: dict[str, sympy.Expr]) -> tuple[Fee
     return Feed(side.node, (*steps, (aten.reshape.default, held), (aten.expand.default, sizes))), axes
 
 
-def steps_from_result(layout: Layout, by_groups: bool = False) -> list[Step]:
-    """From a contiguous output of the kernel to a tensor with `layout`. One by groups of columns has rows innermost."""
+def steps_from_result(layout: Layout, order: list[int] | None = None) -> list[Step]:
+    """From a contiguous output of the kernel, which holds the pieces in `order`, to a tensor with `layout`."""
     pieces = pieces_of(layout)
-    order = memory_order(pieces, "bnm" if by_groups else AXES)
+    order = order or memory_order(pieces)
     return [
         (aten.reshape.default, [pieces[index].size for index in order]),
         (aten.permute.default, [order.index(index) for index in range(len(order))]),

@@ -27,6 +27,7 @@ from .nodes import (
 )
 from .reductions import KINDS, exponential_sum_from, reduction_at
 from .region import GraphFacts, Halves, Member, Region, Waits
+from .stores import parts_of
 
 MAX_OPERATIONS = 96
 _TOO_LARGE = "the epilogue would outgrow the GPU's registers or shared memory"
@@ -124,11 +125,13 @@ class _Growth:
 
     def _place_view(self, node: Node, source: Member) -> Member:
         if node.target in SPLITS:
-            return source  # each part is placed where it is picked
+            return Member(source.layout, source.parts)  # each part is placed where it is picked
         if node.target is aten.permute.default:
             return Member(tuple(source.layout[axis] for axis in node.args[1]), source.parts)  # type: ignore[union-attr,index]
         if node.target is aten.clone.default and _strides(node) != _strides(first_input(node)):
-            raise Unsupported("it copies into another memory layout")
+            is_whole = not missing_columns(source.layout, self.region.extents["n"])
+            if is_whole and parts_of(node, source.layout) is None:
+                raise Unsupported("it copies into a memory layout that the kernel cannot store")
         if node.target in RESHAPES:
             return Member(reshaped(source.layout, shape_of(node)), source.parts)
         if node.target in (aten.clone.default, aten.expand.default, aten.slice.Tensor) and _fills(node, source.layout):

@@ -12,12 +12,14 @@ from torch.fx import Graph, Node
 from ...ops.fused import describe, fused_gemm
 from ...ops.statistics import join_exponential_sums
 from ...runtime.tuning import Policy
-from ..inductor import FloorDiv, expression_of, hint_of, trace_before
+from ..inductor import FloorDiv, expression_of, trace_before
 from .description import Description
 from .feeds import Step, steps_from_result
+from .layout import AXES, memory_order, pieces_of
 from .nodes import add_call, aten, example, is_tensor, shape_of
 from .reductions import KINDS, Reduction
 from .region import Region
+from .stores import outermost_first, own_order
 
 _ARITHMETIC = {sympy.Add: operator.add, sympy.Mul: operator.mul, sympy.Pow: operator.pow, FloorDiv: operator.floordiv}
 
@@ -58,8 +60,11 @@ class Splicer:
                 new = self._finished(old, region.partials[old], [outputs[index] for index in indices])
             else:
                 with self.graph.inserting_before(root):
-                    by_groups = description.spec.outputs[indices[0]].axes.endswith("gm")
-                    new = self._viewed(outputs[indices[0]], steps_from_result(region.members[old].layout, by_groups))
+                    kind, layout = description.spec.outputs[indices[0]], region.members[old].layout
+                    # An output by groups of columns has its rows innermost.
+                    order = memory_order(pieces_of(layout), "bnm" if kind.axes.endswith("gm") else AXES)
+                    steps = steps_from_result(layout, own_order(old, layout) if kind.parts else order)
+                    new = self._viewed(outputs[indices[0]], steps)
                     new = self._with_strides_of(old, new)
             self._replaced[old] = new
             old.replace_all_uses_with(new)
@@ -122,15 +127,10 @@ class Splicer:
 
     def _with_strides_of(self, old: Node, new: Node) -> Node:
         """Eager lays a result out like its first operand, which need not be the product."""
-        order, ours = (_outermost_first(node) for node in (old, new))
+        order, ours = (outermost_first(node) for node in (old, new))
         if order == ours:
             return new
         order += [axis for axis in range(example(old).dim()) if axis not in order]
         physical = self._call(aten.permute.default, new, order)
         copy = self._call(aten.clone.default, physical, memory_format=torch.contiguous_format)
         return self._call(aten.permute.default, copy, [order.index(axis) for axis in range(len(order))])
-
-
-def _outermost_first(node: Node) -> list[int]:
-    axes = [axis for axis, size in enumerate(shape_of(node)) if size != 1]
-    return sorted(axes, key=lambda axis: -hint_of(example(node).stride(axis)))
