@@ -30,6 +30,10 @@ def ratios_file(card):
     return SAVED / (re.sub(r"\W+", "-", card).lower() + ".json")
 
 
+def curves_file(card):
+    return ratios_file(card).with_suffix(".losses.json")
+
+
 def saved_ratios(card):
     return json.loads(ratios_file(card).read_text()) if ratios_file(card).exists() else {}
 

@@ -6,7 +6,7 @@ import json
 import pytest
 import torch
 import torch.nn.functional as F
-from support import judge
+from support import judge, models
 from support.graphs import rewrites_only
 from support.kernels import kernels_run, random
 from torch._dynamo.utils import counters
@@ -168,3 +168,20 @@ def test_no_exception_of_ours_outlives_the_compilation(device):
     finally:
         gc.enable()
     assert not [each for each in caught if each.__traceback__.tb_frame.f_globals["__name__"].startswith("torch_bufops")]
+
+
+@pytest.mark.slow
+def test_fifty_lengths_need_no_more_graphs_than_inductor_and_a_trial_for_each_bucket(device, monkeypatch):
+    sizes = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 2, "num_key_value_heads": 1}
+    model, graphs, trials = models.build("llama", device, num_hidden_layers=1, vocab_size=256, **sizes).eval(), {}, []
+    monkeypatch.setattr(cache, "write_entry", lambda key, value: trials.append(length))
+    for backend in ("inductor", "bufops"):
+        counters.clear()
+        compiled = judge.compile_fresh(model, backend, dynamic=True)
+        with torch.no_grad(), kernels_run(device) as names:
+            for length in range(70, 120):
+                inputs = models.inputs_for(model, 2, length, training=False)
+                torch.testing.assert_close(compiled(**inputs).logits, model(**inputs).logits, atol=0.03, rtol=0.03)
+        graphs[backend] = counters["stats"]["unique_graphs"]
+    assert len(names) >= 50 and graphs["bufops"] <= graphs["inductor"]
+    assert set(trials) <= {70}, "all these lengths share one bucket"

@@ -134,16 +134,16 @@ class Config:
         """
         if self.width < max(self.span, 64 * (self.n_segments > 1)):
             return None  # a span must lie within a tile, and segments must not share a swizzled row
-        scattered = any(not (access.by_tma or access.vectorized or access.grouped) for access in self.outputs)
-        if self.crowded and (self.span or scattered):
-            return None  # a whole span, or an address for each row, spills beside the accumulators
         widest = min(self.width, 32 if self.crowded else 64)
         options = [
             replace(self, chunk=self.span or chunk, input_stages=input_stages, output_stages=output_stages)
             for chunk, input_stages, output_stages in ((widest, 2, 2), (32, 3, 2), (32, 2, 2), (32, 2, 1), (32, 1, 1))
         ]
         chosen = next((option for wanted in (5, 4, 3, 2) for option in options if option.stages >= wanted), None)
-        return chosen and chosen._within_instruction_cache(instructions + 10 * scattered)
+        scattered = any(not (access.by_tma or access.vectorized or access.grouped) for access in self.outputs)
+        chosen = chosen and chosen._within_instruction_cache(instructions + 10 * scattered)
+        # Beside so many accumulators, a whole span spills; so does an address for each row, and so does a loop.
+        return None if chosen and self.crowded and (self.span or scattered or chosen.laps > 1) else chosen
 
     def _within_instruction_cache(self, instructions: float) -> "Config":
         """Each consumer has its own copy of the epilogue. Kernels of 140 to 220 KB ran at half speed or less."""

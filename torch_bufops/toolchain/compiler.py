@@ -120,6 +120,7 @@ def compile_kernel(
     target = GPUTarget("cuda", capability, 32)
     backend = make_backend(target)
     kwargs = {"enable_fp_fusion": True, **kwargs}  # Triton's default changes between releases
+    kwargs["instrumentation_mode"] = triton.knobs.compilation.instrumentation_mode  # so that its cache tells them apart
     bind = create_function_from_signature(kernel.signature, kernel.params, backend)
     bound, specialization, extra = bind(*args, **kwargs)
     options, signature, constants, attributes = kernel._pack_args(backend, kwargs, bound, specialization, extra)

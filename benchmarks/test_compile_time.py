@@ -1,0 +1,86 @@
+"""Seconds from a fresh process to the end of the first step, and how our own passes grow with a model's depth."""
+
+import functools
+import multiprocessing
+import time
+from concurrent.futures import ProcessPoolExecutor
+from unittest import mock
+
+import pytest
+import torch
+from model_worker import Step
+from support import models
+from support.graphs import rewrites_only, specs_of
+from test_models import ROWS, SIZES, STEPS
+
+from torch_bufops import backend
+
+
+class Compiled(BaseException):
+    """Ends a step before it runs."""
+
+
+def first_step_seconds(row, compiler):
+    step = Step(row, compiler, compiler)
+    start = time.perf_counter()
+    step()
+    torch.cuda.synchronize()
+    return time.perf_counter() - start
+
+
+@pytest.mark.parametrize("name", [f"{family}-{step}" for family in SIZES for step in STEPS])
+def test_cold_and_warm_start(contest, name, monkeypatch, tmp_path):
+    seconds = {}
+    for compiler in ("bufops", "inductor"):
+        for cache in ("TORCHINDUCTOR", "TRITON", "BUFOPS"):
+            monkeypatch.setenv(f"{cache}_CACHE_DIR", str(tmp_path / compiler / cache))
+        for start in ("cold", "warm"):
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+                seconds[start, compiler] = process.submit(first_step_seconds, ROWS[name][0], compiler).result()
+    for start, target in (("cold", 2), ("warm", 1.2)):
+        ours, theirs = seconds[start, "bufops"], seconds[start, "inductor"]
+        contest.note(f"{start}: {ours:.1f} s against Inductor's {theirs:.1f} s: {ours / theirs:.2f}x (target {target})")
+    assert seconds["cold", "bufops"] <= 2 * seconds["cold", "inductor"]
+    assert seconds["warm", "bufops"] <= 1.2 * seconds["warm", "inductor"]
+
+
+def seconds_in_our_passes(layers):
+    """For a training step of a narrow Llama; also its distinct specs."""
+    sizes = {"hidden_size": 512, "intermediate_size": 256, "vocab_size": 512, "num_attention_heads": 8}
+    model = models.build("llama", "cpu", num_hidden_layers=layers, **sizes).train()
+    spent = []
+
+    def timed(function):
+        @functools.wraps(function)
+        def run(*args):
+            start = time.process_time()
+            result = function(*args)
+            spent.append(time.process_time() - start)
+            return result
+
+        return run
+
+    def compile_only(module, inputs):
+        backend.bufops(module, inputs, options={"bufops.simulate": True})
+        raise Compiled
+
+    passes = {name: timed(getattr(backend, name)) for name in ("recover_masks", "fuse_attention", "fuse_losses")}
+    with (
+        rewrites_only() as graphs,
+        backend.inductor.every_pass_runs(),
+        mock.patch.multiple(backend, **passes),
+        mock.patch.object(backend._Rewrites, "__call__", timed(backend._Rewrites.__call__)),
+        pytest.raises(Compiled),
+    ):
+        torch.compiler.reset()
+        torch.compile(model, backend=compile_only, fullgraph=True)(**models.inputs_for(model, 1, 16, training=True))
+    return sum(spent), {spec for graph in graphs for spec in specs_of(graph).split("\n\n")}
+
+
+def test_ten_times_the_layers(record_property):
+    """This needs no GPU."""
+    seconds_in_our_passes(1)  # imports, and compiles attention
+    (few, few_specs), (many, many_specs) = seconds_in_our_passes(4), seconds_in_our_passes(40)
+    record_property("note", f"{few:.2f} s for 4 layers, {many:.2f} s for 40: {many / few:.1f}x (target 12)")
+    assert many_specs == few_specs and len(few_specs) > 4
+    assert many <= 12 * few
