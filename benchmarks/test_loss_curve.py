@@ -43,7 +43,9 @@ def test_loss_curve(contest):
         curves = {"bufops": loss_curve("bufops")}
     curves |= {"inductor": loss_curve("inductor"), "eager": loss_curve(None)}
     ours, theirs = (float((curves[name] - curves["eager"]).abs().mean()) for name in ("bufops", "inductor"))
-    contest.note(f"mean distance from eager's loss: {ours:.2g}, Inductor's {theirs:.2g}: {ours / theirs:.2f}x (target 2)")
+    contest.note(
+        f"mean distance from eager's loss: {ours:.2g}, Inductor's {theirs:.2g}: {ours / theirs:.2f}x (target 2)"
+    )
     if contest.saving:
         rounded = {name: [round(loss, 4) for loss in curve.tolist()] for name, curve in curves.items()}
         curves_file(torch.cuda.get_device_name()).write_text(json.dumps(rounded) + "\n")

@@ -63,6 +63,14 @@ def test_rope_leaves_no_arithmetic(rope, size, heads, monkeypatch):
     assert not {"mm", "neg", "cat", "add", "sub"} & set(outline(graphs[0]).split())
 
 
+def test_ropes_tables_are_computed_once_and_not_in_each_head():
+    def project(x, w, angles):
+        return rotate_half(heads_of(x, w, 64), angles.cos(), angles.sin())
+
+    _, (graph,) = rewritten(project, *arguments(kernels.random, 64)[:3])
+    assert "paired_32" in specs_of(graph) and {"cos", "sin"} <= set(outline(graph).split())
+
+
 def test_rope_at_dynamic_lengths(monkeypatch):
     w = torch.nn.Parameter(kernels.random(128, 32, scale=0.2), requires_grad=False)
 

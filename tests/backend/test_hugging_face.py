@@ -36,7 +36,8 @@ def tiny(family, training, slow=True):
 def test_tiny_model_in_the_simulator(family, training, monkeypatch):
     monkeypatch.setenv("BUFOPS_SIMULATE", "1")
     model = models.build(family, "cpu", **TINY, **TINY_FAMILIES[family], **NO_DROPOUT.get(family, {})).train(training)
-    names = judge_model(model, models.inputs_for(model, 2, 24, training))
+    batch = 16 if family == "vit" else 2  # its loss reads one token of each image, and an error needs many samples
+    names = judge_model(model, models.inputs_for(model, batch, 24, training))
     assert any(activation in name for name in names for activation in ("silu", "gelu", "pow"))
 
 

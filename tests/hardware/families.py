@@ -1,4 +1,4 @@
-"""One small, ragged call of each kind of kernel. Run as a script, it makes every call once, for a sanitizer to watch."""
+"""One small, ragged call of each kind of kernel. Run as a script, it makes each call once, under a sanitizer."""
 
 import os
 from functools import partial

@@ -6,13 +6,17 @@ from typing import NamedTuple
 import torch
 from torch.fx import Node
 
+from ...epilogue.aten import operator_name
 from ...epilogue.builder import Unsupported
+from ...epilogue.table import OPERATIONS
+from ..inductor import hint_of
 from .elementwise import check_translatable
 from .layout import Layout, broadcast_from, pieces_of, reshaped
 from .nodes import MATMULS, RESHAPES, addend_of, aten, bytes_of, example, first_input, is_tensor, shape_of
 from .region import GraphFacts, Region
 
 MAX_DEPTH = 32
+COSTLY = 20  # instructions
 
 
 class Side(NamedTuple):
@@ -80,6 +84,9 @@ class Branches:
         root, mutations = self.region.matmuls[0], self.facts.mutations_before
         if node in self.facts.claimed or mutations[node] != mutations[root]:
             return False
+        operation = OPERATIONS.get(operator_name(node.target))
+        if operation and operation.instructions >= COSTLY and _elements(node) < _elements(root):
+            return False  # such as RoPE's cosines, which every head would compute again
         try:
             check_translatable(node, example(root).device)
         except Unsupported:
@@ -94,3 +101,7 @@ class Branches:
         reads_no_more = sum(bytes_of(source.node) for source in sources) <= 1.25 * bytes_of(node)
         saves_a_kernel = len(node.users) == 1 and all(self.facts.is_in_memory(source.node) for source in sources)
         return reads_no_more or saves_a_kernel
+
+
+def _elements(node: Node) -> int:
+    return hint_of(example(node).numel())

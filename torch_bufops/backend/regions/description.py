@@ -92,7 +92,7 @@ class _Writer:
         if node.target is aten.cat.default:
             joined = [self.values[each] for each in node.args[0]]  # type: ignore[union-attr,index]
             if member.distance:
-                return [self.build.paired(*pair, member.distance) for pair in zip(*joined, strict=True)]
+                return [self.build.paired(lower, upper, member.distance) for lower, upper in zip(*joined, strict=True)]
             return [values[0] for values in joined]
         readers = (partial(self._input, member.layout, part) for part in range(len(member.parts)))
         return [translate_node(self.build, node, reader) for reader in readers]
