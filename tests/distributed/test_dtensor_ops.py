@@ -93,7 +93,7 @@ def usual_layout(device, layout, compiled):
 
 
 @pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=slow)])
-@pytest.mark.parametrize("layout", USUAL)
+@pytest.mark.parametrize("layout", [pytest.param(each, marks=[slow] * (each != "gemm by columns")) for each in USUAL])
 def test_usual_layouts_gather_nothing(ranks, layout, compiled):
     ranks.run(usual_layout, layout, compiled)
 
