@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch.distributed.tensor import Partial, Shard
+from torch.distributed.tensor import DTensor, Partial, Shard
 
 from ..runtime.native import operators
 from ..toolchain.torch_private import below_autograd
@@ -133,9 +133,11 @@ def _sharded(x: Tensor, weight: Tensor, target: Any, bias: Tensor | None = None,
     chosen = choose("linear_cross_entropy", tensors, by_tokens)
     if not is_scalar:
         return on_shards(linear_cross_entropy, tensors, chosen, **options)
-    total = summed(on_shards(linear_cross_entropy, tensors, chosen, **options | {"reduction": "sum"}))
+    total = on_shards(linear_cross_entropy, tensors, chosen, **options | {"reduction": "sum"})
+    if options.get("reduction") == "sum":
+        return summed(total)
     count: Any = _counted(target, options).sum()
-    return total if options.get("reduction") == "sum" else _from_sum(total, summed(count), options)
+    return DTensor.from_local(_from_sum(total.full_tensor(), count.full_tensor(), options), total.device_mesh)
 
 
 register(
