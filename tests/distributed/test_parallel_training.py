@@ -154,11 +154,13 @@ def loss_over_sharded_classes(device):
     def run(layer, function):
         layer = parallelize_module(layer, mesh, ColwiseParallel())
         with loss_parallel():
-            return collectives_of(lambda: step(layer, partial(function, layer), x.to(layer.weight.dtype), target))
+            return step(layer, partial(function, layer), x.to(layer.weight.dtype), target)
 
+    compiled = judge.compile_fresh(loss, "bufops")
     with kernels_run(device) as names:
-        got, issued = run(copy.deepcopy(plain), judge.compile_fresh(loss, "bufops"))
-    judge_results(got, *(run(each, loss)[0] for each in (copy.deepcopy(plain), plain.double())))
+        got = run(copy.deepcopy(plain), compiled)
+    _, issued = collectives_of(lambda: run(copy.deepcopy(plain), compiled))
+    judge_results(got, *(run(each, loss) for each in (copy.deepcopy(plain), plain.double())))
     assert names and not any("gather" in name for name, _ in issued)
 
 

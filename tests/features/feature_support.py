@@ -21,7 +21,10 @@ def judge_use(model, use):
     It runs with the backend, in eager and in float64, each on a copy. Returns every launch of ours.
     """
     ours, eager, exact = (copy.deepcopy(model) for _ in range(3))
-    with kernels_run(next(model.parameters()).device) as names:
+    device = next(model.parameters()).device
+    if device.type == "cuda":
+        use(copy.deepcopy(model), compiled)  # tuning launches kernels too
+    with kernels_run(device) as names:
         got = use(ours, compiled)
     eager, exact = (use(each, lambda function: function) for each in (eager, exact.double()))
     assert got.keys() == eager.keys()

@@ -78,6 +78,7 @@ def test_vmap_launches_once(device, name):
     case = CASES[name]
     varying = [index in (0, 2) and not (index == 2 and name.startswith("gemm")) for index in range(len(case.shapes))]
     args = batched_arguments(case, varying, device=device)
+    mapped(case.op, varying)(*args)  # tuning launches kernels too
     with kernels_run(device) as names:
         got = mapped(case.op, varying)(*args)
     judge.verdict(name, got.contiguous(), looped(case.by_hand, varying), args)

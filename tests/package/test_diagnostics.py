@@ -10,6 +10,7 @@ import torch
 from support.kernels import kernels_run
 
 from torch_bufops.__main__ import doctor
+from torch_bufops.kernels.hopper import is_hopper
 from torch_bufops.runtime import native
 
 PROGRAM = """
@@ -25,7 +26,7 @@ def python(*arguments, **environment):
 
 
 def test_doctor_on_a_healthy_install(monkeypatch, capsys):
-    device = "cuda" if torch.cuda.is_available() else "cpu"
+    device = "cuda" if torch.cuda.is_available() and is_hopper(torch.device("cuda", 0)) else "cpu"
     monkeypatch.setattr(os, "environ", dict(os.environ))  # the doctor sets a switch
     with kernels_run(device) as names:
         assert doctor()
