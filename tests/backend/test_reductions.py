@@ -149,6 +149,18 @@ def test_sum_with_biases_and_a_summand_that_is_needed_alone(random):
     assert " k2 " in specs_of(rewritten(mixed, *(each.cpu() for each in args))[1][0])
 
 
+def test_lora_runs_beside_its_base_weight(monkeypatch):
+    def adapted(x, w, down, up):
+        return F.linear(x, w) + F.linear(F.linear(x, down), up) * 1.5
+
+    monkeypatch.setenv("BUFOPS_SIMULATE", "1")
+    args = [kernels.random(*shape, grad=shape != (64, 48)) for shape in ((2, 40, 48), (64, 48), (8, 48), (64, 8))]
+    with rewrites_only() as graphs:
+        judge.check("bufops", adapted, args)
+    assert [specs_of(graph).count(" k2 ") for graph in graphs] == [1, 1]
+    assert set(outline(graphs[0]).split()) == {"_fused_gemm", "getitem", "permute", "reshape"}
+
+
 def test_padded_columns_are_seen_through(random):
     def padded(x, w):  # as Inductor pads a matmul on a GPU
         return (x @ torch.cat([w.T, w.new_zeros(32, 5)], 1))[:, :-5].tanh()

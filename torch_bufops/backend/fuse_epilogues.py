@@ -17,6 +17,7 @@ from .padding import share_padded_copies, unpadded
 from .regions.nodes import MATMULS, consumers, example, matmul_sizes
 from .regions.reductions import drop_second_softmax
 from .regions.region import Region
+from .regions.sums import scale_thin_summands_first
 from .sites import Site, current_record, phase_of, shown_shape
 
 log = logging.getLogger(__name__)
@@ -33,6 +34,7 @@ def rewrite(graph: Graph, options: Options) -> None:
     if any(options.runs_kernels_on(example(node).device) for node in graph.nodes if node.target in MATMULS):
         drop_second_softmax(graph)
         share_padded_copies(graph)
+        scale_thin_summands_first(graph)
     with unpadded(graph) as narrowed:
         sites = _Fusion(graph, options, Finder(graph, options, narrowed)).run()
     if sites:

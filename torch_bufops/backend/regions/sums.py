@@ -2,9 +2,22 @@
 
 from collections.abc import Set
 
-from torch.fx import Node
+import torch
+from torch.fx import Graph, Node
 
-from .nodes import MATMULS, RESHAPES, aten, example, is_tensor, matmul_operands, shape_of
+from ..inductor import hint_of
+from .nodes import (
+    MATMULS,
+    RESHAPES,
+    add_call,
+    aten,
+    example,
+    first_input,
+    is_tensor,
+    matmul_operands,
+    matmul_sizes,
+    shape_of,
+)
 
 MAX_SEGMENTS = 8
 
@@ -19,6 +32,28 @@ def summands_with(matmul: Node, claimed: Set[Node]) -> tuple[list[Node], set[Nod
     fitting = [tree for tree in trees if len(tree[0]) <= MAX_SEGMENTS]
     summands, additions = max(fitting, key=lambda tree: len(tree[0]))
     return sorted(summands), additions
+
+
+def scale_thin_summands_first(graph: Graph) -> None:
+    """`y + (h @ b) * c` becomes `y + (h * c) @ b` where h is thin, as LoRA's is. That product can then join y's sum."""
+    for scaled in graph.find_nodes(op="call_function", target=aten.mul.Tensor):
+        factor, product = scaled.args[1], first_input(scaled)
+        while product.target in RESHAPES and len(product.users) == 1:
+            product = first_input(product)
+        is_thin = product.target is aten.mm.default and len(product.users) == 1 and _is_thin(product)
+        if not is_thin or not isinstance(factor, (int, float)) or not 2**-16 < abs(factor) < 2**16:
+            continue
+        if len(scaled.users) == 1 and _tree(next(iter(scaled.users)), product, set())[0]:
+            with graph.inserting_before(product):
+                product.update_arg(0, add_call(scaled, aten.mul.Tensor, first_input(product), factor))
+            scaled.replace_all_uses_with(first_input(scaled))
+            graph.erase_node(scaled)
+
+
+def _is_thin(matmul: Node) -> bool:
+    """In float16 the scaled operand could overflow."""
+    _, columns, depth = map(hint_of, matmul_sizes(matmul))
+    return example(matmul).dtype == example(first_input(matmul)).dtype == torch.bfloat16 and 4 * depth <= columns
 
 
 def _tree(node: Node, like: Node, claimed: Set[Node]) -> tuple[list[Node], set[Node]]:
