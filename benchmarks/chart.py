@@ -1,4 +1,4 @@
-"""Redraw docs/models.svg from the saved figures: `python benchmarks/chart.py [card]`. It needs matplotlib."""
+"""Redraw docs/models.svg from the saved figures: `python benchmarks/chart.py [card]`. It needs the `chart` extra."""
 
 import json
 import re

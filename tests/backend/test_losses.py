@@ -98,6 +98,15 @@ def test_spellings(fn, dynamic):
     assert len(calls) == 1
 
 
+def test_a_smoothing_that_changes_is_followed():
+    def smoothed(x, w, labels, smoothing):
+        return F.cross_entropy(widen(F.linear(x, w)).flatten(0, 1), labels.flatten(), label_smoothing=smoothing)
+
+    x, w, _, labels = arguments(None)
+    judge.check(rewriting_only(calls := []), smoothed, (x, w, labels, 0.1), (x, w, labels, 0.6), dynamic=True)
+    assert [call.kwargs["label_smoothing"] for call in calls] == [0.1, 0.6]
+
+
 @pytest.mark.parametrize("fn", [shifted, capped, token_weights])
 def test_on_the_kernels(device, fn):
     assert "bufops_cross_entropy_gradient_epilogue" in check_fused(fn, arguments(fn, device), backward_passes=2)

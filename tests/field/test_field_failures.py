@@ -290,6 +290,9 @@ def test_empty_dimensions(device):
     n = data.pick(1024, 32)
     for mnk in ((0, n, n), (n, 0, n), (n, n, 0)):
         check(BACKEND, dense, data.matmul(*mnk, grad=True), label=f"M, N, K = {mnk}")
+        # The backend leaves an empty matmul to Inductor. The operator cannot, and with K = 0 has a bias to store.
+        args = data.matmul(*mnk)
+        verdict(f"gemm at {mnk}", torch.ops.bufops.gemm(*args), lambda x, w, bias: x @ w + bias, args)
 
 
 # https://github.com/triton-lang/triton/issues/10106

@@ -8,7 +8,6 @@ from torch.fx import Node
 
 from ...epilogue.builder import Builder, Unsupported, Value
 from ...epilogue.spec import MATMUL_DTYPES
-from ...kernels.hopper import is_hopper
 from ...runtime.attention.programs import derivative
 from ...runtime.attention.recipe import MAX_HEAD_SIZE, Recipe
 from ...runtime.tuning import NoKernel
@@ -48,7 +47,7 @@ class Planner:
     def decide(self, original: Found) -> Decision:
         """Raises Unsupported, with the reason, where the graph should stay as it is."""
         result = example(original.last)
-        if not (is_hopper(result.device) or (result.device.type == "cpu" and self._options.simulate)):
+        if not self._options.runs_kernels_on(result.device):
             raise Unsupported(f"kernels need a Hopper GPU, and this is on {result.device}")
         if result.dtype not in MATMUL_DTYPES or example(original.first).dtype != result.dtype:
             raise Unsupported("kernels need both products in bfloat16, or both in float16")

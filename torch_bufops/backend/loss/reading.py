@@ -9,6 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch.fx import Node
 
+from ..masks.internals import fixed
+
 _CASTS = {"float", "to", "type"}
 _RESHAPES = {"view", "reshape", "flatten", "contiguous", "squeeze", "unsqueeze"}
 _SIZE_QUERIES = {"size", "dim", "numel", "stride"}
@@ -104,8 +106,10 @@ def operator_options(loss: Loss) -> dict[str, Any]:
         raise OtherForm("its targets are not int64 class indices")
     if [options.pop(name, None) for name in ("size_average", "reduce")] != [None, None]:
         raise OtherForm("it uses size_average or reduce")
-    if any(isinstance(value, Node) for value in options.values()):
-        raise OtherForm("one of its options changes from call to call")
+    # Under dynamic=True every Python float is symbolic, even a default.
+    options = {name: fixed(example(value)) for name, value in options.items()}
+    if not all(isinstance(value, (str, int, float)) for value in options.values()):
+        raise OtherForm("one of its options depends on data")
     return options
 
 

@@ -7,7 +7,6 @@ from typing import Any
 from torch.fx import GraphModule, Node
 
 from ...epilogue.spec import MATMUL_DTYPES
-from ...kernels.hopper import is_hopper
 from ...ops.linear_cross_entropy import linear_cross_entropy
 from ..inductor import add_dynamo_call, example_hint
 from ..masks.internals import is_plain
@@ -38,7 +37,7 @@ def fuse_losses(module: GraphModule, options: Options) -> None:
 
 def _runs_on_kernels(head: Head, options: Options) -> bool:
     logits = example(head.node)
-    return logits.dtype in MATMUL_DTYPES and (is_hopper(logits.device) or (logits.is_cpu and options.simulate))
+    return logits.dtype in MATMUL_DTYPES and options.runs_kernels_on(logits.device)
 
 
 def _replace(loss: Loss, head: Head, options: Options, recomputed: bool) -> None:
