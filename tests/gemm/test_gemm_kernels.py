@@ -1,9 +1,11 @@
 """Every tiling and operand layout, below the backend: compiled for sm_90, simulated, and run where there is a GPU."""
 
 import re
+import subprocess
 
 import pytest
 import torch
+import triton
 from support.kernels import random
 
 from torch_bufops.epilogue.builder import Builder
@@ -53,8 +55,10 @@ def run(spec, inputs, device, tiling, slices=1):
     return plan, [tensor.cpu() for tensor in tensors[len(inputs) :]]
 
 
-def code_bytes(binary):
-    return INSTRUCTION_BYTES * len(re.findall(r"^\S*\t.*;$", binary.text("sass"), re.MULTILINE))
+def code_bytes(binary, folder):
+    (folder / "kernel.cubin").write_bytes(binary.cubin)
+    listing = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-sass", folder / "kernel.cubin"], text=True)
+    return INSTRUCTION_BYTES * len(re.findall(r"^\s+/\*[0-9a-f]+\*/", listing, re.MULTILINE))
 
 
 def assert_rounded_from(got, exact):
@@ -146,7 +150,7 @@ def test_launcher_refuses_a_changed_parameter_list(monkeypatch):
 
 
 @pytest.mark.parametrize("tiling", [PINGPONG, COOPERATIVE], ids=str)
-def test_a_long_epilogue_is_a_loop_that_fits_the_instruction_cache(device, tiling):
+def test_a_long_epilogue_is_a_loop_that_fits_the_instruction_cache(device, tiling, tmp_path):
     build = Builder()
     bias, value = build.input(BF16, "n"), build("add", build.accumulator(), build.input(BF16, "mn"))
     for _ in range(3):
@@ -155,5 +159,22 @@ def test_a_long_epilogue_is_a_loop_that_fits_the_instruction_cache(device, tilin
     a, b, *sides = inputs = [*operands("NT", 300, 584, 72), random(584), random(300, 584)]
     plan, (got,) = run(spec, inputs, device, tiling)
     (only,) = plan.launches
-    assert only.config.laps > 1 and plan.fits and 50_000 < code_bytes(only.binary) <= INSTRUCTION_CACHE_BYTES
+    assert only.config.laps > 1 and plan.fits
+    assert 50_000 < code_bytes(only.binary, tmp_path) <= INSTRUCTION_CACHE_BYTES
     torch.testing.assert_close(got, evaluate(spec, [a.float() @ b.float()], sides)[0], rtol=2**-7, atol=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("tiling", [PINGPONG, COOPERATIVE], ids=str)
+def test_a_looped_gate_with_column_sums(device, tiling):
+    build = Builder()
+    gate, up = build("add", build.accumulator(0), build.input(BF16, "n")), build.accumulator(1)
+    for _ in range(6):
+        gate = build("add", build("normal_cdf", gate), up)
+    outputs = [(BF16, "bmn", [gate, up]), (torch.float32, "bgn", [build.reduce("column_sum", gate)])]
+    spec = build.finish("test", BF16, outputs, n_segments=2)
+    a, b = operands("NT", 150, 328, 72, batch=(2,))
+    tensors = [a, b, b, random(328), random(2, 150, 656), random(2, 10, 328, dtype=torch.float32)]
+    problem = problem_of(spec, [each.to(device) for each in tensors])
+    config = configure(problem, tiling)
+    assert config.laps > 1 and Trial(problem).agrees(fused_plan(problem, config))

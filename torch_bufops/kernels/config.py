@@ -7,6 +7,7 @@ from .hopper import BAND_ROWS, INSTRUCTION_BYTES, INSTRUCTION_CACHE_BYTES, SHARE
 
 BARRIER_BYTES = 1024  # barriers, the roles' arguments, and padding
 MAX_STAGES = 8
+_NARROW_EPILOGUES = ((32, 3, 2), (32, 2, 2), (32, 2, 1), (32, 1, 1))  # chunk, input stages and output stages
 
 
 @dataclass(frozen=True)
@@ -134,25 +135,25 @@ class Config:
         """
         if self.width < max(self.span, 64 * (self.n_segments > 1)):
             return None  # a span must lie within a tile, and segments must not share a swizzled row
-        widest = min(self.width, 32 if self.crowded else 64)
+        scattered = any(not (access.by_tma or access.vectorized or access.grouped) for access in self.outputs)
+        laps = self._laps_for(instructions + 10 * scattered)
+        if self.crowded and (self.span or scattered or laps > 1):
+            return None  # beside so many accumulators a whole span spills, as do an address for each row and a loop
+        tight = self.crowded or (laps > 1 and self.streamed_inputs < len(self.inputs))
         options = [
             replace(self, chunk=self.span or chunk, input_stages=input_stages, output_stages=output_stages)
-            for chunk, input_stages, output_stages in ((widest, 2, 2), (32, 3, 2), (32, 2, 2), (32, 2, 1), (32, 1, 1))
+            for chunk, input_stages, output_stages in ((32 if tight else 64, 2, 2), *_NARROW_EPILOGUES)
         ]
         chosen = next((option for wanted in (5, 4, 3, 2) for option in options if option.stages >= wanted), None)
-        scattered = any(not (access.by_tma or access.vectorized or access.grouped) for access in self.outputs)
-        chosen = chosen and chosen._within_instruction_cache(instructions + 10 * scattered)
-        # Beside so many accumulators, a whole span spills; so does an address for each row, and so does a loop.
-        return None if chosen and self.crowded and (self.span or scattered or chosen.laps > 1) else chosen
+        return chosen and replace(chosen, laps=min(laps, chosen.chunks))
 
-    def _within_instruction_cache(self, instructions: float) -> "Config":
+    def _laps_for(self, instructions: float) -> int:
         """Each consumer has its own copy of the epilogue. Kernels of 140 to 220 KB ran at half speed or less."""
-        moves = self.streamed_inputs + self.streamed_outputs
-        unrolled = 2 * INSTRUCTION_BYTES * (instructions + moves) * self.bands * self.width // 2
+        moves, elements = self.streamed_inputs + self.streamed_outputs, self.bands * self.width // 2
+        unrolled = 2 * INSTRUCTION_BYTES * (instructions + moves) * elements
         # The main loop takes about 24 KB, and a loop over chunks 20 KB more.
-        sizes = {laps: unrolled / laps + (44 if laps > 1 else 24) * 1024 for laps in (1, 2, 4) if laps <= self.chunks}
-        fitting = (laps for laps, size in sizes.items() if size <= 0.9 * INSTRUCTION_CACHE_BYTES)
-        return replace(self, laps=next(fitting, self.chunks))
+        sizes = {laps: unrolled / laps + (44 if laps > 1 else 24) * 1024 for laps in (1, 2, 4)}
+        return next((laps for laps, size in sizes.items() if size <= 0.9 * INSTRUCTION_CACHE_BYTES), 8)
 
 
 def _places(accesses: tuple[Access, ...]) -> tuple[int, ...]:
