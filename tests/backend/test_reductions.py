@@ -1,6 +1,7 @@
 """Softmax and other reductions in the epilogue, and sums of matmuls."""
 
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from support import judge, kernels
 from support.graphs import outline, rewrites_only, rewritten, specs_of
 from support.kernels import check_fused
 
+from torch_bufops import explain_with
 from torch_bufops.backend import candidates
 from torch_bufops.runtime import tuning
 
@@ -189,3 +191,16 @@ def test_a_region_that_loses_tries_again_without_its_reductions(monkeypatch):
         lambda x, w: ((y := (x @ w).tanh()), y.sum(0)), kernels.random(40, 32), kernels.random(32, 48)
     )
     assert [(site.fused, site.operations) for site in report.sites] == [(True, ("mm", "tanh"))]
+
+
+def test_a_region_that_is_too_large_and_then_loses_keeps_both_limits(monkeypatch):
+    def no_whole_rows(problem, policy):
+        if problem.spec.span > 64:
+            raise tuning.TooLarge("too large")
+
+    monkeypatch.setattr(tuning, "time_against_unfused", lambda problem, *_: (1 + problem.spec.span, 1.5))
+    monkeypatch.setattr(candidates, "Policy", lambda *args, **kwargs: tuning.Policy())  # not forced
+    args = kernels.random(40, 32), kernels.random(32, 200)
+    with rewrites_only(), mock.patch.object(tuning, "choose", no_whole_rows):
+        report = explain_with(lambda x, w: (x @ w).tanh().sum(1), {"options": {"bufops.simulate": True}}, *args)
+    assert [site.fused for site in report.sites] == [True] and "sum" not in report.sites[0].operations

@@ -72,7 +72,8 @@ class _Fusion:
             self._decline(self.finder.seed_of(matmul).all_matmuls, declined)
             return None
 
-    def _decide(self, candidate: Candidate) -> Candidate | None:
+    def _decide(self, candidate: Candidate, **limits: Any) -> Candidate | None:
+        """A retry keeps the `limits` that `candidate` was found under, or two retries could undo each other."""
         region, problem, policy = candidate.region, candidate.problem, candidate.policy
         try:
             choice = tuning.choose(problem, policy)
@@ -81,7 +82,7 @@ class _Fusion:
             self._decline(region.all_matmuls, Declined(str(refusal), expected=can_cut))
             by_groups = any(member.reduction for member in region.members.values())  # the first thing to try
             room = region.operations // (1 if by_groups else 2)
-            return self._retry(region, max_operations=room, whole_rows=False) if can_cut else None
+            return self._retry(region, limits | {"max_operations": room, "whole_rows": False}) if can_cut else None
         tail_bytes = int(candidate.saved_bytes * (REDUCTION_SLOWNESS if region.partials else 1))
         times = tuning.time_against_unfused(problem, policy, tail_bytes)
         timing = {"fused_us": times[0], "unfused_us": times[1]} if times else {}
@@ -89,16 +90,16 @@ class _Fusion:
             self._decline(
                 region.all_matmuls, Declined("the unfused form is as fast or faster", region.ending()), **timing
             )
-            return self._retry(region, partials=False) if region.partials else None
+            return self._retry(region, limits | {"partials": False}) if region.partials else None
         kernel = {"operations": candidate.description.operations, "kernel": kernel_name(problem.spec)}
         self._record(region.all_matmuls, True, region.ending(), tiling=str(choice), **kernel, **timing)
         self._be_strict(region.matmuls[0], region.ending(elementwise_only=True))
         return candidate
 
-    def _retry(self, region: Region, **limits: Any) -> Candidate | None:
+    def _retry(self, region: Region, limits: dict[str, Any]) -> Candidate | None:
         self.finder.release(region)
         smaller = self._find(region.matmuls[0], **limits)
-        return smaller and self._decide(smaller)
+        return smaller and self._decide(smaller, **limits)
 
     def _decline(self, matmuls: tuple[Node, ...], declined: Declined, **details: Any) -> None:
         self._record(matmuls, False, str(declined), **details)
