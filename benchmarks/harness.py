@@ -54,13 +54,13 @@ class Contest:
         """Figures that are no ratio of times, for the summary."""
         self.node.user_properties.append(("note", figures))
 
-    def race(self, contenders, target, repeats=1, races=3, against=None, details=None, **method):
+    def race(self, contenders, target, repeats=1, races=3, details=None, **method):
         """Race `contenders`, ours among them as "bufops", as they are.
 
         A race that misses the target or the saved ratio is run `races` times in all, and the median counts.
         """
         entered = {**contenders, "again": contenders["bufops"]}
-        peers = against or [name for name in contenders if name != "bufops"]
+        peers = [name for name in contenders if name != "bufops"]
         card = torch.cuda.get_device_name()
         saved = {} if self.saving else saved_ratios(card).get(self.node.name, {})
 

@@ -9,7 +9,7 @@ import torch
 import torch._functorch.config
 from torch._dispatch.python import enable_python_dispatcher
 from torch._inductor import config
-from torch._inductor.compile_fx import compile_fx
+from torch._inductor.compile_fx import compile_fx, view_to_reshape
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch._inductor.pattern_matcher import fwd_only
 from torch._inductor.utils import get_donated_idxs
@@ -105,12 +105,10 @@ def trace_before(node: Node, function: Callable[..., Any], arguments: Sequence[A
         return function(*(next(remaining) if isinstance(each, Node) else each for each in arguments))
 
     with V.fake_mode, torch.fx.traceback.preserve_node_meta():  # which keeps the names of decomposed operators
-        trace = fwd_only(on_tensors, [each.meta["val"] for each in tensors]).graph
+        module = fwd_only(on_tensors, [each.meta["val"] for each in tensors])
+    view_to_reshape(module)  # as in the rest of the graph, since Inductor picks its own layouts
+    trace = module.graph
     copies: dict[Node, Any] = dict(zip(trace.find_nodes(op="placeholder"), tensors, strict=True))
-    for view in trace.find_nodes(op="call_function", target=torch.ops.aten.view.default):
-        view.target = (
-            torch.ops.aten.reshape.default
-        )  # as in the rest of the graph, since Inductor picks its own layouts
     with node.graph.inserting_before(node):
         results = node.graph.graph_copy(trace, copies)
     for original, copy in copies.items():

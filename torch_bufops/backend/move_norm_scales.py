@@ -24,6 +24,7 @@ from .regions.nodes import (
     is_tensor,
     matmul_operands,
     shape_of,
+    unwidened,
 )
 
 SMALLEST_ELEMENTS = 2**22  # of x. Below this, the kernel that joins the sums takes about as long as the norm did.
@@ -58,8 +59,8 @@ def _normalized_by(scale: Node) -> Node | None:
     x = first_input(squares) if squares.all_input_nodes else squares
     is_square = (squares.target, squares.args) in ((aten.pow.Tensor_Scalar, (x, 2)), (aten.mul.Tensor, (x, x)))
     over_rows = list(argument(mean, 1, "dim") or ()) in ([-1], [example(squares).dim() - 1])
-    factors = [_unwidened(each) for each in product.all_input_nodes if each is not scale]
-    scales_x = product.target is aten.mul.Tensor and factors == [_unwidened(x)]
+    factors = [unwidened(each) for each in product.all_input_nodes if each is not scale]
+    scales_x = product.target is aten.mul.Tensor and factors == [unwidened(x)]
     return factors[0] if is_square and over_rows and argument(mean, 2, "keepdim") and scales_x else None
 
 
@@ -115,7 +116,3 @@ def _converted(origin: Node, node: Node, dtype: torch.dtype) -> Node:
         node = add_call(origin, _CONVERT, node, dtype)
         node.meta["original_aten"] = aten.mm.default  # the user wrote no cast here, so the epilogue need not round
     return node
-
-
-def _unwidened(node: Node) -> Node:
-    return first_input(node) if node.target is _CONVERT and node.args[1] == torch.float32 else node

@@ -86,6 +86,11 @@ def base_of(node: Node) -> Node:
     return base_of(first_input(node)) if is_view(node) else node
 
 
+def unwidened(node: Node) -> Node:
+    widens = node.target is torch.ops.prims.convert_element_type.default and node.args[1] == torch.float32
+    return first_input(node) if widens else node
+
+
 def consumers(node: Node) -> Iterator[Node]:
     """Whatever reads the data of `node`, directly or through views."""
     for user in node.users:

@@ -14,7 +14,7 @@ from torch.fx import Graph, Node
 from ...epilogue.builder import Unsupported
 from ...epilogue.spec import SPANS, span_for
 from .layout import Layout, broadcast_from, missing_columns, pieces_of, size_of
-from .nodes import argument, aten, example, first_input, is_tensor, shape_of
+from .nodes import argument, aten, example, first_input, is_tensor, shape_of, unwidened
 
 KINDS: dict[Any, str] = {
     aten.sum.dim_IntList: "sum",
@@ -102,11 +102,11 @@ def _are_equal(stable: Node, plain: Node) -> bool:
     """Whether these are `(s * x - max(s * x)) * |c|` and `c * x - max(c * x)`, with s the sign of c."""
     if _constant_factor(stable) <= 0 or not _minus_own_maximum(plain) or not _minus_own_maximum(first_input(stable)):
         return False
-    signed, scaled = first_input(first_input(stable)), _uncast(first_input(plain))
+    signed, scaled = first_input(first_input(stable)), unwidened(first_input(plain))
     return (
         0 != _constant_factor(signed) * _constant_factor(stable) == _constant_factor(scaled)
         and first_input(stable).all_input_nodes[1].args[1:] == plain.all_input_nodes[1].args[1:]
-        and _uncast(first_input(signed)) is _uncast(first_input(scaled))
+        and unwidened(first_input(signed)) is unwidened(first_input(scaled))
     )
 
 
@@ -121,8 +121,3 @@ def _constant_factor(node: Node) -> float:
 def _minus_own_maximum(node: Node) -> bool:
     top: Any = node.args[1] if node.target is aten.sub.Tensor else None
     return isinstance(top, Node) and top.target is aten.amax.default and top.args[0] is node.args[0]
-
-
-def _uncast(node: Node) -> Node:
-    widens = node.target is torch.ops.prims.convert_element_type.default and node.args[1] == torch.float32
-    return first_input(node) if widens else node
