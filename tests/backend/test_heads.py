@@ -138,7 +138,8 @@ def test_what_a_tile_cannot_do_is_left_and_right(tail, reason, monkeypatch):
         return tail(heads_of(x, w, 64))
 
     args = arguments(kernels.random, 64, heads=4, length=5)[:2]
-    assert reason in rewritten(project, *args)[0].sites[0].reason
+    (site,) = rewritten(project, *args)[0].sites
+    assert site.fused and reason in site.reason
     monkeypatch.setenv("BUFOPS_SIMULATE", "1")
     with rewrites_only():
         judge.check("bufops", project, args)

@@ -76,6 +76,7 @@ def test_the_scale_stays(fn, options, skip):
     _, (forward, *_) = rewritten(
         lambda *args: fn(*args), *arguments(kernels.random, **options), **{"bufops.skip": skip}
     )
+    assert "_fused_gemm" in outline(forward)
     assert "f32[m]" not in specs_of(forward) and "mean" in outline(forward).split()
 
 
