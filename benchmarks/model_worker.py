@@ -11,6 +11,7 @@ import torch._inductor.config
 import transformers
 from filelock import FileLock
 from support import models
+from torch._inductor.runtime.benchmarking import benchmarker
 from torch.profiler import ProfilerActivity, profile
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
@@ -117,8 +118,15 @@ def prepare(row, variant, lock_path):
 
         return measured(key, device, alone, subject)
 
+    def timed_alone(*args, timer=benchmarker.benchmark_gpu, **kwargs):
+        with gpu:
+            return timer(*args, **kwargs)
+
     def compile_then_lock(module, inputs):
-        with mock.patch.object(cache, "measured", measured_alone):
+        with (
+            mock.patch.object(cache, "measured", measured_alone),
+            mock.patch.object(benchmarker, "benchmark_gpu", timed_alone),
+        ):
             program = backend(module, inputs)
         gpu.acquire()
         return program

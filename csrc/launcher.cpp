@@ -124,7 +124,7 @@ Launch read_launch(Reader& reader) {
   launch.function = reinterpret_cast<CUfunction>(reader.next());
   CUlaunchConfig& config = launch.config;
   for (unsigned* field : {&config.gridDimX, &config.gridDimY, &config.gridDimZ, &config.blockDimX,
-                          &config.sharedMemBytes}) {
+                          &config.sharedMemBytes, &config.numAttrs}) {
     *field = reader.next();
   }
   config.blockDimY = config.blockDimZ = 1;
@@ -189,14 +189,14 @@ void run(const Launch& launch, at::ArrayRef<char*> addresses, CUstream stream) {
       encode(value.map, parameter, addresses.at(parameter.tensor) + parameter.value);
     }
   }
-  // The kernel sets itself up while its predecessor ends, and waits for it before touching global memory.
+  // The kernel sets itself up while its predecessor ends, and waits for it before touching global memory. A recipe
+  // turns this off by counting no attribute.
   CUlaunchAttribute overlap{};
   overlap.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
   overlap.value.programmaticStreamSerializationAllowed = 1;
   CUlaunchConfig config = launch.config;
   config.hStream = stream;
   config.attrs = &overlap;
-  config.numAttrs = 1;
   DRIVER(cuLaunchKernelEx, &config, launch.function, arguments.data(), nullptr);
 }
 

@@ -117,18 +117,17 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> token_losses(const Tensor& input, con
           empty(input, wanted[2] ? Shape{weight.sym_size(0)} : none, wide)};
 }
 
-// Output i is widths[i] products wide. Where it holds reductions, the product's columns or its rows shrink by
-// column_groups[i] or row_groups[i], and groups of columns come before the rows. The spec is not parsed here.
-std::vector<Tensor> fused_gemm(at::TensorList operands, int64_t first_b, at::IntArrayRef widths,
+// Output i is widths[i] times as wide as operand rights[i]. Where it holds reductions, the product's columns or its rows
+// shrink by column_groups[i] or row_groups[i], and groups of columns come before the rows. The spec is not parsed here.
+std::vector<Tensor> fused_gemm(at::TensorList operands, at::IntArrayRef rights, at::IntArrayRef widths,
                                at::IntArrayRef row_groups, at::IntArrayRef column_groups,
                                at::ArrayRef<at::ScalarType> dtypes, std::string_view /*spec*/,
                                std::string_view /*dynamic*/, bool /*forced*/, bool /*timed*/) {
-  TORCH_CHECK(0 < first_b && first_b < std::ssize(operands) && widths.size() == dtypes.size(),
-              "bufops._fused_gemm: the arguments describe no product");
+  TORCH_CHECK(!operands.empty() && widths.size() == dtypes.size(), "bufops._fused_gemm: the arguments describe no product");
   const Tensor& a = operands[0];
   std::vector<Tensor> outputs;
   for (size_t i = 0; i < widths.size(); ++i) {
-    Shape shape = with_last_size(a, operands[first_b].sym_size(-1) * widths[i]);
+    Shape shape = with_last_size(a, operands.at(rights.at(i)).sym_size(-1) * widths[i]);
     c10::SymInt &rows = shape[shape.size() - 2], &columns = shape.back();
     rows = (rows + (row_groups.at(i) - 1)) / row_groups[i];
     if (column_groups.at(i) > 1) columns = std::exchange(rows, (columns + (column_groups[i] - 1)) / column_groups[i]);
@@ -137,10 +136,10 @@ std::vector<Tensor> fused_gemm(at::TensorList operands, int64_t first_b, at::Int
   return outputs;
 }
 
-Tensor fused_gemm_single(at::TensorList operands, int64_t first_b, at::IntArrayRef widths, at::IntArrayRef row_groups,
-                         at::IntArrayRef column_groups, at::ArrayRef<at::ScalarType> dtypes, std::string_view spec,
-                         std::string_view dynamic, bool forced, bool timed) {
-  return fused_gemm(operands, first_b, widths, row_groups, column_groups, dtypes, spec, dynamic, forced, timed).at(0);
+Tensor fused_gemm_single(at::TensorList operands, at::IntArrayRef rights, at::IntArrayRef widths,
+                         at::IntArrayRef row_groups, at::IntArrayRef column_groups, at::ArrayRef<at::ScalarType> dtypes,
+                         std::string_view spec, std::string_view dynamic, bool forced, bool timed) {
+  return fused_gemm(operands, rights, widths, row_groups, column_groups, dtypes, spec, dynamic, forced, timed).at(0);
 }
 
 template <typename Kernel>
@@ -175,7 +174,7 @@ TORCH_LIBRARY_FRAGMENT(bufops, library) {
          "-> (Tensor, Tensor, Tensor, Tensor)",
          &token_losses);
   const std::string fused_arguments =
-      "(Tensor[] operands, int first_b, int[] widths, int[] row_groups, int[] column_groups, ScalarType[] dtypes, "
+      "(Tensor[] operands, int[] rights, int[] widths, int[] row_groups, int[] column_groups, ScalarType[] dtypes, "
       "str spec, str dynamic, bool forced, bool timed)";
   define(library, "_fused_gemm", fused_arguments + " -> Tensor[]", &fused_gemm);
   define(library, "_fused_gemm_single", fused_arguments + " -> Tensor", &fused_gemm_single);

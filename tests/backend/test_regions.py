@@ -98,11 +98,11 @@ def test_backward_recomputes_the_derivative_from_one_input():
     assert set(outline(backward).split()) <= {"_fused_gemm", "getitem", "permute", "reshape"}
 
 
-def test_siblings_that_never_meet_stay_apart():
+def test_siblings_that_never_meet_are_no_gate():
     report, (graph,) = rewritten(
         lambda x, q, k: (F.linear(x, q) * 2, F.linear(x, k) * 2), *linear_inputs(), random(64, 32)
     )
-    assert [site.kernel for site in report.sites] == ["bufops_mm_mul"] * 2
+    assert [site.kernel for site in report.sites] == ["bufops_mm_mul_x2"] * 2
     assert "n2" not in specs_of(graph)
 
 

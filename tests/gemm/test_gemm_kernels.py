@@ -142,11 +142,10 @@ def test_trial_accepts_the_spec_and_refuses_another_kernel(device):
     assert not Trial(problem_of(build.finish("test", BF16, [(BF16, "mn", [difference])]), tensors)).agrees(plan)
 
 
-def test_launcher_refuses_a_changed_parameter_list(monkeypatch):
+def test_launcher_refuses_a_changed_parameter_list():
     problem = problem_of(bias_and_residual(), [*operands("NT", 64, 64, 64), random(64), random(64, 64), random(64, 64)])
-    monkeypatch.setattr(launch, "_SCRATCH_POINTERS", 1)
     with pytest.raises(RuntimeError, match="takes parameters of"):
-        launch.encode(fused_plan(problem, configure(problem, PINGPONG)).launches[0])
+        launch.encode(fused_plan(problem, configure(problem, PINGPONG)).launches[0], scratch=())
 
 
 @pytest.mark.parametrize("tiling", [PINGPONG, COOPERATIVE], ids=str)

@@ -1,6 +1,7 @@
-"""One small, ragged call of each kind of kernel. Run as a script, it makes each call once, under a sanitizer."""
+"""One small, ragged call of each kind of kernel. Run as a script, it makes each call, or the named ones, once."""
 
 import os
+import sys
 from functools import partial
 
 import torch
@@ -22,6 +23,10 @@ def block(x, up, bias, down):
     return x + F.linear(F.gelu(F.linear(x, up, bias)), down)
 
 
+def siblings(x, one, other):
+    return torch.cat([F.linear(x, one).relu().flatten(), F.linear(x, other).flatten()])
+
+
 def families(device):
     """By name, functions that return tuples of tensors."""
     random, leaf = partial(kernels.random, device=device, scale=0.3), partial(kernels.random, device=device, grad=True)
@@ -35,6 +40,7 @@ def families(device):
         "attention": (partial(ops.attention, is_causal=True), *(leaf(2, 2, 200, 64) for _ in "qkv")),
         "masked_attention": (ops.attention, *(leaf(1, 2, 200, 128) for _ in "qkv"), padding),
         "backend": (torch.compile(block, backend="bufops"), leaf(200, 72), leaf(264, 72), leaf(264), leaf(72, 264)),
+        "siblings": (torch.compile(siblings, backend="bufops"), leaf(200, 72), random(264, 72), random(72, 72)),
     }
     return {name: partial(with_gradients, *call) for name, call in calls.items()}
 
@@ -43,4 +49,5 @@ if __name__ == "__main__":
     os.environ["BUFOPS_FORCE"] = "1"
     torch.use_deterministic_algorithms(True, warn_only=True)  # timing under a sanitizer would take minutes
     for name, call in families("cuda").items():
-        print(name, all(bool(each.isfinite().all()) for each in call()))
+        if name in (sys.argv[1:] or [name]):
+            print(name, all(bool(each.isfinite().all()) for each in call()))

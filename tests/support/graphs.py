@@ -11,14 +11,16 @@ from torch_bufops import explain_with
 from torch_bufops.backend import fuse_epilogues
 from torch_bufops.epilogue.evaluate import evaluate
 from torch_bufops.epilogue.table import GROUP_ROWS
-from torch_bufops.epilogue.text import parse
-from torch_bufops.ops.fused import fused_gemm, kernel_arguments
-from torch_bufops.runtime import tuning
+from torch_bufops.ops.fused import by_spec, fused_gemm, kernel_arguments
+from torch_bufops.runtime import siblings, tuning
 
 
 def _by_definition(operands, *arguments):
-    """The fused operator, from the definition of its spec."""
-    spec = parse(kernel_arguments(arguments)[0])
+    """The fused operator, from the definitions of its specs."""
+    return [output for pair in by_spec(kernel_arguments(arguments)[0], operands) for output in _outputs(*pair)]
+
+
+def _outputs(spec, operands):
     count, a = spec.k_segments, operands[0]
     weights = operands[count : count * (1 + spec.n_segments)]
     sums = [
@@ -73,6 +75,7 @@ def rewrites_only():
         mock.patch("torch_bufops.backend.inductor.compile_fx", lambda *a, **k: real(*a, inner_compile=inner, **k)),
         mock.patch.object(fuse_epilogues, "compile_all"),
         mock.patch.object(tuning, "choose", return_value="a tiling"),
+        mock.patch.object(siblings, "choose_tiling", return_value="a tiling"),
         torch._functorch.config.patch(enable_autograd_cache=False),
     ):
         yield graphs
@@ -88,7 +91,8 @@ def rewritten(fn, *args, **options):
 def specs_of(module):
     """Each fused operator's spec, one statement to a line."""
     calls = module.graph.find_nodes(op="call_function", target=fused_gemm)
-    return "\n\n".join(kernel_arguments(call.args)[0].replace("; ", "\n") for call in calls)
+    specs = (spec for call in calls for spec in kernel_arguments(call.args)[0].split("\n"))
+    return "\n\n".join(spec.replace("; ", "\n") for spec in specs)
 
 
 def outline(module):

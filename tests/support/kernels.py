@@ -36,8 +36,8 @@ def _trial_launches():
     """Counts the launches of tuning, which say nothing of what the compiled program runs."""
     counts, runner = collections.Counter(), Trial.runner
 
-    def counting_runner(trial, plan):
-        run = runner(trial, plan)
+    def counting_runner(trial, plan, *more):
+        run = runner(trial, plan, *more)
         return lambda: (counts.update(each.binary.name for each in plan.launches), run())
 
     with mock.patch.object(Trial, "runner", counting_runner):

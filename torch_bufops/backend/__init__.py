@@ -6,7 +6,7 @@ from typing import Any
 from torch.fx import Graph, GraphModule
 
 from ..toolchain.fingerprint import fingerprint
-from . import fuse_epilogues, inductor, lowering, move_norm_scales, patches_as_matmuls
+from . import fold_layer_norms, fuse_epilogues, inductor, lowering, move_norm_scales, patches_as_matmuls
 from .attention import fuse_attention
 from .inline_ops import inline_ops
 from .loss import account_for_losses, fuse_losses
@@ -34,6 +34,8 @@ class _Rewrites(inductor.CustomGraphPass):
                 patches_as_matmuls.rewrite(graph, self.options)
             if "move_norm_scales" not in self.options.skip:
                 move_norm_scales.rewrite(graph, self.options)
+            if "fold_layer_norms" not in self.options.skip:
+                fold_layer_norms.rewrite(graph, self.options)
             fuse_epilogues.rewrite(graph, self.options)
 
     def uuid(self) -> str | None:

@@ -42,6 +42,16 @@ class Candidate:
     policy: Policy
     saved_bytes: int  # that Inductor's kernels no longer move
 
+    @property
+    def reason_not_to_try(self) -> str:
+        """Why it is not worth tuning on its own, if it is not."""
+        if self.region.operations or self.saved_bytes or self.policy.forced:
+            return ""
+        if self.policy.dynamic or not self.policy.timed:
+            return "nothing to fuse, and only timing at fixed sizes could show a gain on cuBLAS"
+        is_small = 2 * math.prod(self.problem.sizes.values()) < BARE_MATMUL_FLOPS
+        return "nothing to fuse, and too small to gain on cuBLAS" if is_small else ""
+
 
 class Finder:
     def __init__(self, graph: Graph, options: Options, unpadded: Set[Node]) -> None:
@@ -99,8 +109,6 @@ class Finder:
         problem = _problem(region, description)
         if matmul in self._unpadded:
             saved_bytes += bytes_of(matmul) * (1 if region.partials else 2)  # the copy that would unpad it
-        if not region.operations and not saved_bytes and not policy.forced:
-            _check_bare(problem, policy, region)
         self.facts.claimed.update(region.members)
         self.facts.stored.update(region.stored)
         return Candidate(region, description, problem, policy, saved_bytes)
@@ -122,13 +130,6 @@ class Finder:
             raise Declined(f"one of its sizes is above {INDEX_LIMIT}")
         if any(isinstance(each, Node) for each in matmul.kwargs.values()):
             raise Declined("its alpha or beta changes from call to call")
-
-
-def _check_bare(problem: Problem, policy: Policy, region: Region) -> None:
-    if policy.dynamic or not policy.timed:
-        raise Declined("nothing to fuse, and only timing at fixed sizes could show a gain on cuBLAS", region.ending())
-    if 2 * math.prod(problem.sizes.values()) < BARE_MATMUL_FLOPS:
-        raise Declined("nothing to fuse, and too small to gain on cuBLAS", region.ending())
 
 
 def _problem(region: Region, description: Description) -> Problem:

@@ -6,11 +6,11 @@ from typing import Any
 from torch.fx import Graph, Node
 
 from ..epilogue.text import to_text
-from ..runtime import tuning
-from ..runtime.launch import compile_all
-from ..runtime.source import kernel_name
+from ..runtime import siblings, tuning
+from ..runtime.launch import Launch, compile_all
+from ..runtime.source import kernel_name, siblings_name
+from ..toolchain.torch_private import publish
 from .candidates import Candidate, Declined, Finder
-from .inductor import publish
 from .options import Options
 from .origin import module_path, note_on
 from .padding import share_padded_copies, unpadded
@@ -18,12 +18,15 @@ from .regions.nodes import MATMULS, consumers, example, matmul_sizes
 from .regions.reductions import drop_second_softmax
 from .regions.region import Region
 from .regions.sums import scale_thin_summands_first
+from .siblings import sibling_groups
 from .sites import Site, current_record, phase_of, shown_shape
 
 log = logging.getLogger(__name__)
 
 REQUIRED_GAIN = 1.01  # over the unfused form; timing is no finer than this
 REDUCTION_SLOWNESS = 1.5  # Inductor's reductions took 1.5 to 3.5 times as long as a plain pass over their bytes
+
+Times = tuple[float, float] | None  # microseconds, fused and unfused
 
 
 class NotFused(RuntimeError):
@@ -56,14 +59,33 @@ class _Fusion:
     def run(self) -> list[Site]:
         """All regions are found first, so that their kernels compile side by side."""
         matmuls = [node for node in self.graph.nodes if node.target in MATMULS and any(consumers(node))]
-        candidates = [found for matmul in matmuls if not self.finder.is_taken(matmul) and (found := self._find(matmul))]
-        distinct = {(each.problem, each.policy) for each in candidates}
-        compile_all(launch for each in distinct for launch in tuning.launches_needed(*each))
-        chosen = [winner for candidate in candidates if (winner := self._decide(candidate))]
-        for each in chosen:
-            log.debug("%s", to_text(each.description.spec))
-            self.finder.splicer.splice(each.region, each.description, each.policy)
+        found = {node: each for node in matmuls if not self.finder.is_taken(node) and (each := self._find(node))}
+        groups = sibling_groups(self.graph, found, self.finder.facts)
+        if "join_siblings" in self.options.skip:
+            groups = [[each] for each in found.values()]
+        compile_all(launch for group in {_identity(each): each for each in groups}.values() for launch in _needs(group))
+        chosen = [winners for each in groups for winners in self._decide_all(each)]
+        for group in chosen:
+            log.debug("%s", "\n".join(to_text(each.description.spec) for each in group))
+            self.finder.splicer.splice([(each.region, each.description) for each in group], group[0].policy)
         return [self.sites[matmul] for matmul in matmuls]
+
+    def _decide_all(self, group: list[Candidate]) -> list[list[Candidate]]:
+        """The launches that win: one for all, or else one each."""
+        if _may_join(group) and self._join(group):
+            return [group]
+        return [[winner] for candidate in group if (winner := self._decide(candidate))]
+
+    def _join(self, group: list[Candidate]) -> bool:
+        problems, policy = _identity(group)
+        if not (tiling := siblings.choose_tiling(problems, policy)):
+            return False
+        times = siblings.time_against_unfused(problems, tiling, policy, list(map(_tail_bytes, group)))
+        if _loses(times, policy):
+            return False
+        for candidate in group:
+            self._accept(candidate, siblings_name([each.spec for each in problems]), str(tiling), times)
+        return True
 
     def _find(self, matmul: Node, **limits: Any) -> Candidate | None:
         try:
@@ -75,6 +97,9 @@ class _Fusion:
     def _decide(self, candidate: Candidate, **limits: Any) -> Candidate | None:
         """A retry keeps the `limits` that `candidate` was found under, or two retries could undo each other."""
         region, problem, policy = candidate.region, candidate.problem, candidate.policy
+        if reason := candidate.reason_not_to_try:
+            self._decline(region.all_matmuls, Declined(reason, region.ending()))
+            return None
         try:
             choice = tuning.choose(problem, policy)
         except tuning.NoKernel as refusal:
@@ -83,18 +108,18 @@ class _Fusion:
             by_groups = any(member.reduction for member in region.members.values())  # the first thing to try
             room = region.operations // (1 if by_groups else 2)
             return self._retry(region, limits | {"max_operations": room, "whole_rows": False}) if can_cut else None
-        tail_bytes = int(candidate.saved_bytes * (REDUCTION_SLOWNESS if region.partials else 1))
-        times = tuning.time_against_unfused(problem, policy, tail_bytes)
-        timing = {"fused_us": times[0], "unfused_us": times[1]} if times else {}
-        if times and times[0] * REQUIRED_GAIN > times[1] and not policy.forced:
-            self._decline(
-                region.all_matmuls, Declined("the unfused form is as fast or faster", region.ending()), **timing
-            )
+        times = tuning.time_against_unfused(problem, policy, _tail_bytes(candidate))
+        if _loses(times, policy):
+            declined = Declined("the unfused form is as fast or faster", region.ending())
+            self._decline(region.all_matmuls, declined, **_timing(times))
             return self._retry(region, limits | {"partials": False}) if region.partials else None
-        kernel = {"operations": candidate.description.operations, "kernel": kernel_name(problem.spec)}
-        self._record(region.all_matmuls, True, region.ending(), tiling=str(choice), **kernel, **timing)
-        self._be_strict(region.matmuls[0], region.ending(elementwise_only=True))
+        self._accept(candidate, kernel_name(problem.spec), str(choice), times)
         return candidate
+
+    def _accept(self, candidate: Candidate, kernel: str, tiling: str, times: Times) -> None:
+        region, details = candidate.region, {"operations": candidate.description.operations, **_timing(times)}
+        self._record(region.all_matmuls, True, region.ending(), kernel=kernel, tiling=tiling, **details)
+        self._be_strict(region.matmuls[0], region.ending(elementwise_only=True))
 
     def _retry(self, region: Region, limits: dict[str, Any]) -> Candidate | None:
         self.finder.release(region)
@@ -117,3 +142,33 @@ class _Fusion:
             site = self.sites[matmul]
             where = site.module or "the compiled function"
             raise NotFused(f"bufops.strict: the {site.phase} matmul {site.shape} in {where}: {complaint}")
+
+
+def _identity(group: list[Candidate]) -> tuple[siblings.Problems, tuning.Policy]:
+    return tuple(each.problem for each in group), group[0].policy
+
+
+def _may_join(group: list[Candidate]) -> bool:
+    """Untimed, or at sizes that change, joining alone is no reason to leave cuBLAS."""
+    policy = group[0].policy
+    is_raced = policy.timed and not policy.dynamic
+    return len(group) > 1 and (is_raced or not any(each.reason_not_to_try for each in group))
+
+
+def _needs(group: list[Candidate]) -> list[Launch]:
+    if _may_join(group):
+        return siblings.launches_needed(*_identity(group))
+    tried = (each for each in group if not each.reason_not_to_try)
+    return [launch for each in tried for launch in tuning.launches_needed(each.problem, each.policy)]
+
+
+def _tail_bytes(candidate: Candidate) -> int:
+    return int(candidate.saved_bytes * (REDUCTION_SLOWNESS if candidate.region.partials else 1))
+
+
+def _loses(times: Times, policy: tuning.Policy) -> bool:
+    return times is not None and times[0] * REQUIRED_GAIN > times[1] and not policy.forced
+
+
+def _timing(times: Times) -> dict[str, float]:
+    return {"fused_us": times[0], "unfused_us": times[1]} if times else {}

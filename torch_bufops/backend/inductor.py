@@ -14,7 +14,6 @@ from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch._inductor.pattern_matcher import fwd_only
 from torch._inductor.utils import get_donated_idxs
 from torch._inductor.virtualized import V
-from torch._logging import trace_structured
 from torch._prims_common import suggest_memory_format
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
@@ -138,8 +137,3 @@ def expect_strides(graph: Graph, index: int, strides: tuple[int, ...]) -> None:
     """Inductor copies an output whose strides differ from those that it noted before our pass."""
     if noted := graph.output_node().meta.get("original_output_strides"):
         noted[index] = strides
-
-
-def publish(name: str, payload: Callable[[], str]) -> None:
-    """Show an artifact in tlparse."""
-    trace_structured("artifact", metadata_fn=lambda: {"name": name, "encoding": "string"}, payload_fn=payload)

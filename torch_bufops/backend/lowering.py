@@ -1,11 +1,12 @@
 """Lower `bufops::_fused_gemm` to one direct call in Inductor's wrapper, with outputs that Inductor allocates."""
 
+import itertools
 from typing import Any
 
 from torch._inductor import ir, lowering
 from torch._inductor.virtualized import V
 
-from ..ops.fused import fused_gemm, fused_gemm_single, kernel_arguments
+from ..ops.fused import by_spec, fused_gemm, fused_gemm_single, kernel_arguments
 from ..runtime import call
 from ..runtime.cache import digest
 from .inductor import expression_of
@@ -13,8 +14,11 @@ from .inductor import expression_of
 
 class FusedGemm(ir.ExternKernel):
     def __init__(self, operands: list[Any], outputs: list[Any], arguments: tuple[Any, ...]) -> None:
+        tensors, rest = [], iter(outputs)
+        for spec, own in by_spec(arguments[0], operands):
+            tensors += [*own, *itertools.islice(rest, len(spec.outputs))]
         layout = ir.NoneLayout(device=outputs[0].get_device())
-        super().__init__(None, layout, self.unwrap_storage([*operands, *outputs]))
+        super().__init__(None, layout, self.unwrap_storage(tensors))
         self.arguments = arguments
         self.mutation_outputs = [ir.MutationOutput(layout, output, self) for output in outputs]
         V.graph.register_operation(self)

@@ -11,9 +11,11 @@ from ..ops import switches
 
 PREFIX = "bufops."
 REWRITES = (
+    "fold_layer_norms",
     "fuse_attention",
     "fuse_epilogues",
     "fuse_losses",
+    "join_siblings",
     "move_norm_scales",
     "patches_as_matmuls",
     "recover_masks",

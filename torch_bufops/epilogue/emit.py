@@ -22,13 +22,13 @@ _RENAMED = {torch.bfloat16: "bfloat16", torch.float16: "float16", torch.float32:
 _RENAMED |= {torch.float8_e4m3fn: "float8e4nv", torch.float8_e5m2: "float8e5"}
 
 
-def emit_epilogue(spec: Spec) -> str:
+def emit_epilogue(spec: Spec, name: str = "epilogue") -> str:
     """Source of a function that returns a tile for each of `spec.stored`. Bools are bytes outside it.
 
     A program with indices or reductions also takes `place`: the batch, the rows, the columns, and which of these rows
     and columns exist.
     """
-    lines = ["@gluon.jit", "def epilogue(acc, inputs, place=()):"]
+    lines = ["@gluon.jit", f"def {name}(acc, inputs, place=()):"]
     lines += [f"    v{position} = {_expression(step, spec)}" for position, step in enumerate(spec.program)]
     results = [f"v{index}" + ".to(gl.uint8)" * (spec.program[index].dtype == torch.bool) for index in spec.stored]
     return "\n".join([*lines, f"    return ({', '.join(results)},)", ""])

@@ -111,6 +111,11 @@ class Spec:
                 _require(self._varies_along[index] == set(varies), f"v{index} does not vary along just {varies}")
         _require(self.span in spans_for(self.program), f"the span {self.span} does not suit the program")
 
+    @property
+    def operand_count(self) -> int:
+        """The tensors ahead of the outputs."""
+        return self.k_segments * (1 + self.n_segments) + len(self.inputs)
+
     @cached_property
     def is_elementwise(self) -> bool:
         return not any(step.op in REDUCTIONS or step.op in PAIRINGS for step in self.program)

@@ -73,6 +73,11 @@ class Config:
         return 0 if self.laps > 1 else 1 if self.crowded else self.chunks
 
     @property
+    def prefetched_rows(self) -> tuple[bool, ...]:
+        """For each input, whether it holds one value for each row and is loaded ahead of the main loop too."""
+        return tuple(each.has_rows and not (each.has_columns or self.crowded) for each in self.inputs)
+
+    @property
     def a_block(self) -> tuple[int, int]:
         return (self.tiling.depth, BAND_ROWS) if self.a_transposed else (BAND_ROWS, self.tiling.depth)
 

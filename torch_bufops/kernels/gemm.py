@@ -4,7 +4,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from .. import language as bl
-from .schedule import Schedule, tile_origin, unit_work
+from .schedule import Schedule, place_in_grid, tile_origin, unit_work
 from .tile_epilogue import BAND, chunk_buffers, finish_tile, prefetch, stream_inputs
 
 CONSUMERS = gl.constexpr(2)
@@ -29,7 +29,8 @@ def _load_step(
 @gluon.jit
 def _load_operands(operands: bl.Ring, k_segments: gl.tuple, schedule: Schedule, CONFIG: gl.constexpr) -> None:
     position = 0
-    for unit in range(gl.program_id(0), schedule.units, gl.num_programs(0)):
+    block, blocks = place_in_grid(schedule)
+    for unit in range(block, schedule.units, blocks):
         tile, first, steps = unit_work(schedule, unit)
         origin = tile_origin(schedule, tile, CONFIG)
         bl.follow_previous_kernel(after=origin)
@@ -42,19 +43,20 @@ def _load_operands(operands: bl.Ring, k_segments: gl.tuple, schedule: Schedule, 
 
 
 @gluon.jit
-def _share(WHO: gl.constexpr, CONFIG: gl.constexpr) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
+def _share(schedule: Schedule, WHO: gl.constexpr, CONFIG: gl.constexpr) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
     """A consumer's first unit, the distance between its units, and its first row within a tile."""
+    block, blocks = place_in_grid(schedule)
     if CONFIG.tiling.pingpong:
-        return gl.program_id(0) + WHO * gl.num_programs(0), CONSUMERS * gl.num_programs(0), 0
+        return block + WHO * blocks, CONSUMERS * blocks, 0
     else:
-        return gl.program_id(0), gl.num_programs(0), WHO * CONFIG.bands * BAND
+        return block, blocks, WHO * CONFIG.bands * BAND
 
 
 @gluon.jit
 def _load_inputs(
     ring: bl.Ring, descriptors: gl.tuple, schedule: Schedule, WHO: gl.constexpr, CONFIG: gl.constexpr
 ) -> None:
-    first_unit, stride, own_row = _share(WHO, CONFIG)
+    first_unit, stride, own_row = _share(schedule, WHO, CONFIG)
     position = 0
     bl.follow_previous_kernel()
     for tile in range(first_unit, schedule.whole_tiles, stride):
@@ -105,7 +107,7 @@ def _consume(
     CONFIG: gl.constexpr,
     EPILOGUE: gl.constexpr,
 ) -> None:
-    first_unit, stride, own_row = _share(WHO, CONFIG)
+    first_unit, stride, own_row = _share(schedule, WHO, CONFIG)
     position, turn, chunks_done = 0, WHO + 0, 0
     for unit in range(first_unit, schedule.units, stride):
         tile, _first, steps = unit_work(schedule, unit)
@@ -115,7 +117,7 @@ def _consume(
         vectors = prefetch(io[1], schedule, origin, CONFIG)
         if CONFIG.tiling.pingpong:
             if turn > 0:
-                position += unit_work(schedule, unit - gl.num_programs(0))[2]  # the other consumer's steps
+                position += unit_work(schedule, unit - place_in_grid(schedule)[1])[2]  # the other consumer's steps
             turns.wait(turn)
         in_flight = _multiply(operands, position, steps, WHO, CONFIG)
         if CONFIG.tiling.pingpong:

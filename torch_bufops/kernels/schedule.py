@@ -21,6 +21,16 @@ class Schedule(NamedTuple):
     sliced_tiles: int
     slice_steps: int
     units: int
+    share: tuple[int, ...] = ()  # the first of this GEMM's blocks and their number, where others share the grid
+
+
+@gluon.jit
+def place_in_grid(schedule: Schedule) -> tuple[gl.tensor, gl.tensor]:
+    """Which of the GEMM's blocks this is, and how many there are."""
+    if len(schedule.share) == 0:
+        return gl.program_id(0), gl.num_programs(0)
+    else:
+        return gl.program_id(0) - schedule.share[0], schedule.share[1]
 
 
 @gluon.jit

@@ -46,18 +46,34 @@ def _load_column_vectors(
 
 
 @gluon.jit
-def prefetch(tensors: gl.tuple, schedule: Schedule, origin: gl.tuple, CONFIG: gl.constexpr) -> gl.tuple:
-    """Load the inputs that all rows share, for as many chunks as fit. The main loop then hides their latency."""
+def _load_row_vectors(tensors: gl.tuple, schedule: Schedule, origin: gl.tuple, CONFIG: gl.constexpr) -> gl.tuple:
+    LAYOUT: gl.constexpr = bl.accumulator_layout(CONFIG.chunk)
     vectors = ()
+    for i in gl.static_range(len(CONFIG.inputs)):
+        if CONFIG.prefetched_rows[i]:
+            tensor = tensors[CONFIG.input_places[i]]
+            vectors += (load_tile(tensor, schedule, origin, (BAND, CONFIG.chunk), LAYOUT, CONFIG.inputs[i]),)
+        else:
+            vectors += (0,)
+    return vectors
+
+
+@gluon.jit
+def prefetch(tensors: gl.tuple, schedule: Schedule, origin: gl.tuple, CONFIG: gl.constexpr) -> gl.tuple:
+    """Load the vectors of as many chunks as fit, and those of each band. The main loop then hides their latency."""
+    vectors, by_rows = (), ()
     for chunk in gl.static_range(CONFIG.prefetched_chunks):
         vectors += (_load_column_vectors(tensors, schedule, origin, chunk, CONFIG),)
-    return vectors
+    for band in gl.static_range(CONFIG.bands):
+        by_rows += (_load_row_vectors(tensors, schedule, (origin[0], origin[1] + band * BAND, origin[2]), CONFIG),)
+    return vectors, by_rows
 
 
 @gluon.jit
 def _finish_chunk(
     sums: gl.tuple,
     vectors: gl.tuple,
+    by_rows: gl.tuple,
     io: gl.tuple,
     schedule: Schedule,
     origin: gl.tuple,
@@ -73,6 +89,8 @@ def _finish_chunk(
     for i in gl.static_range(len(CONFIG.inputs)):
         if CONFIG.inputs[i].by_tma:
             inputs += (streamed[CONFIG.input_places[i]],)
+        elif CONFIG.prefetched_rows[i]:
+            inputs += (by_rows[i],)
         elif CONFIG.inputs[i].has_rows:
             tensor = pointer_inputs[CONFIG.input_places[i]]
             inputs += (load_tile(tensor, schedule, origin, (BAND, CONFIG.chunk), LAYOUT, CONFIG.inputs[i]),)
@@ -95,7 +113,7 @@ def _finish_chunk(
 @gluon.jit
 def _finish_chunks(
     parts: gl.tuple,
-    vectors: gl.tuple,
+    prefetched: gl.tuple,
     io: gl.tuple,
     schedule: Schedule,
     origin: gl.tuple,
@@ -106,6 +124,7 @@ def _finish_chunks(
     """One lap: the first chunks of each band's `parts`. Each chunk's vectors are loaded a chunk ahead, or earlier."""
     LAP: gl.constexpr = CONFIG.chunks // CONFIG.laps
     batch, row, column = origin
+    vectors, by_rows = prefetched
     for chunk in gl.static_range(LAP):
         for ahead in gl.static_range(len(vectors), min(chunk + 2, LAP)):
             vectors += (_load_column_vectors(io[1], schedule, origin, ahead, CONFIG),)
@@ -115,7 +134,7 @@ def _finish_chunks(
                 sums += (parts[band][segment * CONFIG.chunks + chunk],)
             at = (batch, row + band * BAND, column + chunk * CONFIG.chunk)
             step = first_step + (chunk * CONFIG.bands + band)
-            _finish_chunk(sums, vectors[chunk], io, schedule, at, step, CONFIG, EPILOGUE)
+            _finish_chunk(sums, vectors[chunk], by_rows[band], io, schedule, at, step, CONFIG, EPILOGUE)
 
 
 @gluon.jit
@@ -129,7 +148,7 @@ def _rotated(parts: gl.tuple, COUNT: gl.constexpr) -> gl.tuple:
 @gluon.jit
 def finish_tile(
     totals: gl.tuple,
-    vectors: gl.tuple,
+    prefetched: gl.tuple,
     io: gl.tuple,
     schedule: Schedule,
     origin: gl.tuple,
@@ -140,9 +159,9 @@ def finish_tile(
     LAP: gl.constexpr = CONFIG.chunks // CONFIG.laps
     parts = [bl.split_columns(total, CONFIG.chunk) for total in totals]
     if CONFIG.laps == 1:
-        _finish_chunks(parts, vectors, io, schedule, origin, first_step, CONFIG, EPILOGUE)
+        _finish_chunks(parts, prefetched, io, schedule, origin, first_step, CONFIG, EPILOGUE)
     else:
         for chunk in range(0, CONFIG.chunks, LAP):
             at = (origin[0], origin[1], origin[2] + chunk * CONFIG.chunk)
-            _finish_chunks(parts, (), io, schedule, at, first_step + chunk * CONFIG.bands, CONFIG, EPILOGUE)
+            _finish_chunks(parts, prefetched, io, schedule, at, first_step + chunk * CONFIG.bands, CONFIG, EPILOGUE)
             parts = [_rotated(band, LAP) for band in parts]

@@ -1,29 +1,41 @@
-"""`bufops::_fused_gemm`: any spec as one operator. The backend puts it in graphs, and the public operators call it."""
+"""`bufops::_fused_gemm`: any spec, or those of siblings, as one operator, for the backend and the public operators."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from dataclasses import astuple
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
 from ..epilogue.spec import Spec
 from ..epilogue.table import GROUP_ROWS
 from ..epilogue.text import to_text
-from ..runtime.call import kernel, kernel_for
+from ..runtime.call import kernel, kernel_for, specs_in
 from ..runtime.native import operators
 from ..runtime.tuning import Policy
+
+T = TypeVar("T")
 
 fused_gemm = operators._fused_gemm.default
 fused_gemm_single = operators._fused_gemm_single.default  # Inductor's C++ wrapper misreads a list of one tensor
 library = torch.library.Library("bufops", "IMPL")
 
 
-def describe(spec: Spec, policy: Policy) -> tuple[Any, ...]:
-    """The operator's arguments after its operands."""
-    widths, dtypes = [len(output.values) for output in spec.outputs], [output.dtype for output in spec.outputs]
-    row_groups = [GROUP_ROWS if output.axes.endswith("gn") else 1 for output in spec.outputs]
-    column_groups = [spec.span if output.axes.endswith("gm") else 1 for output in spec.outputs]
-    return spec.k_segments, widths, row_groups, column_groups, dtypes, to_text(spec), *astuple(policy)
+def describe(specs: Sequence[Spec], policy: Policy) -> tuple[Any, ...]:
+    """The operator's arguments after its operands, which are those of each spec in turn."""
+    starts = itertools.accumulate((spec.operand_count for spec in specs), initial=0)
+    outputs = [
+        (
+            start + spec.k_segments,
+            len(output.values),
+            GROUP_ROWS if output.axes.endswith("gn") else 1,
+            spec.span if output.axes.endswith("gm") else 1,
+            output.dtype,
+        )
+        for spec, start in zip(specs, starts, strict=False)
+        for output in spec.outputs
+    ]
+    return *map(list, zip(*outputs, strict=True)), "\n".join(map(to_text, specs)), *astuple(policy)
 
 
 def kernel_arguments(arguments: Sequence[Any]) -> tuple[Any, ...]:
@@ -31,11 +43,20 @@ def kernel_arguments(arguments: Sequence[Any]) -> tuple[Any, ...]:
     return tuple(arguments[-4:])
 
 
-def _run(operands: list[torch.Tensor], first_b: int, *arguments: Any) -> list[torch.Tensor]:
-    fused = kernel(*kernel_arguments(arguments))
-    spec, a, columns = fused.spec, operands[0], operands[first_b].shape[-1]
-    outputs = [a.new_empty(spec.shape_of(each, a.shape, columns), dtype=each.dtype) for each in spec.outputs]
-    fused(*operands, *outputs)
+def by_spec(text: str, operands: Sequence[T]) -> Iterator[tuple[Spec, list[T]]]:
+    rest = iter(operands)
+    return ((spec, list(itertools.islice(rest, spec.operand_count))) for spec in specs_in(text))
+
+
+def _run(operands: list[torch.Tensor], *arguments: Any) -> list[torch.Tensor]:
+    text, *policy = kernel_arguments(arguments)
+    tensors, outputs = [], []
+    for spec, own in by_spec(text, operands):
+        a, columns = own[0], own[spec.k_segments].shape[-1]
+        results = [a.new_empty(spec.shape_of(each, a.shape, columns), dtype=each.dtype) for each in spec.outputs]
+        tensors += own + results
+        outputs += results
+    kernel(text, *policy)(*tensors)
     return outputs
 
 

@@ -91,7 +91,7 @@ def _describe(
     result = build("add", result, build.input(residual.dtype, residual.axes)) if residual else result
     parts = ("gemm", bias and "bias", activation != "none" and activation, residual and "residual")
     outputs = [(out_dtype, batch + "mn", [value]) for value in (result, before)[: 1 + keep_preactivation]]
-    return describe(build.finish("_".join(part for part in parts if part), dtype, outputs), policy)
+    return describe([build.finish("_".join(part for part in parts if part), dtype, outputs)], policy)
 
 
 def save_product(ctx: Any, a: Tensor, b: Tensor, bias: Tensor | None, also: Tensor | None) -> None:

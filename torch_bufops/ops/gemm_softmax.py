@@ -33,9 +33,9 @@ def _run(a: Tensor, b: Tensor, bias: Tensor | None = None, *, scale: float = 1.0
     product = Product(a, b, bias)
     spec_for = partial(_scores_spec, a.dtype, product.batch, product.addends[0], scale, log)
     try:
-        result, *statistics = fused_gemm(product.operands, *describe(spec_for(span_for(b.shape[-1])), policy()))
+        result, *statistics = fused_gemm(product.operands, *describe([spec_for(span_for(b.shape[-1]))], policy()))
     except TooLarge:  # a whole row and a misaligned bias can be more than the registers hold
-        result, *statistics = fused_gemm(product.operands, *describe(spec_for(None), policy()))
+        result, *statistics = fused_gemm(product.operands, *describe([spec_for(None)], policy()))
     if statistics:
         tops, sums = statistics
         below = tops - tops.amax(-2, keepdim=True)

@@ -47,42 +47,46 @@ class Choice:
         return fused_plan(problem, config, _best_slices(problem, config) if self.sliced else 1)
 
 
+def tilings_for(span: int, dynamic: bool) -> tuple[Tiling, ...]:
+    general = GENERAL_TILINGS if span < WIDEST_ROWS.columns else (WIDEST_ROWS,)
+    return general if dynamic else TILINGS
+
+
 def ranked(problem: Problem, dynamic: bool) -> list[tuple[float, Choice]]:
     """Every tiling that fits in shared memory, whole or sliced as suits it, with its cycles, fastest first."""
-    estimates = []
-    general = GENERAL_TILINGS if problem.spec.span < WIDEST_ROWS.columns else (WIDEST_ROWS,)
-    for tiling in general if dynamic else TILINGS:
+    estimates, blocks = [], processors(problem.device)
+    for tiling in tilings_for(problem.spec.span, dynamic):
         if config := configure(problem, tiling):
-            whole, sliced = (_cycles(problem, config, slices) for slices in (1, _best_slices(problem, config)))
+            whole, sliced = (cycles(problem, config, blocks, slices) for slices in (1, _best_slices(problem, config)))
             estimates.append((sliced, Choice(tiling, True)) if sliced < 0.97 * whole else (whole, Choice(tiling)))
     return sorted(estimates, key=lambda estimate: estimate[0])
 
 
 def _best_slices(problem: Problem, config: Config) -> int:
     """The best number of slices above 1, or 1 if there is nothing to cut."""
-    whole = schedule_for(problem, config)
-    if not problem.spec.is_elementwise or whole.units % processors(problem.device) == 0:
+    whole, blocks = schedule_for(problem, config), processors(problem.device)
+    if not problem.spec.is_elementwise or whole.units % blocks == 0:
         return 1
     options = range(2, min(_MAX_SLICES, whole.steps // 2) + 1)
-    return min(options, key=lambda slices: _cycles(problem, config, slices), default=1)
+    return min(options, key=lambda slices: cycles(problem, config, blocks, slices), default=1)
 
 
-def _cycles(problem: Problem, config: Config, slices: int) -> float:
-    tiling, schedule, blocks = config.tiling, schedule_for(problem, config, slices), processors(problem.device)
+def cycles(problem: Problem, config: Config, blocks: int, slices: int) -> float:
+    tiling, schedule = config.tiling, schedule_for(problem, config, slices)
     area, step_bytes = tiling.rows * tiling.columns, 2 * (tiling.rows + tiling.columns) * tiling.depth
     multiply, load = 2 * area * tiling.depth / _FLOPS_PER_CYCLE, step_bytes / _L2_BYTES_PER_CYCLE
     # The shorter of the two still costs power, which the GPU takes out of its clock rate.
     step = (max(multiply, load) + 0.1 * min(multiply, load)) * (1.1 if config.stages < 4 else 1)
-    instructions = (len(problem.spec.program) + 2) * area / config.n_segments / 128
+    instructions = (problem.spec.instructions + 2) * area / config.n_segments / 128
     epilogue = 600 + instructions
     main_loop = schedule.steps * step
     waves = ceil_div(schedule.whole_tiles, blocks)
     if tiling.pingpong:
-        cycles = waves * max(main_loop, (main_loop + epilogue) / 2, instructions) + 1.5 * epilogue
+        total = waves * max(main_loop, (main_loop + epilogue) / 2, instructions) + 1.5 * epilogue
     else:
-        cycles = waves * (main_loop + epilogue)
+        total = waves * (main_loop + epilogue)
     if schedule.sliced_tiles:
         slice_waves = ceil_div(schedule.units - schedule.whole_tiles, blocks)
         partial_sum = 2 * 4 * area / _PARTIAL_BYTES_PER_CYCLE  # written, then read
-        cycles += slice_waves * (schedule.slice_steps * step + partial_sum) + _FINISHING_KERNEL_CYCLES
-    return cycles
+        total += slice_waves * (schedule.slice_steps * step + partial_sum) + _FINISHING_KERNEL_CYCLES
+    return total

@@ -6,10 +6,11 @@ Arguments are nested tuples of Pointer, Tiles, Wide, int and float, followed by 
 import atexit
 import ctypes
 import itertools
+import math
 import struct
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from typing import Any
 
@@ -22,10 +23,11 @@ from ..toolchain.descriptors import descriptor
 from ..toolchain.frontend import Constants
 from ..toolchain.torch_private import real_tensors
 from .native import operators
-from .views import View
+from .views import View, round_up
 
 _LITERAL, _POINTER, _TENSOR_MAP = range(3)  # as in csrc/launcher.cpp
-_SCRATCH_POINTERS = 2  # Triton appends its global and its profiling scratch to every kernel
+_NULL = [_LITERAL, 0]
+_SCRATCH_ALIGNMENT = 256
 _CPU = torch.device("cpu")
 
 new_route = itertools.count().__next__  # a route names one caller's recipes in the C++ launcher
@@ -70,6 +72,13 @@ class Launch:
         return _compile(*self.variant)
 
 
+def with_views(launch: Launch, change: Callable[[View], View]) -> Launch:
+    def changed(argument: Any) -> Any:
+        return replace(argument, view=change(argument.view)) if isinstance(argument, (Pointer, Tiles)) else argument
+
+    return replace(launch, arguments=_map(changed, launch.arguments))
+
+
 def compile_all(launches: Iterable[Launch]) -> None:
     """Compile side by side. Most of the time goes to LLVM and ptxas, outside Python's lock."""
     with ThreadPoolExecutor() as pool:
@@ -83,12 +92,18 @@ def run(route: int, launches: Sequence[Launch], tensors: Sequence[torch.Tensor],
             launches, [*tensors, torch.full((workspace_bytes // 4,), torch.nan, dtype=torch.float32, device=_CPU)]
         )
     elif not operators._launch_known.default(route, tensors):
-        device = tensors[0].get_device()
-        words = [word for launch in launches for word in (_load(launch.binary, device), *encode(launch))]
+        words = []
+        for launch in launches:
+            scratch = []
+            for size in launch.binary.scratch_bytes:
+                start = round_up(workspace_bytes, _SCRATCH_ALIGNMENT)
+                scratch.append([_POINTER, start, len(tensors)] if size else _NULL)
+                workspace_bytes = start + size * math.prod(launch.grid)
+            words += [_load(launch.binary, tensors[0].get_device()), *encode(launch, scratch)]
         operators._launch_new.default(route, tensors, workspace_bytes, words)
 
 
-def encode(launch: Launch) -> list[int]:
+def encode(launch: Launch, scratch: Sequence[list[int]] = (_NULL, _NULL)) -> list[int]:
     """A launch in the form that the C++ launcher reads, checked against the kernel's own parameter list."""
     binary = launch.binary
     tensor_maps = iter(binary.tensor_maps)
@@ -109,15 +124,15 @@ def encode(launch: Launch) -> list[int]:
         header = [_TENSOR_MAP, *address, assumed["elem_size"], assumed["swizzle"], len(view.shape)]
         parameters.append((128, [*header, *itertools.chain(*axes)]))
         parameters += [(4, [_LITERAL, size]) for size in view.shape] + [(8, [_LITERAL, step]) for step in view.strides]
-    parameters += [(8, [_LITERAL, 0])] * _SCRATCH_POINTERS
-    if [size for size, _ in parameters] != binary.parameter_bytes or binary.scratch_bytes:
+    parameters += [(8, pointer) for pointer in scratch]
+    if [size for size, _ in parameters] != binary.parameter_bytes:
         raise RuntimeError(
-            f"{binary.name} takes parameters of {binary.parameter_bytes} bytes and {binary.scratch_bytes} bytes of "
-            f"scratch, but the launcher would pass {[size for size, _ in parameters]} and none; this Triton release, "
-            "or its instrumentation mode, is not supported"
+            f"{binary.name} takes parameters of {binary.parameter_bytes} bytes, and the launcher would pass "
+            f"{[size for size, _ in parameters]}; this Triton release is not supported"
         )
     words = itertools.chain(*(words for _, words in parameters))
-    return [*launch.grid, binary.threads, binary.shared_bytes, len(parameters), *words]
+    overlaps = not any(binary.scratch_bytes)  # scratch is set up at once, where the last kernel may still be at work
+    return [*launch.grid, binary.threads, binary.shared_bytes, int(overlaps), len(parameters), *words]
 
 
 def _simulate(launches: Sequence[Launch], tensors: Sequence[torch.Tensor]) -> None:

@@ -96,7 +96,7 @@ class Problem:
 
     @property
     def first_output(self) -> int:
-        return self._first_input + len(self.spec.inputs)
+        return self.spec.operand_count
 
     @cached_property
     def inputs(self) -> tuple[Reached, ...]:

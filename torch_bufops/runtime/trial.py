@@ -4,7 +4,7 @@ import itertools
 import math
 import random
 import statistics
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
 from typing import TypeVar
 
@@ -34,11 +34,23 @@ class Trial:
     def __init__(self, problem: Problem) -> None:
         self.problem = problem
         self.tensors = [view.allocate(problem.device) for view in problem.views]
+        self._launched = self.tensors
         self._generator = torch.Generator(problem.device).manual_seed(0)
         self._fill(exact=False)
 
-    def runner(self, plan: Plan) -> Callable[[], None]:
-        return partial(plan.run, new_route(), self.tensors)
+    @classmethod
+    def for_siblings(cls, problems: Sequence[Problem]) -> list["Trial"]:
+        """Each runs a plan on the tensors of all, and checks its own."""
+        trials = list(map(cls, problems))
+        for trial in trials:
+            if trial.problem.a == problems[0].a:
+                trial.tensors[0] = trials[0].tensors[0]
+        for trial in trials:
+            trial._launched = [tensor for each in trials for tensor in each.tensors]
+        return trials
+
+    def runner(self, plan: Plan, alone: bool = False) -> Callable[[], None]:
+        return partial(plan.run, new_route(), self.tensors if alone else self._launched)
 
     def unfused_runner(self, tail_bytes: int) -> Callable[[], None]:
         """ATen's matmuls, padded as Inductor pads them, then a pass over as many bytes as the unfused tail moves."""

@@ -45,7 +45,7 @@ class Policy:
 
 def launches_needed(problem: Problem, policy: Policy) -> list[Launch]:
     """What `choose` would compile, for a caller that has many problems and compiles for all of them at once."""
-    known = cache.recall(_key(problem, policy))
+    known = cache.recall(key_of(problem, policy))
     choices = _contenders(problem, policy) if known is None else [_from_json(known)]
     return [launch for choice in choices for launch in choice.plan(problem).launches]
 
@@ -53,7 +53,7 @@ def launches_needed(problem: Problem, policy: Policy) -> list[Launch]:
 def choose(problem: Problem, policy: Policy) -> Choice:
     if problem.device.type != "cuda":
         return _fitting(problem, policy)[0]
-    chosen = _measured(_key(problem, policy), problem, lambda trial: astuple(_tune(trial, policy)))
+    chosen = _measured(key_of(problem, policy), problem, lambda trial: astuple(_tune(trial, policy)))
     return _fitting(problem, replace(policy, timed=False))[0] if chosen is None else _from_json(chosen)
 
 
@@ -66,7 +66,7 @@ def time_against_unfused(problem: Problem, policy: Policy, tail_bytes: int) -> t
     def measure(trial: Trial) -> list[float]:
         return list(race({"fused": trial.runner(plan), "unfused": trial.unfused_runner(tail_bytes)}).values())
 
-    times = _measured(digest(_key(problem, policy), tail_bytes), problem, measure)
+    times = _measured(digest(key_of(problem, policy), tail_bytes), problem, measure)
     return times and (times[0], times[1])
 
 
@@ -117,7 +117,7 @@ def _fitting(problem: Problem, policy: Policy) -> list[Choice]:
     raise TooLarge(f"{kernel_name(problem.spec)} needs more registers or shared memory than the GPU has")
 
 
-def _key(problem: Problem, policy: Policy) -> str:
+def key_of(problem: Problem, policy: Policy) -> str:
     device = torch.cuda.get_device_name(problem.device) if problem.device.type == "cuda" else ""
     versions = (
         torch.__version__,

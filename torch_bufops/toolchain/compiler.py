@@ -41,9 +41,9 @@ class Binary:
         return 32 * self.compiled.metadata.num_warps
 
     @property
-    def scratch_bytes(self) -> int:
-        """Global memory that Triton's own launcher would hand to each block."""
-        return self.compiled.metadata.global_scratch_size + self.compiled.metadata.profile_scratch_size
+    def scratch_bytes(self) -> tuple[int, int]:
+        """Global memory that each block needs behind the two pointers that Triton appends, as under a sanitizer."""
+        return self.compiled.metadata.global_scratch_size, self.compiled.metadata.profile_scratch_size
 
     @property
     def tensor_maps(self) -> list[dict[str, Any]]:
@@ -80,6 +80,8 @@ class Binary:
 
     @cached_property
     def spills(self) -> bool:
+        if triton.knobs.compilation.instrumentation_mode:
+            return False  # a sanitizer's own spills must not rule out the kernel that it is to check
         with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
             cubin.write(self.cubin)
             cubin.flush()

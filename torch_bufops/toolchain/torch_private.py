@@ -1,10 +1,11 @@
 """PyTorch's private names that the layers below the backend need."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import torch
+from torch._logging import trace_structured
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.utils._python_dispatch import _disable_current_modes
 
@@ -33,3 +34,8 @@ def real_tensors(device: torch.device) -> Iterator[None]:
 def stall_stream(cycles: int) -> None:
     """Keep the current stream busy, so that launches queue up behind it."""
     torch.cuda._sleep(cycles)
+
+
+def publish(name: str, payload: Callable[[], str]) -> None:
+    """Show an artifact in tlparse."""
+    trace_structured("artifact", metadata_fn=lambda: {"name": name, "encoding": "string"}, payload_fn=payload)

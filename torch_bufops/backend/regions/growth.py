@@ -1,6 +1,7 @@
 """Grow a region: from a matmul, take every user that one tile of the product is enough to compute."""
 
 import heapq
+from collections.abc import Iterable
 from dataclasses import replace
 
 import sympy
@@ -47,6 +48,17 @@ def grow(seed: Region, facts: GraphFacts, max_operations: int = MAX_OPERATIONS) 
         if _Growth(gate, facts, max_operations).run().segments_meet:
             return gate
     return plain
+
+
+def are_available(nodes: Iterable[Node], region: Region, facts: GraphFacts) -> bool:
+    """Whether `nodes` could be computed ahead of the region."""
+    growth = _Growth(region, facts, 0)
+    try:
+        for node in nodes:
+            growth.require_available(node)
+    except Waits:
+        return False
+    return True
 
 
 class _Growth:
@@ -116,7 +128,7 @@ class _Growth:
     def _place_matmul(self, node: Node) -> Member:
         _, b, addend = matmul_operands(node)
         for operand in filter(None, (b, addend)):
-            self._require_available(operand)
+            self.require_available(operand)
         extents, packed = self.region.extents, self.region.packed
         columns = [Piece("s", sympy.Integer(1 + packed)), Piece("n", extents["n"])]
         dimensions = [[Piece("b", extents["b"])], [Piece("m", extents["m"])], columns]
@@ -146,7 +158,7 @@ class _Growth:
         check_translatable(node, example(self.root).device)
         for each in inputs:
             if each not in self.region.members:
-                self._require_available(each)
+                self.require_available(each)
         layouts = [((),) * (example(node).dim() - len(member.layout)) + member.layout for member in members]
 
         def covers(layout: Layout) -> bool:
@@ -164,7 +176,7 @@ class _Growth:
         parts = zip(*(member.parts for member in members), strict=True)
         return Member(layout, tuple(frozenset().union(*part) for part in parts))
 
-    def _require_available(self, needed: Node) -> None:
+    def require_available(self, needed: Node) -> None:
         """`needed` must stand before the first matmul, or be free to move there with all that it depends on."""
         pending, visited = [needed], set()
         while pending:
@@ -195,16 +207,16 @@ def _are_siblings(first: Node, second: Node) -> bool:
     if second.target not in MATMULS or not first < second:
         return False
     (a, b, _), (other_a, other_b, _) = matmul_operands(first), matmul_operands(second)
-    return shape_of(b) == shape_of(other_b) and _same_value(a, other_a)
+    return shape_of(b) == shape_of(other_b) and same_value(a, other_a)
 
 
-def _same_value(one: Node, other: Node) -> bool:
+def same_value(one: Node, other: Node) -> bool:
     """Each linear layer reshapes its input anew, and under autocast casts it anew."""
     if one is other:
         return True
     repeatable = is_view(one) or one.target is torch.ops.prims.convert_element_type.default
     same_call = (one.target, one.args[1:], one.kwargs) == (other.target, other.args[1:], other.kwargs)
-    return repeatable and same_call and _same_value(first_input(one), first_input(other))
+    return repeatable and same_call and same_value(first_input(one), first_input(other))
 
 
 def _fills(node: Node, layout: Layout) -> bool:

@@ -44,7 +44,8 @@ class GraphFacts:
         count = 0
         for node in graph.nodes:
             self.mutations_before[node] = count
-            count += node.op == "call_function" and node.is_impure() and "assert" not in str(node.target)
+            has_effects = node.op == "call_function" and node.is_impure(impure_random=False)
+            count += has_effects and "assert" not in str(node.target)
 
     def is_in_memory(self, node: Node) -> bool:
         """Whether the data of `node` is stored whatever the next region fuses."""

@@ -1,7 +1,8 @@
 """Put the fused operator in place of a region."""
 
+import itertools
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import partial, reduce
 from typing import Any
 
@@ -47,14 +48,23 @@ class Splicer:
             return True
         return type(size) in _ARITHMETIC and self.can_compute(size.args)
 
-    def splice(self, region: Region, description: Description, policy: Policy) -> None:
-        self._root = root = region.matmuls[0]
-        sources = [self._replaced.get(feed.node, feed.node) for feed in description.feeds]
+    def splice(self, members: Sequence[tuple[Region, Description]], policy: Policy) -> None:
+        """One region, or siblings. The operator stands where the first matmul stands."""
+        self._root = members[0][0].matmuls[0]
+        specs = [description.spec for _, description in members]
+        feeds = [feed for _, description in members for feed in description.feeds]
+        sources = [self._replaced.get(feed.node, feed.node) for feed in feeds]
         self._hoist(sources)
-        with self.graph.inserting_before(root):
-            operands = [self._viewed(node, feed.steps) for node, feed in zip(sources, description.feeds, strict=True)]
-            call = self._call(fused_gemm, operands, *describe(description.spec, policy))
-            outputs = [self._call(operator.getitem, call, index) for index in range(len(description.spec.outputs))]
+        with self.graph.inserting_before(self._root):
+            operands = [self._viewed(node, feed.steps) for node, feed in zip(sources, feeds, strict=True)]
+            call = self._call(fused_gemm, operands, *describe(specs, policy))
+            indices = itertools.count()
+            outputs = [[self._call(operator.getitem, call, next(indices)) for _ in spec.outputs] for spec in specs]
+        for (region, description), own in zip(members, outputs, strict=True):
+            self._replace(region, description, own)
+
+    def _replace(self, region: Region, description: Description, outputs: list[Node]) -> None:
+        self._root = root = region.matmuls[0]
         for old, indices in description.results.items():
             if old in region.partials:
                 new = self._finished(old, region.partials[old], [outputs[index] for index in indices])

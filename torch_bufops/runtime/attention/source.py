@@ -7,7 +7,7 @@ from ... import language
 from ...epilogue.emit import IMPORTS, emit_epilogue
 from ...epilogue.spec import Spec
 from ...kernels.attention import backward, forward
-from ...toolchain.frontend import load_source
+from ..source import load_generated
 from .programs import derivative
 
 FORWARD_KERNEL, BACKWARD_KERNEL = "bufops_attention", "bufops_attention_backward"
@@ -50,5 +50,5 @@ def backward_module(score: Spec) -> ModuleType:
 
 
 def _module(entry_point: str, **programs: Spec) -> ModuleType:
-    functions = [emit_epilogue(spec).replace("def epilogue(", f"def {name}(") for name, spec in programs.items()]
-    return load_source("\n\n".join([f"{IMPORTS}import {language.__name__} as bl\n", *functions, entry_point]))
+    functions = [emit_epilogue(spec, name) for name, spec in programs.items()]
+    return load_generated("\n\n".join([f"{IMPORTS}import {language.__name__} as bl\n", *functions, entry_point]))

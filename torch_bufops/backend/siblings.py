@@ -1,0 +1,42 @@
+"""Find the matmuls that can share a launch: neighbours in the graph that read the same left operand."""
+
+from collections.abc import Mapping
+
+from torch.fx import Graph, Node
+
+from .candidates import Candidate
+from .regions.growth import are_available, same_value
+from .regions.nodes import is_matmul_or_attention, matmul_operands
+from .regions.region import GraphFacts
+
+MAX_SIBLINGS = 4
+
+
+def sibling_groups(graph: Graph, candidates: Mapping[Node, Candidate], facts: GraphFacts) -> list[list[Candidate]]:
+    """Every candidate, in runs. The launch of a run stands where its first matmul stands.
+
+    Only neighbours join, since results that were made early would hold memory through whatever lies between.
+    """
+    groups: list[list[Candidate]] = []
+    open_group: list[Candidate] = []
+    for node in filter(is_matmul_or_attention, graph.nodes):
+        if candidate := candidates.get(node):
+            if not (open_group and _can_join(candidate, open_group, facts)):
+                groups.append(open_group := [])
+            open_group.append(candidate)
+        elif not any(node in each.region.matmuls for each in open_group):
+            open_group = []
+    return groups
+
+
+def _can_join(candidate: Candidate, group: list[Candidate], facts: GraphFacts) -> bool:
+    first = group[0]
+    root, matmul = first.region.matmuls[0], candidate.region.matmuls[0]
+    return (
+        len(group) < MAX_SIBLINGS
+        and not (first.region.summands or candidate.region.summands)
+        and candidate.policy == first.policy
+        and same_value(matmul_operands(root)[0], matmul_operands(matmul)[0])
+        and facts.mutations_before[root] == facts.mutations_before[matmul]
+        and are_available([feed.node for feed in candidate.description.feeds], first.region, facts)
+    )
