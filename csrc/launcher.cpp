@@ -73,6 +73,7 @@ struct Parameter {
   int64_t tensor;
   CUtensorMapDataType type;
   CUtensorMapSwizzle swizzle;
+  CUtensorMapL2promotion promotion;
   cuuint32_t rank;
   cuuint64_t sizes[kMaxRank], byte_strides[kMaxRank];  // innermost first
   cuuint32_t box[kMaxRank];
@@ -109,6 +110,9 @@ Parameter read_parameter(Reader& reader) {
                    : itemsize == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16
                                    : CU_TENSOR_MAP_DATA_TYPE_UINT32;
   parameter.swizzle = static_cast<CUtensorMapSwizzle>(reader.next());
+  // L2 may fetch ahead as far as the tile's row goes anyway. Further than that, a streaming kernel got 4% slower.
+  const int64_t row_bytes = reader.next() * itemsize;
+  parameter.promotion = row_bytes >= 256 ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_L2_128B;
   parameter.rank = reader.next();
   TORCH_CHECK(parameter.rank <= kMaxRank && itemsize <= 4, "bufops: a descriptor's rank or element is too large");
   for (cuuint32_t axis = 0; axis < parameter.rank; ++axis) {
@@ -156,8 +160,7 @@ std::unordered_map<Key, std::shared_ptr<const Recipe>, KeyHash> recipes;
 void encode(CUtensorMap& map, const Parameter& tiles, char* address) {
   const cuuint32_t element_strides[kMaxRank] = {1, 1, 1, 1, 1};
   DRIVER(cuTensorMapEncodeTiled, &map, tiles.type, tiles.rank, address, tiles.sizes, tiles.byte_strides + 1, tiles.box,
-         element_strides, CU_TENSOR_MAP_INTERLEAVE_NONE, tiles.swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-         CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+         element_strides, CU_TENSOR_MAP_INTERLEAVE_NONE, tiles.swizzle, tiles.promotion, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   // Drivers up to 13.1 can set a bit that is valid only for tensors of 128 KiB or more. Triton clears it too.
   static const bool driver_sets_bit = [] {
     int version;

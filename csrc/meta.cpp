@@ -117,6 +117,15 @@ std::tuple<Tensor, Tensor, Tensor, Tensor> token_losses(const Tensor& input, con
           empty(input, wanted[2] ? Shape{weight.sym_size(0)} : none, wide)};
 }
 
+std::tuple<Tensor, Tensor, Tensor> logit_gradients(const Tensor& input, const Tensor& weight, const Tensor& /*logits*/,
+                                                   at::TensorList /*rows*/, const MaybeTensor& /*addend*/,
+                                                   std::array<bool, 3> wanted, bool /*dynamic*/) {
+  const Shape none{0};
+  return {empty(input, wanted[0] ? input.sym_sizes().vec() : none, input.scalar_type()),
+          empty(input, wanted[1] ? weight.sym_sizes().vec() : none, weight.scalar_type()),
+          empty(input, wanted[2] ? Shape{weight.sym_size(0)} : none, at::kFloat)};
+}
+
 // Output i is widths[i] times as wide as operand rights[i]. Where it holds reductions, the product's columns or its rows
 // shrink by column_groups[i] or row_groups[i], and groups of columns come before the rows. The spec is not parsed here.
 std::vector<Tensor> fused_gemm(at::TensorList operands, at::IntArrayRef rights, at::IntArrayRef widths,
@@ -173,6 +182,10 @@ TORCH_LIBRARY_FRAGMENT(bufops, library) {
          "int ignore_index, float label_smoothing, float? softcap, *, bool simulate=False) "
          "-> (Tensor, Tensor, Tensor, Tensor)",
          &token_losses);
+  define(library, "_logit_gradients",
+         "(Tensor input, Tensor weight, Tensor logits, Tensor[] rows, Tensor? addend, bool[3] wanted, bool dynamic) "
+         "-> (Tensor, Tensor, Tensor)",
+         &logit_gradients);
   const std::string fused_arguments =
       "(Tensor[] operands, int[] rights, int[] widths, int[] row_groups, int[] column_groups, ScalarType[] dtypes, "
       "str spec, str dynamic, bool forced, bool timed)";

@@ -143,3 +143,12 @@ def test_what_a_tile_cannot_do_is_left_and_right(tail, reason, monkeypatch):
     monkeypatch.setenv("BUFOPS_SIMULATE", "1")
     with rewrites_only():
         judge.check("bufops", project, args)
+
+
+@pytest.mark.parametrize(("heads", "stored"), [(64, True), (2, False)])
+def test_cosines_that_many_heads_read_are_stored_once(heads, stored):
+    def rotate(q, angles):
+        return rotate_half(q, angles.cos().to(q.dtype), angles.sin().to(q.dtype))
+
+    _, (graph,) = rewritten(rotate, kernels.random(heads, 1024, 64), torch.randn(1024, 64))
+    assert outline(graph).count("force_stride_order") == 2 * stored

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from support import judge
 from support.graphs import rewritten
-from support.kernels import check_fused, random
+from support.kernels import check_fused, kernels_run, random
 
 import torch_bufops
 from torch_bufops.backend.loss import fuse_losses
@@ -117,6 +117,58 @@ def test_scaled_fp16_loss_under_autocast(device):
         return F.cross_entropy(F.linear(x, w).flatten(0, 1), labels.flatten()) * 4096
 
     assert check_fused(scaled, arguments(scaled, device, torch.float32), autocast=torch.float16)
+
+
+def with_logits(x, w, bias, labels):
+    logits = F.linear(x, w, bias)
+    return F.cross_entropy(widen(logits).view(-1, CLASSES), labels.view(-1)), logits
+
+
+def with_logits_and_more(x, w, bias, labels):
+    logits = x @ w.T
+    loss = F.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="sum") / len(x)
+    loss += bias.square().mean()
+    return loss, logits
+
+
+def with_logits_by_token(x, w, bias, labels):
+    logits = F.linear(x.flatten(0, 1), w, bias)
+    return F.cross_entropy(widen(logits), labels.flatten(), reduction="none"), logits
+
+
+@pytest.mark.parametrize(
+    ("fn", "dtype", "options"),
+    [
+        (with_logits, torch.bfloat16, {"backward_passes": 2}),
+        pytest.param(with_logits_and_more, torch.bfloat16, {}, marks=pytest.mark.slow),
+        pytest.param(with_logits_by_token, torch.bfloat16, {"dynamic": True}, marks=pytest.mark.slow),
+        pytest.param(with_logits, torch.float32, {"autocast": torch.float16}, marks=pytest.mark.slow),
+    ],
+)
+def test_returned_logits_pass_their_gradient_on(device, fn, dtype, options):
+    names = check_fused(fn, arguments(fn, device, dtype), **options)
+    assert {"bufops_cross_entropy_gradient_epilogue", "bufops_cross_entropy_mm"} <= set(names)
+
+
+@pytest.mark.parametrize("used", [0, 1], ids=["loss", "logits"])
+@pytest.mark.parametrize("ignored", [False, True], ids=["labels", "no_labels"])
+def test_only_one_of_loss_and_logits_is_differentiated(device, used, ignored):
+    x, w, bias, labels = arguments(None, device)
+    args, compiled = (x, w, bias, labels * 0 - 100 if ignored else labels), judge.compile_fresh(with_logits, "bufops")
+    with kernels_run(device) as names:
+        got = judge.execute(lambda *args: compiled(*args)[used], args)
+    judge.verdict("with_logits", got, lambda *args: with_logits(*args)[used], args)
+    assert ("bufops_cross_entropy_mm" in names) == (used == 0)
+
+
+def test_an_operand_that_changes_after_the_layer_keeps_the_loss_in_the_graph(device):
+    def reused(x, w, bias, labels):
+        hidden = x * 2
+        results = with_logits(hidden.to(w.dtype, copy=hidden.dtype == torch.float64), w, bias, labels)
+        return *results, hidden.add_(1)
+
+    args = arguments(None, device, torch.float32)  # eager then saves a bfloat16 copy, so the change is legal
+    assert "bufops_cross_entropy_mm" not in check_fused(reused, args, autocast=torch.bfloat16)
 
 
 def test_option_reaches_the_operator_and_the_report_lists_its_matmuls():

@@ -51,26 +51,6 @@ def test_rms_norm_runs_in_two_epilogues(random):
     assert len(check_fused(lambda *args: block(written_out, *args), args)) == 2
 
 
-def test_layer_norm_runs_in_two_epilogues(random):
-    def post_norm(x, stream, down, gain, gate, up, bias):
-        normed = F.layer_norm(stream + F.linear(x, down), gain.shape, gain, gain.flip(0), 1e-12)
-        return normed + F.linear(F.gelu(F.linear(normed, gate, bias)), up.T)
-
-    args = arguments(random)
-    args[1][0, :3], args[1][0, 3, 5], args[1][0, 4, 5], args[0][0, :3] = 1000, torch.inf, torch.nan, 0
-    args[1][0, 1], args[1][0, 2, ::3] = 0, 1004  # beside a constant row, an empty one and a nearly constant one
-    names = check_fused(post_norm, args)
-    assert len(names) == 3 and any("layer_norm" in name and "gelu" in name for name in names)
-
-
-@pytest.mark.parametrize("mean", [0, 200])
-def test_a_folded_layer_norm_loses_nothing_to_an_exact_mean(random, mean):
-    """With a projection of zeros, eager's input to the norm has no rounding error to hide ours."""
-    x, _, down, *rest = arguments(random)
-    args = (x, random(2, 35, WIDTH) * 2 + mean, down * 0, *rest)
-    assert len(check_fused(lambda *args: block(layer_norm, *args), args)) == 2
-
-
 @pytest.mark.parametrize("norm", [written_out, builtin])
 def test_only_the_sums_are_left_to_inductor(norm, monkeypatch):
     monkeypatch.setenv("BUFOPS_SIMULATE", "1")

@@ -84,7 +84,7 @@ def test_returned_logits_are_written_once_and_the_loss_is_consistent_with_them(r
 
     x, w = random(70, 32, scale=3, grad=True), random(403, 32, grad=True)
     labels = F.linear(x, w).argmax(-1)  # so sure of them that a mismatch in rounding would swamp the loss
-    assert any("log_softmax" in name for name in check_fused(head, (x, w, labels)))
+    assert any("amax" in name for name in check_fused(head, (x, w, labels)))
     forward = rewritten(head, x.cpu(), w.cpu(), labels.cpu())[1][0]
     assert specs_of(forward).count("[mn]") == 1
 

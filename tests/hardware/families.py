@@ -30,15 +30,15 @@ def siblings(x, one, other):
 def families(device):
     """By name, functions that return tuples of tensors."""
     random, leaf = partial(kernels.random, device=device, scale=0.3), partial(kernels.random, device=device, grad=True)
-    labels, padding = torch.arange(200, device=device), torch.arange(200, device=device) < 150
+    labels, padding = torch.arange(200, device=device), torch.arange(700, device=device) < 550
     calls = {
-        "gemm": (ops.gemm, leaf(456, 328), leaf(328, 264), random(264), random(456, 264)),
+        "gemm": (ops.gemm, leaf(4600, 328), leaf(328, 1032), random(1032), random(4600, 1032)),
         "split_k": (ops.gemm, leaf(72, 8200), random(8200, 136)),
         "unaligned": (ops.gemm, leaf(3, 70, 35), random(3, 35, 67)),
         "softmax": (ops.gemm_softmax, leaf(200, 72), random(72, 200)),
         "loss": (ops.linear_cross_entropy, leaf(200, 72), leaf(403, 72), labels),
-        "attention": (partial(ops.attention, is_causal=True), *(leaf(2, 2, 200, 64) for _ in "qkv")),
-        "masked_attention": (ops.attention, *(leaf(1, 2, 200, 128) for _ in "qkv"), padding),
+        "attention": (partial(ops.attention, is_causal=True), *(leaf(2, 2, 700, 64) for _ in "qkv")),
+        "masked_attention": (ops.attention, *(leaf(1, 2, 700, 128) for _ in "qkv"), padding),
         "backend": (torch.compile(block, backend="bufops"), leaf(200, 72), leaf(264, 72), leaf(264), leaf(72, 264)),
         "siblings": (torch.compile(siblings, backend="bufops"), leaf(200, 72), random(264, 72), random(72, 72)),
     }

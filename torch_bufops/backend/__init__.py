@@ -6,13 +6,14 @@ from typing import Any
 from torch.fx import Graph, GraphModule
 
 from ..toolchain.fingerprint import fingerprint
-from . import fold_layer_norms, fuse_epilogues, inductor, lowering, move_norm_scales, patches_as_matmuls
+from . import fuse_epilogues, inductor, lowering, move_norm_scales, patches_as_matmuls
 from .attention import fuse_attention
 from .inline_ops import inline_ops
-from .loss import account_for_losses, fuse_losses
+from .loss import account_for_losses, detach_returned_logits, fuse_losses
 from .masks import recover_masks
 from .options import Options, split_options
 from .sites import current_record
+from .tables import store_tables
 
 __all__ = ["bufops", "lowering"]
 
@@ -34,9 +35,8 @@ class _Rewrites(inductor.CustomGraphPass):
                 patches_as_matmuls.rewrite(graph, self.options)
             if "move_norm_scales" not in self.options.skip:
                 move_norm_scales.rewrite(graph, self.options)
-            if "fold_layer_norms" not in self.options.skip:
-                fold_layer_norms.rewrite(graph, self.options)
             fuse_epilogues.rewrite(graph, self.options)
+            store_tables(graph, self.options)
 
     def uuid(self) -> str | None:
         """Part of Inductor's cache key. None turns that cache off, as a user's pass without a uuid does."""
@@ -60,9 +60,13 @@ def bufops(
     if "recover_masks" not in ours.skip:
         current_record().masks += recover_masks(module)
     fuse_attention(module, ours)  # even when skipped, it keeps attention away from faults in PyTorch
+    complete = None
     if "fuse_losses" not in ours.skip:
         fuse_losses(module, ours)
-    return inductor.compile_graph(module, inputs, patches)
+        if not inductor.uses_cuda_graphs(patches):  # which would miss the launches outside the graph
+            complete = detach_returned_logits(module, ours)
+    compiled = inductor.compile_graph(module, inputs, patches)
+    return complete(compiled) if complete else compiled
 
 
 bufops.reset = inductor.reset_cuda_graphs  # type: ignore[attr-defined]

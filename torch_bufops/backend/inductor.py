@@ -11,6 +11,7 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._inductor import config
 from torch._inductor.compile_fx import compile_fx, view_to_reshape
 from torch._inductor.custom_graph_pass import CustomGraphPass
+from torch._inductor.inductor_prims import force_stride_order as stored_with_strides
 from torch._inductor.pattern_matcher import fwd_only
 from torch._inductor.utils import get_donated_idxs
 from torch._inductor.virtualized import V
@@ -21,7 +22,7 @@ from torch.utils._sympy.functions import FloorDiv
 
 from .origin import inherit_origin
 
-__all__ = ["CustomGraphPass", "FloorDiv", "suggest_memory_format"]
+__all__ = ["CustomGraphPass", "FloorDiv", "stored_with_strides", "suggest_memory_format"]
 
 PASS_HOOK = "post_grad_custom_pre_pass"  # sees the forward and the backward graph, and what is saved
 
@@ -33,6 +34,10 @@ def patches_for(mode: str | None, options: dict[str, Any]) -> dict[str, Any]:
 
 def setting(name: str, patches: dict[str, Any]) -> Any:
     return patches.get(name, getattr(config, name))
+
+
+def uses_cuda_graphs(patches: dict[str, Any]) -> bool:
+    return patches.get("triton.cudagraphs", config.triton.cudagraphs)
 
 
 def compile_graph(module: GraphModule, inputs: Sequence[Any], patches: dict[str, Any]) -> Any:

@@ -38,11 +38,11 @@ def rewrite(graph: Graph, options: Options) -> None:
             continue
         (product,) = scale.users
         readers = _readers(product, shape_of(x)[-1])
-        if readers and follows_a_matmul(x) and (options.force or _pays(x, readers)):
+        if readers and _follows_a_matmul(x) and (options.force or _pays(x, readers)):
             for matmul in readers:
                 _scale_result(matmul, scale)
             with graph.inserting_before(product):
-                product.replace_all_uses_with(converted(product, x, example(product).dtype))
+                product.replace_all_uses_with(_converted(product, x, example(product).dtype))
             graph.erase_node(product)
 
 
@@ -70,7 +70,10 @@ def _readers(node: Node, width: Any) -> list[Node] | None:
         return None
     matmuls = []
     for user in node.users:
-        if is_plain_reader(user, node):
+        if user.target in (aten.mm.default, aten.addmm.default):
+            is_left = matmul_operands(user)[0] is node and user.args.count(node) == 1
+            if not is_left or user.kwargs or example(user).dtype != torch.bfloat16 or may_be_padded(user):
+                return None
             matmuls.append(user)
         elif (user.target in (*RESHAPES, _CONVERT) or _applies_gain(user, node)) and (more := _readers(user, width)):
             matmuls += more
@@ -79,24 +82,17 @@ def _readers(node: Node, width: Any) -> list[Node] | None:
     return matmuls
 
 
-def is_plain_reader(user: Node, node: Node) -> bool:
-    if user.target not in (aten.mm.default, aten.addmm.default) or user.kwargs:
-        return False
-    is_left = matmul_operands(user)[0] is node and user.args.count(node) == 1
-    return is_left and example(user).dtype == torch.bfloat16 and not may_be_padded(user)
-
-
 def _applies_gain(user: Node, node: Node) -> bool:
     if user.target is not aten.mul.Tensor or user.args.count(node) != 1 or shape_of(user) != shape_of(node):
         return False
     return all(each is node or not is_tensor(each) or example(each).dim() <= 1 for each in user.all_input_nodes)
 
 
-def follows_a_matmul(x: Node, depth: int = 12) -> bool:
+def _follows_a_matmul(x: Node, depth: int = 12) -> bool:
     if x.target in MATMULS:
         return True
     passes_on = depth > 0 and (x.target in (*RESHAPES, aten.clone.default) or is_elementwise(x))
-    return passes_on and any(follows_a_matmul(each, depth - 1) for each in filter(is_tensor, x.all_input_nodes))
+    return passes_on and any(_follows_a_matmul(each, depth - 1) for each in filter(is_tensor, x.all_input_nodes))
 
 
 def _pays(x: Node, readers: list[Node]) -> bool:
@@ -111,11 +107,11 @@ def _scale_result(matmul: Node, scale: Node) -> None:
         by_row = add_call(matmul, aten.reshape.default, scale, [-1, 1])
         result = add_call(matmul, aten.mul.Tensor, add_call(matmul, aten.mm.default, a, b), by_row)
         result = add_call(matmul, aten.add.Tensor, result, addend) if addend else result
-        matmul.replace_all_uses_with(converted(matmul, result, torch.bfloat16))
+        matmul.replace_all_uses_with(_converted(matmul, result, torch.bfloat16))
     matmul.graph.erase_node(matmul)
 
 
-def converted(origin: Node, node: Node, dtype: torch.dtype) -> Node:
+def _converted(origin: Node, node: Node, dtype: torch.dtype) -> Node:
     if example(node).dtype != dtype:
         node = add_call(origin, _CONVERT, node, dtype)
         node.meta["original_aten"] = aten.mm.default  # the user wrote no cast here, so the epilogue need not round

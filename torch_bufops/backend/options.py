@@ -11,7 +11,6 @@ from ..ops import switches
 
 PREFIX = "bufops."
 REWRITES = (
-    "fold_layer_norms",
     "fuse_attention",
     "fuse_epilogues",
     "fuse_losses",

@@ -9,7 +9,7 @@ import numpy
 import torch
 
 from .spec import Instruction, Number, Operand, Output, Spec, fits, spans_for
-from .table import DTYPE_NAMES, INDICES, OPERATIONS
+from .table import DTYPE_NAMES, INDICES, NORMAL_PEAK, OPERATIONS
 
 
 class Unsupported(Exception):
@@ -174,12 +174,21 @@ class Builder:
                 return other, number
         return value, 1
 
+    def _under_bell(self, value: Value) -> Value | None:
+        """The x of `exp(x * x * -0.5)`."""
+        exponents = self._operands_of(value, "exp")
+        square = self._beside(-0.5, self._operands_of(exponents[0], "mul")) if exponents else None
+        factors = self._operands_of(square, "mul") if square else []
+        return factors[0] if len(set(factors)) == 1 else None
+
     def _simplified(self, op: str, *values: Value) -> Value | None:
         if op == "mul":
             # Halving and doubling are exact, so they cancel.
             (x, one), (y, other) = map(self._factored, values)
             if {one, other} == {0.5, 2} and (x or y):
                 return self("mul", x, y) if x and y else x or y
+            if x and not y and math.isclose(one * other, NORMAL_PEAK, rel_tol=1e-7) and (z := self._under_bell(x)):
+                return self("normal_pdf", z)  # as in GELU's derivative
             return self._beside(1, values)
         if op == "add" and (term := self._beside(1, values)) and (inner := self._operands_of(term, "erf")):
             # 1 + erf(x / sqrt(2)) = 2 * normal_cdf(x)

@@ -7,7 +7,7 @@ import torch
 from ..toolchain.descriptors import GLUON_DTYPES
 from . import functions
 from .spec import Instruction, Spec
-from .table import GROUP_ROWS, OPERATIONS, PAIRINGS, REDUCTIONS
+from .table import OPERATIONS, PAIRINGS, REDUCTIONS
 
 IMPORTS = f"""\
 import triton.language as tl
@@ -49,7 +49,7 @@ def _expression(step: Instruction, spec: Spec) -> str:
         case "cast" if step.dtype == torch.float32 and _narrows_to_bfloat16(source := spec.program[step.operands[0]]):
             return f"functions.round_to_bfloat16(v{source.operands[0]})"
         case "cast" if _narrows_to_bfloat16(step) and _is_widened(step, spec):  # the unrounded value then dies early
-            return f"functions.round_to_bfloat16({operands[0]}).to({dtype})"
+            return f"functions.upper_half(functions.round_to_bfloat16({operands[0]}))"
         case "cast":
             return f"{operands[0]} != 0" if step.dtype == torch.bool else f"{operands[0]}.to({dtype})"
         case "const" if repr(step.literal) == "-0.0":  # Triton turns every zero literal into +0
@@ -61,7 +61,7 @@ def _expression(step: Instruction, spec: Spec) -> str:
         present = f"gl.where(place[{3 + reduction.along_row}], {operands[0]}, float({str(reduction.identity)!r}))"
         if reduction.along_row:
             return f"gl.reduce({present}, 1, functions.combine_{reduction.kind})[:, None]"
-        return f"gl.reduce(functions.in_groups({present}, {GROUP_ROWS}), 1, functions.combine_{reduction.kind})"
+        return f"functions.reduce_groups({present}, functions.combine_{reduction.kind})"
     if pairing := PAIRINGS.get(step.op):
         return f"functions.pair_up({operands[0]}, {operands[-1]}, {pairing.distance}, {pairing.picks})"
     return OPERATIONS[step.op].gluon.format(*operands)

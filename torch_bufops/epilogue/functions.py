@@ -35,8 +35,34 @@ def round_to_bfloat16(x: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def in_groups(x: gl.tensor, ROWS: gl.constexpr) -> gl.tensor:
-    return x.reshape(x.shape[0] // ROWS, ROWS, x.shape[1])
+def upper_half(x: gl.tensor) -> gl.tensor:
+    """A float32 that is already a bfloat16, as one."""
+    return (x.to(gl.int32, bitcast=True) >> 16).to(gl.int16).to(gl.bfloat16, bitcast=True)
+
+
+@gluon.constexpr_function
+def _halves_in_one_thread(rows: int, columns: int) -> gl.DistributedLinearLayout:
+    """For [warp, half, row, column], where lanes that once told rows apart tell columns apart."""
+    in_thread = [1, *(8 << bit for bit in range(columns.bit_length() - 4))]
+    kept_rows = [[0, 0, 1 << bit, 0] for bit in range(rows.bit_length() - 1)]
+    traded = [in_thread.pop() for _ in range(3 - len(kept_rows))][::-1]
+    lanes = [[0, 0, 0, 2], [0, 0, 0, 4], *kept_rows, *([0, 0, 0, column] for column in traded)]
+    registers = [*([0, 0, 0, column] for column in in_thread), [0, 1, 0, 0]]
+    return gl.DistributedLinearLayout(registers, lanes, [[1, 0, 0, 0], [2, 0, 0, 0]], [], [4, 2, rows, columns])
+
+
+@gluon.jit
+def reduce_groups(x: gl.tensor, COMBINE: gl.constexpr) -> gl.tensor:
+    """Combine the 16 rows that each warp has of an accumulator.
+
+    At each step two threads trade halves of their columns. Combining all columns in all threads would take three times
+    the shuffles.
+    """
+    COLUMNS: gl.constexpr = x.shape[1]
+    for step in gl.static_range(4):
+        x = gl.convert_layout(x.reshape(4, 2, 8 >> step, COLUMNS), _halves_in_one_thread(8 >> step, COLUMNS))
+        x = COMBINE(*x.permute(0, 2, 3, 1).split())
+    return x.reshape(4, COLUMNS)
 
 
 @gluon.jit
@@ -86,6 +112,11 @@ def _normal_tail(x: gl.tensor) -> gl.tensor:
 def normal_cdf(x: gl.tensor) -> gl.tensor:
     tail = _normal_tail(x)
     return gl.where(x < 0, tail, 1.0 - tail)
+
+
+@gluon.jit
+def normal_pdf(x: gl.tensor) -> gl.tensor:
+    return _instruction("ex2.approx.ftz.f32 $0, $1;", x * x * -0.72134752 - 1.32574806)
 
 
 @gluon.jit

@@ -1,5 +1,6 @@
 """A spec says what one fused kernel computes, whatever the sizes and strides of its tensors."""
 
+import collections
 import math
 import re
 from collections.abc import Sequence
@@ -124,9 +125,13 @@ class Spec:
     def instructions(self) -> float:
         """Roughly how many the program takes for each element."""
         costs = {name: each.instructions for table in (OPERATIONS, REDUCTIONS) for name, each in table.items()}  # type: ignore[attr-defined]
-        steps = zip(self.program, self._varies_along, strict=True)
-        per_element = (step.op for step, axes in steps if len(axes) == 2 or step.op in REDUCTIONS)
-        return sum(costs.get(op, 0.75 * (op == "cast")) for op in per_element)
+        pairs = zip(self.program, self._varies_along, strict=True)
+        steps = [step for step, axes in pairs if len(axes) == 2 or step.op in REDUCTIONS]
+        uses = collections.Counter(index for step in self.program for index in step.operands)
+        products = {index for index, count in uses.items() if count == 1 and self.program[index] in steps}
+        products = {index for index in products if self.program[index].op == "mul"}
+        contracted = sum(step.op in ("add", "sub") and not products.isdisjoint(step.operands) for step in steps)
+        return sum(costs.get(step.op, 0.75 * (step.op == "cast")) for step in steps) - contracted
 
     def shape_of(self, output: Output, a_shape: Sequence[int], columns: int) -> tuple[int, ...]:
         *batch, rows, _ = a_shape

@@ -26,6 +26,8 @@ INTEGER = frozenset({torch.uint8, torch.int8, torch.int16, torch.int32, torch.in
 NUMBER = FLOAT | INTEGER
 BITS = INTEGER | {torch.bool}
 
+NORMAL_PEAK = (2 * math.pi) ** -0.5
+
 
 @dataclass(frozen=True)
 class Operation:
@@ -94,6 +96,9 @@ OPERATIONS = {
     },
     "exp_flushed": Operation("functions.exp_flushed({0})", torch.exp, FLOAT, instructions=2),
     "normal_cdf": Operation("functions.normal_cdf({0})", torch.special.ndtr, FLOAT, instructions=9),
+    "normal_pdf": Operation(
+        "functions.normal_pdf({0})", lambda x: (x * x / -2).exp() * NORMAL_PEAK, FLOAT, instructions=3
+    ),
     **_library("expm1 log1p log10 tan asin acos atan sinh cosh asinh acosh atanh erfc", "{0}"),
     **_library("pow atan2 copysign hypot", "{0}, {1}"),
 }
@@ -114,7 +119,7 @@ class Reduction:
     @property
     def instructions(self) -> int:
         """A column lies in more threads than a row."""
-        return 2 if self.along_row else 5
+        return 2 if self.along_row else 4
 
 
 REDUCTIONS = {

@@ -19,6 +19,11 @@ class Tiling:
     depth: int  # of one K step
     pingpong: bool
 
+    @property
+    def operand_traffic(self) -> float:
+        """Elements that reach shared memory for each multiplication."""
+        return 1 / self.rows + 1 / self.columns
+
     def __str__(self) -> str:
         return f"{'pingpong' if self.pingpong else 'cooperative'} {self.rows}x{self.columns}x{self.depth}"
 
@@ -158,7 +163,7 @@ class Config:
         unrolled = 2 * INSTRUCTION_BYTES * (instructions + moves) * elements
         # The main loop takes about 24 KB, and a loop over chunks 20 KB more.
         sizes = {laps: unrolled / laps + (44 if laps > 1 else 24) * 1024 for laps in (1, 2, 4)}
-        return next((laps for laps, size in sizes.items() if size <= 0.9 * INSTRUCTION_CACHE_BYTES), 8)
+        return next((laps for laps, size in sizes.items() if size <= 0.94 * INSTRUCTION_CACHE_BYTES), 8)
 
 
 def _places(accesses: tuple[Access, ...]) -> tuple[int, ...]:

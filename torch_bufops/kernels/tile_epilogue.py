@@ -80,7 +80,8 @@ def _finish_chunk(
     step: gl.tensor,
     CONFIG: gl.constexpr,
     EPILOGUE: gl.constexpr,
-) -> None:
+) -> gl.tuple:
+    """Returns the epilogue's results, whose groups are not stored yet."""
     ring, pointer_inputs, queue, descriptors, pointer_outputs = io
     LAYOUT: gl.constexpr = bl.accumulator_layout(CONFIG.chunk)
     if CONFIG.streamed_inputs:
@@ -101,13 +102,21 @@ def _finish_chunk(
     for i in gl.static_range(len(results)):
         if CONFIG.outputs[i].by_tma:
             queued += (results[i],)
-        elif CONFIG.outputs[i].grouped != "":
-            tensor = pointer_outputs[CONFIG.output_places[i]]
-            store_group(tensor, schedule, origin, results[i], (BAND, CONFIG.chunk), CONFIG.outputs[i])
-        else:
+        elif CONFIG.outputs[i].grouped == "":
             store_tile(pointer_outputs[CONFIG.output_places[i]], schedule, origin, results[i], CONFIG.outputs[i])
     if CONFIG.streamed_outputs:
         queue.store(step, queued, descriptors, origin)
+    return results
+
+
+@gluon.jit
+def _store_groups(
+    tensors: gl.tuple, schedule: Schedule, origin: gl.tuple, results: gl.tuple, CONFIG: gl.constexpr
+) -> None:
+    for i in gl.static_range(len(results)):
+        if CONFIG.outputs[i].grouped != "":
+            tensor = tensors[CONFIG.output_places[i]]
+            store_group(tensor, schedule, origin, results[i], (BAND, CONFIG.chunk), CONFIG.outputs[i])
 
 
 @gluon.jit
@@ -125,6 +134,7 @@ def _finish_chunks(
     LAP: gl.constexpr = CONFIG.chunks // CONFIG.laps
     batch, row, column = origin
     vectors, by_rows = prefetched
+    finished = ()
     for chunk in gl.static_range(LAP):
         for ahead in gl.static_range(len(vectors), min(chunk + 2, LAP)):
             vectors += (_load_column_vectors(io[1], schedule, origin, ahead, CONFIG),)
@@ -134,7 +144,11 @@ def _finish_chunks(
                 sums += (parts[band][segment * CONFIG.chunks + chunk],)
             at = (batch, row + band * BAND, column + chunk * CONFIG.chunk)
             step = first_step + (chunk * CONFIG.bands + band)
-            _finish_chunk(sums, vectors[chunk], by_rows[band], io, schedule, at, step, CONFIG, EPILOGUE)
+            results = _finish_chunk(sums, vectors[chunk], by_rows[band], io, schedule, at, step, CONFIG, EPILOGUE)
+            finished += ((at, results),)
+    # Last, where they hold up no TMA copy.
+    for index in gl.static_range(len(finished)):
+        _store_groups(io[4], schedule, finished[index][0], finished[index][1], CONFIG)
 
 
 @gluon.jit

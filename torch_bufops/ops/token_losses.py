@@ -73,10 +73,10 @@ class _ThroughKernels:
 
     def differentiate(self, logits: Tensor, top: Tensor, total: Tensor, labels: Tensor, weights: Tensor) -> None:
         rows = top, weights / total, weights, labels.int()
-        run_epilogue(_gradient_spec(self.form), self.policy, self.padded, *rows, self.padded)
+        run_epilogue(gradient_spec(self.form), self.policy, self.padded, *rows, self.padded)
 
     def multiply(self, a: Tensor, b: Tensor, scale: Tensor, result: Tensor, add: bool) -> None:
-        kernel_for(_product_spec(a.dtype, result.dtype, add), self.policy)(a, b, scale, *[result] * (1 + add))
+        kernel_for(product_spec(a.dtype, result.dtype, add), self.policy)(a, b, scale, *[result] * (1 + add))
 
 
 def _run(
@@ -148,7 +148,7 @@ def _logits_spec(form: Form) -> Spec:
 
 
 @lru_cache
-def _gradient_spec(form: Form) -> Spec:
+def gradient_spec(form: Form, has_addend: bool = False) -> Spec:
     build = Builder()
     logits = build.input(form.dtype, "mn")
     top, weight_over_total, weight = (build.input(torch.float32, "m") for _ in range(3))
@@ -156,6 +156,7 @@ def _gradient_spec(form: Form) -> Spec:
     others = build("mul", weight, form.smoothing / form.classes)
     expected = build("where", is_label, build("add", others, build("mul", weight, 1 - form.smoothing)), others)
     slope = build("sub", build("mul", build("exp_flushed", build("sub", logits, top)), weight_over_total), expected)
+    slope = build("add", slope, build.input(form.dtype, "mn")) if has_addend else slope
     if form.softcap:
         ratio = build("div", logits, form.softcap)
         slope = build("mul", slope, build("sub", 1, build("mul", ratio, ratio)))
@@ -163,7 +164,7 @@ def _gradient_spec(form: Form) -> Spec:
 
 
 @lru_cache
-def _product_spec(dtype: torch.dtype, result: torch.dtype, add: bool) -> Spec:
+def product_spec(dtype: torch.dtype, result: torch.dtype, add: bool) -> Spec:
     build = Builder()
     product = build("mul", build.accumulator(), build.input(torch.float32, ""))
     product = build("add", product, build.input(torch.float32, "mn")) if add else product

@@ -63,7 +63,7 @@ class Siblings:
     def _plan(self, geometry: Geometry) -> Plan | None:
         problems = tuple(_problem(spec, geometry[part]) for spec, part in zip(self.specs, self._parts, strict=True))
         tiling = siblings.choose_tiling(problems, self.policy)
-        return tiling and siblings.joint_plan(problems, tiling)
+        return siblings.joint_plan(problems, tiling) if tiling else None
 
 
 @cache

@@ -1,5 +1,6 @@
 """The tilings on offer, and a cost model that ranks them for a problem."""
 
+import math
 from dataclasses import dataclass
 
 from ..kernels.config import Config, Tiling
@@ -28,6 +29,13 @@ _PARTIAL_BYTES_PER_CYCLE = 25  # all blocks write theirs at once
 _FINISHING_KERNEL_CYCLES = 5000
 _MAX_SLICES = 32
 
+# A model holds the GPU at its power limit, where a kernel that draws more runs at a lower clock. A race cannot see
+# that: its turns are too short for the clock to follow. In turns of 200 ms, against tiles of 128 by 256 at equal cycles,
+# 192 by 128 was 2% slower, 128 by 128 5.5% slower, and cuBLAS 1% faster.
+_POWER_EXPONENT = 0.19
+_CUBLAS_TRAFFIC = 0.95 * Tiling(128, 256, 64, pingpong=False).operand_traffic
+_POWER_LIMITED_FLOPS = 2**34
+
 
 @dataclass(frozen=True)
 class Choice:
@@ -45,6 +53,13 @@ class Choice:
         config = configure(problem, self.tiling)
         assert config is not None, "only choices that fit are offered"
         return fused_plan(problem, config, _best_slices(problem, config) if self.sliced else 1)
+
+
+def power_factor(tiling: Tiling | None, *problems: Problem) -> float:
+    """By how much more than cuBLAS this tiling slows the clock, over a whole model."""
+    if tiling is None or sum(2 * math.prod(each.sizes.values()) for each in problems) < _POWER_LIMITED_FLOPS:
+        return 1
+    return (tiling.operand_traffic / _CUBLAS_TRAFFIC) ** _POWER_EXPONENT
 
 
 def tilings_for(span: int, dynamic: bool) -> tuple[Tiling, ...]:

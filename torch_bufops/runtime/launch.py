@@ -121,7 +121,7 @@ def encode(launch: Launch, scratch: Sequence[list[int]] = (_NULL, _NULL)) -> lis
             continue
         assumed = next(tensor_maps)
         axes = reversed(list(zip(view.shape, view.strides, assumed["block_size"], strict=True)))
-        header = [_TENSOR_MAP, *address, assumed["elem_size"], assumed["swizzle"], len(view.shape)]
+        header = [_TENSOR_MAP, *address, assumed["elem_size"], assumed["swizzle"], value.block[-1], len(view.shape)]
         parameters.append((128, [*header, *itertools.chain(*axes)]))
         parameters += [(4, [_LITERAL, size]) for size in view.shape] + [(8, [_LITERAL, step]) for step in view.strides]
     parameters += [(8, pointer) for pointer in scratch]

@@ -16,6 +16,8 @@ from .problem import Problem, Reached
 from .source import module_of
 from .views import View, ceil_div
 
+CACHED_BYTES = 40 << 20  # what stays in L2 while results stream through it
+
 Stage = Callable[[Sequence[torch.Tensor]], torch.Tensor]
 
 
@@ -80,6 +82,10 @@ def schedule_for(problem: Problem, config: Config, slices: int = 1) -> Schedule:
     units = tiles - sliced + sliced * ceil_div(steps, slice_steps)
     # Measured: small tiles do best in a flat wave, which shares rows of a; large ones in a tall one.
     group = 2048 // config.tiling.rows if config.tiling.rows * config.tiling.columns > 128 * 128 else 4
+    row_bytes = max(1, 2 * sum(problem.depths))
+    if row_bytes * problem.columns * config.n_segments > CACHED_BYTES:
+        # Each group then reads all of b from memory, so groups are as tall as L2 can hold their part of a.
+        group = max(group, CACHED_BYTES // 4 // (row_bytes * config.tiling.rows))
     return Schedule(
         problem.rows, problem.columns, tile_rows, tile_columns, group, steps, tiles - sliced, sliced, slice_steps, units
     )

@@ -13,7 +13,7 @@ from typing import Any
 from ..kernels.config import Config, Tiling
 from ..kernels.hopper import processors
 from . import cache
-from .choices import cycles, tilings_for
+from .choices import cycles, power_factor, tilings_for
 from .launch import Launch, compile_all, with_views
 from .plan import Operands, Plan, configure, fused_plan, schedule_for
 from .problem import Problem
@@ -87,7 +87,7 @@ def time_against_unfused(
         return list(race({"fused": trials[0].runner(joint_plan(problems, tiling)), "unfused": unfused}).values())
 
     times = _measured(cache.digest(_key(problems, policy), tail_bytes), problems, measure)
-    return times and (times[0], times[1])
+    return times and (times[0] * power_factor(tiling, *problems), times[1])
 
 
 def _can_share(problems: Problems) -> bool:
@@ -107,13 +107,12 @@ def _tune(trials: list[Trial], policy: Policy) -> list[tuple[Any, ...]]:
     runners: dict[Tiling | None, Callable[[], None]] = {each: trials[0].runner(plan) for each, plan in plans.items()}
     if plans and policy.dynamic and policy.timed and not policy.forced:
         # No race at compile time has seen these sizes.
-        runners[None] = _in_turn(
-            [each.runner(choose(each.problem, policy).plan(each.problem), True) for each in trials]
-        )
+        apart = [choose(problem, policy).plan(problem) for problem in problems]
+        runners[None] = _in_turn([trial.runner(plan, True) for trial, plan in zip(trials, apart, strict=True)])
     order = list(runners)
     if len(order) > 1:
         times = race(runners)
-        order.sort(key=times.__getitem__)
+        order.sort(key=lambda tiling: times[tiling] * power_factor(tiling, *problems))
         log.info("siblings: %s", "; ".join(f"{each or 'apart'} {times[each]:.1f} us" for each in order))
     for tiling in itertools.takewhile(bool, order):
         assert tiling

@@ -13,7 +13,7 @@ from ..kernels.config import Tiling
 from ..toolchain.fingerprint import fingerprint
 from . import cache
 from .cache import digest
-from .choices import Choice, ranked
+from .choices import Choice, power_factor, ranked
 from .launch import Launch, compile_all
 from .plan import Operands
 from .problem import Problem
@@ -61,13 +61,14 @@ def time_against_unfused(problem: Problem, policy: Policy, tail_bytes: int) -> t
     """Microseconds of the chosen plan and of the unfused form, or None where nothing can be timed."""
     if problem.device.type != "cuda" or not policy.timed:
         return None
-    plan = choose(problem, policy).plan(problem)
+    choice = choose(problem, policy)
 
     def measure(trial: Trial) -> list[float]:
-        return list(race({"fused": trial.runner(plan), "unfused": trial.unfused_runner(tail_bytes)}).values())
+        fused, unfused = trial.runner(choice.plan(problem)), trial.unfused_runner(tail_bytes)
+        return list(race({"fused": fused, "unfused": unfused}).values())
 
     times = _measured(digest(key_of(problem, policy), tail_bytes), problem, measure)
-    return times and (times[0], times[1])
+    return times and (times[0] * power_factor(choice.tiling, problem), times[1])
 
 
 def _measured(key: str, problem: Problem, measure: Callable[[Trial], Any]) -> Any:
@@ -81,7 +82,7 @@ def _tune(trial: Trial, policy: Policy) -> Choice:
     order = list(plans)
     if len(plans) > 1:
         times = race({choice: trial.runner(plan) for choice, plan in plans.items()})
-        order.sort(key=times.__getitem__)
+        order.sort(key=lambda choice: times[choice] * power_factor(choice.tiling, problem))
         log.info("%s at %s: %s", name, problem.sizes, "; ".join(f"{each} {times[each]:.1f} us" for each in order))
     for choice in order:
         if trial.agrees(plans[choice]):

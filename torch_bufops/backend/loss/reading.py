@@ -120,14 +120,18 @@ class Reading:
     row_steps: list[Node] = field(default_factory=list)  # reshapes and slices, which apply to the hidden states too
 
 
-def read_path(loss: Loss, head: Head) -> Reading:
-    """Raises OtherForm unless the path only casts, caps, adds a bias, and regroups or drops tokens."""
+def read_path(loss: Loss, head: Head, returned: bool = False) -> Reading:
+    """Raises OtherForm unless the path only casts, caps, adds a bias, and regroups or drops tokens.
+
+    With `returned`, the layer's own result may also leave the graph.
+    """
     if example(head.weight).dim() != 2 or (head.bias is not None and example(head.bias).dim() != 1):
         raise OtherForm("its weight is no matrix, or its bias no vector")
     classes, reading, axis = example(head.node).shape[-1], Reading(head.bias), -1
     arithmetic: list[tuple[str, Any]] = []
     for source, node in zip([head.node, *head.path], [*head.path, loss.node], strict=True):
-        if any(user is not node and name_of(user) not in _SIZE_QUERIES for user in source.users):
+        others = [user for user in source.users if user is not node and name_of(user) not in _SIZE_QUERIES]
+        if any(not (returned and source is head.node and user.op == "output") for user in others):
             raise OtherForm("the logits are used elsewhere too")
         name, before, after = name_of(node), example(source), example(node)
         if node is loss.node:

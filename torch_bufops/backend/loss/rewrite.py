@@ -17,7 +17,7 @@ from .reading import Head, Loss, OtherForm, Reading, example, head_of, loss_at, 
 log = logging.getLogger(__name__)
 
 MIN_LOGITS = 2**26  # with fewer, the operator's many small launches cost more than the traffic that it saves
-_MODE_CHANGES = ("_set_grad_enabled", "_enter_autocast", "set_grad_enabled")
+MODE_CHANGES = ("_set_grad_enabled", "_enter_autocast", "_exit_autocast", "set_grad_enabled")
 
 
 def fuse_losses(module: GraphModule, options: Options) -> None:
@@ -25,7 +25,7 @@ def fuse_losses(module: GraphModule, options: Options) -> None:
     for graph_module in (each for each in module.modules() if isinstance(each, GraphModule)):
         losses = [loss for node in graph_module.graph.nodes if (loss := loss_at(node))]
         for loss in losses:
-            if (head := head_of(loss)) and _runs_on_kernels(head, options):
+            if (head := head_of(loss)) and runs_on_kernels(head, options):
                 try:
                     _replace(loss, head, options, recomputed=graph_module is not module)
                 except OtherForm as reason:
@@ -35,7 +35,7 @@ def fuse_losses(module: GraphModule, options: Options) -> None:
             graph_module.recompile()
 
 
-def _runs_on_kernels(head: Head, options: Options) -> bool:
+def runs_on_kernels(head: Head, options: Options) -> bool:
     logits = example(head.node)
     return logits.dtype in MATMUL_DTYPES and options.runs_kernels_on(logits.device)
 
@@ -48,7 +48,7 @@ def _replace(loss: Loss, head: Head, options: Options, recomputed: bool) -> None
         raise OtherForm("there are too few of them to repay its many launches")
     node = head.node
     while (node := node.next) is not loss.node:
-        if name_of(node) in _MODE_CHANGES:
+        if name_of(node) in MODE_CHANGES:
             raise OtherForm("autograd or autocast is switched between the layer and the loss")
     dtype, graph = example(head.node).dtype, loss.node.graph
 

@@ -82,9 +82,8 @@ def is_view(node: Node) -> bool:
     return node.target in RESHAPES or (getattr(node.target, "is_view", False) and node.target is not aten.view.dtype)
 
 
-def base_of(node: Node, through_clones: bool = False) -> Node:
-    passes = is_view(node) or (through_clones and node.target is aten.clone.default)
-    return base_of(first_input(node), through_clones) if passes else node
+def base_of(node: Node) -> Node:
+    return base_of(first_input(node)) if is_view(node) else node
 
 
 def unwidened(node: Node) -> Node:

@@ -15,7 +15,6 @@ from ...epilogue.spec import SPANS
 from ...epilogue.table import GROUP_ROWS
 from ..inductor import hint_of
 from .branches import Branches
-from .elementwise import is_elementwise
 from .nodes import MATMULS, base_of, bytes_of, consumers, example, inductor_fuses, is_view
 from .region import Region, Waits
 
@@ -142,19 +141,7 @@ class _Model:
     def _joins_tail(self, user: Node) -> bool:
         """Whether `user` would share a kernel of Inductor's with the part of the region that we leave."""
         stop = self.region.stops.get(user)
-        waits = isinstance(stop, Waits) and (stop.blocker.target in MATMULS or self._is_a_later_side_branch(user))
-        return inductor_fuses(user) and not waits
-
-    def _is_a_later_side_branch(self, node: Node) -> bool:
-        """Whether `node` only leads, elementwise, to a later matmul's epilogue."""
-        while is_elementwise(node):
-            sources = (base_of(each, through_clones=True) for each in node.all_input_nodes)
-            if any(each.target in MATMULS and each > self.region.matmuls[-1] for each in sources):
-                return True
-            if len(following := list(consumers(node))) != 1:
-                break
-            (node,) = following
-        return False
+        return inductor_fuses(user) and not (isinstance(stop, Waits) and stop.blocker.target in MATMULS)
 
     def _read_anyway(self, loaded: Node) -> bool:
         """Whether a later reduction's kernel reads `loaded` too, as in a norm's backward."""

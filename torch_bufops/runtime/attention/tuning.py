@@ -25,13 +25,13 @@ log = logging.getLogger(__name__)
 
 # By pass and padded head size: the tilings that are timed, the likeliest winner first.
 CONTENDERS = {
-    ("", 64): [Tiling(3, 128, 3, turns=False), Tiling(2, 128, 4, in_registers=True)],
+    ("", 64): [Tiling(3, 128, 3, turns=False), Tiling(2, 128, 4, turns=False, in_registers=True)],
     ("", 128): [Tiling(2, 128, 2, in_registers=True)],
     ("", 256): [Tiling(2, 64, 2)],
     ("q", 64): [Tiling(3, 64, 4, in_registers=True), Tiling(2, 128, 4, in_registers=True)],
-    ("q", 128): [Tiling(2, 64, 4, in_registers=True)],
+    ("q", 128): [Tiling(2, 64, 4, turns=False, in_registers=True)],
     ("q", 256): [Tiling(2, 32, 2)],
-    ("kv", 64): [Tiling(2, 64, 4, in_registers=True)],
+    ("kv", 64): [Tiling(2, 64, 4, turns=False, in_registers=True)],
     ("kv", 128): [Tiling(2, 64, 3)],
     ("k", 256): [Tiling(2, 32, 2)],
     ("v", 256): [Tiling(2, 32, 2)],

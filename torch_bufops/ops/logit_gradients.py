@@ -1,0 +1,97 @@
+"""`bufops::_logit_gradients`: the backward pass of a linear layer and its cross-entropy, from logits that were kept."""
+
+from functools import partial
+from typing import Any
+
+import torch
+
+from ..runtime.call import kernel_for
+from ..runtime.native import operators
+from ..runtime.views import round_up
+from .derivatives import final_derivative
+from .fused import library, run_epilogue
+from .products import policy
+from .token_losses import Form, gradient_spec, product_spec
+
+Tensor = torch.Tensor
+logit_gradients = operators._logit_gradients.default
+
+ALIGNED_COLUMNS = 8
+
+
+def _run(
+    x: Tensor,
+    weight: Tensor,
+    logits: Tensor,
+    rows: list[Tensor],
+    addend: Tensor | None,
+    wanted: list[bool],
+    dynamic: bool,
+) -> tuple[Tensor, ...]:
+    """`rows` are each token's largest logit, total, weight and label. `addend` is a further gradient of the logits."""
+    (top, total, weights, labels), (tokens, classes) = rows, logits.shape
+    padded = logits.new_empty(tokens, round_up(classes, 64))  # so that TMA can address any vocabulary
+    gradient, whole = padded[:, :classes], classes // ALIGNED_COLUMNS * ALIGNED_COLUMNS
+    spec = gradient_spec(Form(logits.dtype, classes, False, 0.0, None), addend is not None)
+    terms = top, weights / total, weights
+    # Apart from the last few, the columns can be stored 16 bytes at a time.
+    for columns in (slice(0, whole), slice(whole, classes)):
+        addends = [] if addend is None else [addend[:, columns]]
+        tensors = logits[:, columns], *terms, (labels - columns.start).int(), *addends, gradient[:, columns]
+        run_epilogue(spec, policy("m" * dynamic), *tensors)
+
+    def product(a: Tensor, b: Tensor, like: Tensor, wants: bool, varying: str) -> Tensor:
+        result = like.new_empty(like.shape if wants else 0)
+        if wants:
+            kernel = kernel_for(product_spec(a.dtype, like.dtype, add=False), policy(varying * dynamic))
+            kernel(a, b.to(a.dtype), total.new_ones(()), result)
+        return result
+
+    of_bias = padded.sum(0, dtype=torch.float32)[:classes] if wanted[2] else total.new_empty(0)
+    return product(gradient, weight, x, wanted[0], "m"), product(gradient.T, x, weight, wanted[1], "k"), of_bias
+
+
+class KeptLogits(torch.autograd.Function):
+    """Ties a loss and its logits, both computed without autograd, to the layer's operands.
+
+    A compiled backward would be handed a whole matrix of zeros for logits that nobody differentiates. This one is not.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> tuple[Tensor, Tensor]:
+        loss, logits, top, total, target, ctx.settings = rest
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(x, weight, logits, top, total, target)
+        return loss.detach(), logits.detach()
+
+    @staticmethod
+    def backward(ctx: Any, of_loss: Tensor | None, of_logits: Tensor | None) -> tuple[Tensor | None, ...]:
+        x, weight, logits, top, total, target = ctx.saved_tensors
+        ignore_index, reduction, dynamic = ctx.settings
+        wanted, labels, matrix = ctx.needs_input_grad[:3], target.reshape(-1), (len(top), logits.shape[-1])
+        if of_loss is None:
+            gradients = _plain_gradients(x, weight, of_logits, wanted)
+        else:
+            counts, upstream = labels != ignore_index, of_loss.reshape(-1).float()
+            weights = torch.where(counts, upstream / counts.sum() if reduction == "mean" else upstream, 0)
+            addend = None if of_logits is None else of_logits.reshape(matrix)
+            operands = x.reshape(len(top), x.shape[-1]), weight, logits.reshape(matrix)
+            rows = [top.reshape(-1), total.reshape(-1), weights, labels]
+            of_x, *others = logit_gradients(*operands, rows, addend, list(wanted), dynamic)
+            gradients = [of_x.view(x.shape) if wanted[0] else None, *others]
+        return *(each if wants else None for each, wants in zip(gradients, wanted, strict=True)), *[None] * 6
+
+
+def _plain_gradients(x: Tensor, weight: Tensor, of_logits: Tensor | None, wanted: Any) -> list[Any]:
+    if of_logits is None:
+        return [None] * 3
+    rows, dtype = of_logits.reshape(-1, len(weight)), of_logits.dtype
+    return [
+        wanted[0] and of_logits @ weight.to(dtype),
+        wanted[1] and rows.T @ x.reshape(len(rows), x.shape[-1]).to(dtype),
+        wanted[2] and rows.sum(0),
+    ]
+
+
+library.impl("_logit_gradients", _run, "CompositeExplicitAutograd")
+library.impl("_logit_gradients", partial(final_derivative, "linear_cross_entropy", logit_gradients), "Autograd")
