@@ -1,7 +1,6 @@
-"""One small, ragged call of each kind of kernel. Run as a script, it makes each call, or the named ones, once."""
+"""A ragged call of each kind of kernel, long enough to wrap its rings. As a script, it makes each call once."""
 
 import os
-import sys
 from functools import partial
 
 import torch
@@ -49,5 +48,4 @@ if __name__ == "__main__":
     os.environ["BUFOPS_FORCE"] = "1"
     torch.use_deterministic_algorithms(True, warn_only=True)  # timing under a sanitizer would take minutes
     for name, call in families("cuda").items():
-        if name in (sys.argv[1:] or [name]):
-            print(name, all(bool(each.isfinite().all()) for each in call()))
+        print(name, all(bool(each.isfinite().all()) for each in call()))

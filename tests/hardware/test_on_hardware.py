@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import triton
 from families import families
 from support.kernels import kernels_run
 
@@ -32,11 +33,22 @@ def test_launches_beside_a_competing_stream_change_no_bit(device, name):
     assert not differs
 
 
+def run_families(*tool, **settings):
+    settings["PYTHONPATH"] = os.pathsep.join([str(HERE.parent), *sys.path])
+    command = [*tool, sys.executable, HERE / "families.py"]
+    done = subprocess.run(command, env=os.environ | settings, capture_output=True, text=True)
+    assert done.returncode == 0 and done.stdout.count(" True\n") == len(families("cpu")), done.stdout + done.stderr
+    return done.stdout
+
+
 @pytest.mark.gpu
 def test_memcheck_finds_nothing():
     # Without PyTorch's allocator each tensor is an allocation of its own, whose ends the sanitizer knows.
-    settings = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "PYTHONPATH": os.pathsep.join([str(HERE.parent), *sys.path])}
-    command = ["compute-sanitizer", "--kernel-name", "kns=bufops_", "--error-exitcode", "1", sys.executable]
-    done = subprocess.run([*command, HERE / "families.py"], env=os.environ | settings, capture_output=True, text=True)
-    assert done.returncode == 0 and "ERROR SUMMARY: 0 errors" in done.stdout, done.stdout + done.stderr
-    assert done.stdout.count(" True\n") == len(families("cpu"))
+    tool = "compute-sanitizer", "--kernel-name", "kns=bufops_", "--error-exitcode", "1"
+    assert "ERROR SUMMARY: 0 errors" in run_families(*tool, PYTORCH_NO_CUDA_MEMORY_CACHING="1")
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(triton.__version__.startswith("3.6"), reason="its consan takes ptxas over 19 GB for one kernel")
+def test_consan_finds_nothing():
+    assert "Assertion" not in run_families(TRITON_INSTRUMENTATION_MODE="consan")

@@ -56,4 +56,5 @@ def test_logs_and_trace_show_decisions_and_kernels(device, tmp_path):
     decision = r"Site\(.*shape=\(40, 48, 32\), fused=True.*kernel='bufops_addmm_relu'"
     assert re.search(decision, done.stderr) and "def bufops_addmm_relu(" in done.stderr
     (trace,) = tmp_path.glob("*.log")
+    assert "\tdef bufops_addmm_relu(" in trace.read_text()
     assert re.search(r'"artifact": \{"name": "bufops_sites".*\n\t' + decision, trace.read_text())

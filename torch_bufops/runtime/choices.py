@@ -30,7 +30,7 @@ _FINISHING_KERNEL_CYCLES = 5000
 _MAX_SLICES = 32
 
 # A model holds the GPU at its power limit, where a kernel that draws more runs at a lower clock. A race cannot see
-# that: its turns are too short for the clock to follow. In turns of 200 ms, against tiles of 128 by 256 at equal cycles,
+# that: its turns are too short for the clock to follow. In turns of 200 ms, against 128 by 256 tiles at equal cycles,
 # 192 by 128 was 2% slower, 128 by 128 5.5% slower, and cuBLAS 1% faster.
 _POWER_EXPONENT = 0.19
 _CUBLAS_TRAFFIC = 0.95 * Tiling(128, 256, 64, pingpong=False).operand_traffic

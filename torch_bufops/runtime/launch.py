@@ -61,11 +61,12 @@ class Launch:
     grid: tuple[int, int, int]
     arguments: tuple[Any, ...]
     config: Any
+    registers: int = LAUNCH_REGISTERS  # that each thread starts with
 
     @cached_property
     def variant(self) -> tuple[Any, ...]:
         """All that the compiled code depends on."""
-        return self.kernel, _map(_type_of, self.arguments), self.config
+        return self.kernel, _map(_type_of, self.arguments), self.config, self.registers
 
     @property
     def binary(self) -> Binary:
@@ -172,11 +173,10 @@ def _example(kind: Any) -> Any:
 
 
 @cache
-def _compile(kernel: Any, types: tuple[Any, ...], config: Any) -> Binary:
+def _compile(kernel: Any, types: tuple[Any, ...], config: Any, registers: int) -> Binary:
+    options = {"num_warps": 4, "maxnreg": registers, "sanitize_overflow": False}  # unused checks slow the front end
     with real_tensors(_CPU):
-        return compile_kernel(kernel, *_map(_example, types), Constants(config), num_warps=4, maxnreg=LAUNCH_REGISTERS)[
-            0
-        ]
+        return compile_kernel(kernel, *_map(_example, types), Constants(config), **options)[0]
 
 
 @cache

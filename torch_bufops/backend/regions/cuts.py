@@ -28,7 +28,7 @@ class _Cut(NamedTuple):
 
 
 def place_cut(node: Node, source: Member, region: Region) -> Member:
-    cut = _cut_of(node)
+    cut = cut_of(node)
     dimension = source.layout[cut.axis] or (Piece("", sympy.Integer(1)),)
 
     def with_dimension(*pieces: Piece) -> Any:
@@ -82,7 +82,7 @@ def _half(cut: _Cut, dimension: Dimension) -> tuple[Dimension, sympy.Expr, int] 
     return None
 
 
-def _cut_of(node: Node) -> _Cut:
+def cut_of(node: Node) -> _Cut:
     """A slice, a selection or one part of a split."""
     source, one = first_input(node), sympy.Integer(1)
     if source.target is aten.unbind.int:

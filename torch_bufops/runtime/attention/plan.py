@@ -1,10 +1,9 @@
 """Turn a problem and its tilings into launches."""
 
-import atexit
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from functools import cache, lru_cache
+from dataclasses import replace
+from functools import lru_cache
 from typing import Any
 
 import numpy
@@ -14,10 +13,6 @@ from ...kernels.attention import backward, summary
 from ...kernels.attention.config import CHUNK, Config, SummaryConfig, Tiling
 from ...kernels.attention.schedule import Schedule
 from ...kernels.hopper import BAND_ROWS, processors
-from ...toolchain.compiler import Binary, compile_kernel
-from ...toolchain.frontend import Constants
-from ...toolchain.torch_private import real_tensors
-from .. import launch
 from ..launch import Launch, Pointer, Tiles, Wide
 from ..plan import Plan
 from ..views import View, ceil_div, round_up
@@ -29,25 +24,6 @@ from .source import backward_module, forward_module
 LOG2_E = math.log2(math.e)
 TILE_OVERHEAD = 192  # starting and storing a tile takes about as long as this many columns
 BALANCE = 1.01  # a sweep this close to the most even one counts as even
-
-
-@dataclass(frozen=True)
-class _Launch(Launch):
-    """A launch whose registers depend on its number of consumers."""
-
-    @property
-    def binary(self) -> Binary:
-        return _compile(*self.variant)
-
-
-@cache
-def _compile(kernel: Any, types: tuple[Any, ...], config: Config) -> Binary:
-    with real_tensors(torch.device("cpu")):
-        examples = launch._map(launch._example, types)
-        return compile_kernel(kernel, *examples, Constants(config), num_warps=4, maxnreg=config.launch_registers)[0]
-
-
-atexit.register(_compile.cache_clear)
 
 
 def plan_for(problem: Problem, tilings: Sequence[Tiling]) -> Plan:
@@ -70,7 +46,7 @@ def main_launch(problem: Problem, gradients: str, tiling: Tiling) -> Launch:
         outputs = (*_tiles([views.out], chunk), Pointer(views.statistics, False))
         tensors = _tiles([views.q], band) + _tiles([views.k, views.v], block)
         arguments = (tensors, outputs, problem.sides(config), (rate, exact_rate), schedule)
-        return _Launch(forward_module(recipe.score).kernel, grid, arguments, config)
+        return Launch(forward_module(recipe.score).kernel, grid, arguments, config, config.launch_registers)
     owned, streamed = [views.q, views.gradients[0]], [views.k, views.v]
     if config.by_keys:
         owned, streamed = streamed, owned
@@ -82,7 +58,7 @@ def main_launch(problem: Problem, gradients: str, tiling: Tiling) -> Launch:
         (rate, recipe.scale * derivative(recipe.score)[1]),
         schedule,
     )
-    return _Launch(backward_module(recipe.score).kernel, grid, arguments, config)
+    return Launch(backward_module(recipe.score).kernel, grid, arguments, config, config.launch_registers)
 
 
 def summary_plan(mask: View, entries: View, extent: summary.Extent, finite_hides: bool, keep_empty_rows: bool) -> Plan:
