@@ -146,14 +146,14 @@ def with_logits_by_token(x, w, bias, labels):
     ],
 )
 def test_returned_logits_pass_their_gradient_on(device, fn, dtype, options):
-    names = check_fused(fn, arguments(fn, device, dtype), **options)
+    names = check_fused(fn, arguments(capped, device, dtype), **options)
     assert {"bufops_cross_entropy_gradient_epilogue", "bufops_cross_entropy_mm"} <= set(names)
 
 
 @pytest.mark.parametrize("used", [0, 1], ids=["loss", "logits"])
 @pytest.mark.parametrize("ignored", [False, True], ids=["labels", "no_labels"])
 def test_only_one_of_loss_and_logits_is_differentiated(device, used, ignored):
-    x, w, bias, labels = arguments(None, device)
+    x, w, bias, labels = arguments(capped, device)
     args, compiled = (x, w, bias, labels * 0 - 100 if ignored else labels), judge.compile_fresh(with_logits, "bufops")
     with kernels_run(device) as names:
         got = judge.execute(lambda *args: compiled(*args)[used], args)

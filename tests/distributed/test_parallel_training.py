@@ -16,6 +16,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Replicate
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, loss_parallel, parallelize_module
+from torch.utils._pytree import tree_leaves
 
 slow = pytest.mark.slow
 NO_FUSION = {"bufops.skip": ["fuse_attention", "fuse_epilogues", "fuse_losses"]}
@@ -40,6 +41,12 @@ class Model(nn.Module):
 
     def forward(self, x, target):
         return F.cross_entropy(self.head(self.block(x)).float().flatten(0, 1), target.flatten())
+
+
+class WithLogits(Model):
+    def forward(self, x, target):
+        logits = self.head(self.block(x))
+        return F.cross_entropy(logits.float().flatten(0, 1), target.flatten()), logits
 
 
 def data_parallel(model, mesh):
@@ -72,7 +79,7 @@ def whole(tensor):
 
 def step(model, forward, x, target):
     model.zero_grad()
-    loss = forward(x, target)
+    (loss, *_) = tree_leaves(forward(x, target))
     loss.backward()
     return {"loss": loss.detach(), **{name: each.grad for name, each in model.named_parameters()}}
 
@@ -83,9 +90,9 @@ def judge_results(got, eager, exact):
         judge.compare(name, *(whole(each[name]).contiguous() for each in (got, eager, exact)), torch.bfloat16)
 
 
-def train(device, parallelize, only_rank_0_fuses=False):
+def train(device, parallelize, only_rank_0_fuses=False, kind=Model):
     """Returns this rank's kernels and collectives."""
-    mesh, plain = init_device_mesh(device, (dist.get_world_size(),)), Model().to(device, torch.bfloat16)
+    mesh, plain = init_device_mesh(device, (dist.get_world_size(),)), kind().to(device, torch.bfloat16)
     ours, eager, exact = (
         parallelize(each, mesh) for each in (copy.deepcopy(plain), copy.deepcopy(plain), plain.double())
     )
@@ -106,6 +113,13 @@ def test_training(ranks, parallelize):
     for names, _ in ranks.run(train, parallelize):
         assert {"bufops_addmm_gelu", "bufops_attention_backward"} <= names
         assert "bufops_cross_entropy_logits" in names or parallelize is data_parallel_in_buckets
+
+
+@slow
+@pytest.mark.parametrize("parallelize", [data_parallel, data_parallel_in_buckets, fully_sharded])
+def test_training_with_returned_logits(ranks, parallelize):
+    for names, _ in ranks.run(train, parallelize, False, WithLogits):
+        assert "bufops_cross_entropy_mm" in names or parallelize is data_parallel_in_buckets
 
 
 @slow
