@@ -172,6 +172,18 @@ def test_padded_columns_are_seen_through(random):
     assert outline(rewritten(padded, *(each.cpu() for each in args))[1][0]) == "permute _fused_gemm getitem"
 
 
+@pytest.mark.parametrize("columns", [0, 5])
+def test_padded_rows_are_seen_through(columns, monkeypatch):
+    def padded(x, w, bias):
+        product = torch.addmm(F.pad(bias, (0, columns)), F.pad(x, (0, 0, 0, 3)), F.pad(w.T, (0, columns)))[:-3]
+        return (product[:, :-columns] if columns else product).tanh()
+
+    monkeypatch.setenv("BUFOPS_SIMULATE", "1")
+    with rewrites_only() as graphs:
+        judge.check("bufops", padded, [kernels.random(*shape, scale=0.3) for shape in ((37, 32), (67, 32), (67,))])
+    assert "_fused_gemm" in outline(graphs[0]) and not {"tanh", "slice"} & set(outline(graphs[0]).split())
+
+
 def test_a_matrix_is_padded_once_for_both_its_matmuls(monkeypatch):
     def gradients(logits, w, x):  # as Inductor pads a classifier's backward on a GPU
         slope = logits.exp()

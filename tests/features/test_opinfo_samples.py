@@ -16,12 +16,23 @@ AFTER_A_MATMUL = [
 
 
 def samples_of(name, device, grad):
-    """Of every variant, as pairs of a function and its tensors."""
+    """Of every variant, as pairs of a function and its tensors. All devices get the same numbers.
+
+    Some have so few elements that eager's own error is by chance far below its usual size, in about one draw of 80.
+    """
     from torch.testing._internal.common_methods_invocations import op_db  # takes seconds
 
     infos = [info for info in op_db if info.name == name]
-    samples = [(info, each) for info in infos for each in info.sample_inputs(device, torch.bfloat16, grad)]
-    return [as_call(info, sample) for info, sample in samples if not sample.kwargs.get("dropout_p")]
+    samples = [(info, each) for info in infos for each in info.sample_inputs("cpu", torch.bfloat16, grad)]
+    calls = [as_call(info, sample) for info, sample in samples if not sample.kwargs.get("dropout_p")]
+    return [(function, [moved(each, device) for each in tensors]) for function, tensors in calls]
+
+
+def moved(tensor, device):
+    memory = tensor.detach().new_empty(0).set_(tensor.untyped_storage()).to(device)
+    return memory.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset()).requires_grad_(
+        tensor.requires_grad
+    )
 
 
 def as_call(info, sample):

@@ -307,12 +307,9 @@ def test_pipeline_wraparound(device):
 # https://github.com/pytorch/pytorch/issues/189054
 @gpu_only
 def test_offsets_beyond_int32(device):
-    """Over 2**31 input and 2**32 output elements. Bands of rows around each boundary are judged."""
+    """Over 2**31 input and 2**32 output elements, in 36 GiB. Bands of rows around each boundary are judged."""
     data = Inputs(device)
-    if data.device.type == "cuda":
-        torch.cuda.empty_cache()
-        if torch.cuda.mem_get_info(device)[0] < 36 << 30:
-            pytest.skip("needs 36 GiB of free GPU memory")
+    torch.cuda.empty_cache()
     unit, n, k = data.pick((2**19, 2048, 1024), (256, 40, 32))
     _, w, bias = data.matmul(1, n, k)
     generator = torch.Generator(device).manual_seed(2024)

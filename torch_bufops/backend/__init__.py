@@ -6,7 +6,7 @@ from typing import Any
 from torch.fx import Graph, GraphModule
 
 from ..toolchain.fingerprint import fingerprint
-from . import fuse_epilogues, inductor, lowering, move_norm_scales, patches_as_matmuls, split_projections
+from . import fuse_epilogues, inductor, lowering, move_norm_scales, patches_as_matmuls
 from .attention import fuse_attention
 from .inline_ops import inline_ops
 from .loss import account_for_losses, detach_returned_logits, fuse_losses
@@ -33,8 +33,6 @@ class _Rewrites(inductor.CustomGraphPass):
         if "fuse_epilogues" not in self.options.skip:
             if "patches_as_matmuls" not in self.options.skip:
                 patches_as_matmuls.rewrite(graph, self.options)
-            if "join_siblings" not in self.options.skip:
-                split_projections.rewrite(graph, self.options)
             if "move_norm_scales" not in self.options.skip:
                 move_norm_scales.rewrite(graph, self.options)
             fuse_epilogues.rewrite(graph, self.options)

@@ -20,6 +20,7 @@ from .regions.region import Region
 from .regions.sums import scale_thin_summands_first
 from .siblings import sibling_groups
 from .sites import Site, current_record, phase_of, shown_shape
+from .split_projections import split_projections
 
 log = logging.getLogger(__name__)
 
@@ -39,6 +40,8 @@ def rewrite(graph: Graph, options: Options) -> None:
         share_padded_copies(graph)
         scale_thin_summands_first(graph)
     with unpadded(graph) as narrowed:
+        if "join_siblings" not in options.skip:
+            split_projections(graph, options)
         sites = _Fusion(graph, options, Finder(graph, options, narrowed)).run()
     if sites:
         graph.eliminate_dead_code()

@@ -1,4 +1,4 @@
-"""See through the columns that Inductor pads onto a matmul for cuBLAS's sake, and share the padded copies that stay.
+"""See through the rows and columns that Inductor pads onto a matmul for cuBLAS's sake, and share the padded copies that stay.
 
 Our kernel stores any width, so it needs neither the padded copy of the weight nor the copy that unpads the result.
 """
@@ -6,6 +6,7 @@ Our kernel stores any width, so it needs neither the padded copy of the weight n
 import contextlib
 from collections.abc import Iterator, Set
 
+import sympy
 import torch
 from torch.fx import Graph, Node
 
@@ -22,27 +23,27 @@ from .regions.nodes import (
     shape_of,
 )
 
+_PADS = (aten.cat.default, aten.constant_pad_nd.default)
+
 
 @contextlib.contextmanager
 def unpadded(graph: Graph) -> Iterator[Set[Node]]:
-    """Inside, such matmuls have their true width; afterwards, those still in use are padded again.
+    """Inside, such matmuls have their true sizes; afterwards, those still in use are padded again.
 
     Yields those whose result the user gets, and which would then need a copy.
     """
-    restore = {}
+    restore, widened = {}, set()
     for cut in graph.find_nodes(op="call_function", target=aten.slice.Tensor):
         if matmul := _padded_matmul(cut):
-            narrow = _narrowed(matmul, int(shape_of(cut)[1]))
-            if (rows := first_input(cut)) is not matmul:
-                with graph.inserting_before(rows):
-                    narrow = add_call(rows, rows.target, narrow, *rows.args[1:])
+            narrow = _narrowed(matmul, shape_of(cut))
             cut.replace_all_uses_with(narrow)
             restore[narrow] = cut
+            widened |= {narrow} if shape_of(cut)[1] != shape_of(matmul)[1] else set()
     returned = returned_tensors(graph)
     for index, node in returned.items():
-        if node in restore:
+        if node in widened:
             expect_strides(graph, index, example(node).stride())
-    visible = {base_of(node) for node in returned.values()} & set(map(base_of, restore))
+    visible = {base_of(node) for node in returned.values()} & widened
     yield visible
     for narrow, cut in restore.items():
         if base_of(narrow).target not in MATMULS:
@@ -72,7 +73,7 @@ def share_padded_copies(graph: Graph) -> None:
         for source in (matrix, *transposes):
             for user in [user for user in source.users if user.target in (*MATMULS, aten.sum.dim_IntList)]:
                 with graph.inserting_before(user):
-                    view = _columns(pad, int(shape_of(matrix)[1]))
+                    view = add_call(pad, aten.slice.Tensor, pad, -1, 0, int(shape_of(matrix)[1]))
                     view = view if source is matrix else add_call(source, aten.permute.default, view, [1, 0])
                 user.replace_input_with(source, view)
     graph.eliminate_dead_code()
@@ -89,42 +90,53 @@ def _pads(node: Node, columns: bool) -> bool:
 
 
 def may_be_padded(matmul: Node) -> bool:
-    return matmul_operands(matmul)[1].target in (aten.cat.default, aten.constant_pad_nd.default)
+    return matmul_operands(matmul)[1].target in _PADS
 
 
 def _padded_matmul(cut: Node) -> Node | None:
-    """The matmul whose padding `cut` takes off the columns. That of its rows may have come off first."""
-    source = first_input(cut)
-    cuts_rows = source.target is aten.slice.Tensor and argument(source, 1, "dim", 0) == 0 and len(source.users) == 1
-    matmul = first_input(source) if cuts_rows else source
-    if matmul.target not in (aten.mm.default, aten.addmm.default) or len(matmul.users) > 1:
+    """The matmul whose padding `cut` is the last to take off."""
+    if any(_takes_padding_off(user) for user in cut.users) and len(cut.users) == 1:
         return None
-    kept, padded = shape_of(cut)[1], shape_of(matmul)[1]
-    from_start = argument(cut, 1, "dim", 0) in (1, -1) and not argument(cut, 2, "start")
-    whole = kept.is_Integer and padded.is_Integer and 0 < padded - kept < 8 and argument(cut, 4, "step", 1) == 1
-    return matmul if may_be_padded(matmul) and from_start and whole else None
+    matmul = cut
+    while _takes_padding_off(matmul) and len(first_input(matmul).users) == 1:
+        matmul = first_input(matmul)
+    if matmul.target not in (aten.mm.default, aten.addmm.default):
+        return None
+    pairs = zip(matmul_operands(matmul), shape_of(cut), shape_of(matmul), strict=False)
+    return matmul if all(kept == whole or (each and each.target in _PADS) for each, kept, whole in pairs) else None
 
 
-def _narrowed(matmul: Node, columns: int) -> Node:
+def _takes_padding_off(cut: Node) -> bool:
+    if cut.target is not aten.slice.Tensor or example(cut).dim() != 2:
+        return False
+    axis = argument(cut, 1, "dim", 0)
+    kept, padded = shape_of(cut)[axis], shape_of(first_input(cut))[axis]
+    from_start = not argument(cut, 2, "start") and argument(cut, 4, "step", 1) == 1
+    return from_start and kept.is_Integer and padded.is_Integer and 0 < padded - kept < 8
+
+
+def _narrowed(matmul: Node, shape: tuple[sympy.Expr, ...]) -> Node:
     a, b, addend = matmul_operands(matmul)
+    rows, columns = ({axis: shape[axis]} if shape[axis] != shape_of(matmul)[axis] else {} for axis in (-2, -1))
     with matmul.graph.inserting_before(matmul):
-        addends = [_first_columns(addend, columns)] if addend else []
-        return add_call(matmul, matmul.target, *addends, a, _first_columns(b, columns), **matmul.kwargs)
+        addends = [_leading_part(addend, rows | columns)] if addend else []
+        operands = _leading_part(a, rows), _leading_part(b, columns)
+        return add_call(matmul, matmul.target, *addends, *operands, **matmul.kwargs)
 
 
-def _first_columns(tensor: Node, columns: int) -> Node:
+def _leading_part(tensor: Node, sizes: dict[int, sympy.Expr]) -> Node:
     """What was padded, if TMA can address that as it is; else a view of the padded copy."""
-    if shape_of(tensor)[-1:] in ((), (1,)):
-        return tensor
+    shape = list(shape_of(tensor))
+    sizes = {axis: size for axis, size in sizes.items() if -axis <= len(shape) and shape[axis] != 1}
+    for axis, size in sizes.items():
+        shape[axis] = size
     extended = tensor.target is aten.cat.default or (
         tensor.target is aten.constant_pad_nd.default and not any(argument(tensor, 1, "pad")[::2])
     )
-    if extended and shape_of(original := first_input(tensor)) == (*shape_of(tensor)[:-1], columns):
+    if sizes and extended and list(shape_of(original := first_input(tensor))) == shape:
         aligned = all(step % 8 == 0 or step == 1 for step in map(hint_of, example(original).stride()))
         if aligned and example(original).dtype == example(tensor).dtype:
             return original
-    return _columns(tensor, columns)
-
-
-def _columns(tensor: Node, count: int) -> Node:
-    return add_call(tensor, aten.slice.Tensor, tensor, -1, 0, count)
+    for axis, size in sizes.items():
+        tensor = add_call(tensor, aten.slice.Tensor, tensor, axis, 0, int(size))
+    return tensor

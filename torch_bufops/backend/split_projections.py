@@ -30,7 +30,7 @@ from .siblings import MAX_SIBLINGS
 ALIGNED_COLUMNS = 8
 
 
-def rewrite(graph: Graph, options: Options) -> None:
+def split_projections(graph: Graph, options: Options) -> None:
     for matmul in [node for node in graph.nodes if node.target in (aten.mm.default, aten.addmm.default)]:
         result, sizes = example(matmul), matmul_sizes(matmul)
         if result.dtype not in MATMUL_DTYPES or not options.runs_kernels_on(result.device):
@@ -40,7 +40,6 @@ def rewrite(graph: Graph, options: Options) -> None:
         if pays and all(size.is_Integer for size in sizes) and 0 not in sizes and (parts := _parts_of(matmul)):
             for cut, columns in parts.items():
                 cut.replace_all_uses_with(_part(matmul, columns, cut))
-            graph.eliminate_dead_code()
 
 
 def _parts_of(matmul: Node) -> dict[Node, tuple[int, int]]:

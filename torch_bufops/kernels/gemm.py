@@ -150,7 +150,7 @@ def gemm(
     a = bl.alloc(DTYPE, (CONFIG.stages, CONFIG.tiling.rows // BAND, CONFIG.a_block[0], CONFIG.a_block[1]))
     b = bl.alloc(DTYPE, (CONFIG.stages, CONFIG.b_tile[0], CONFIG.b_tile[1]))
     operands = bl.ring((a, b), consumers=1 if CONFIG.tiling.pingpong else CONSUMERS)
-    turns = bl.turns(CONSUMERS)
+    turns = bl.turns(CONSUMERS) if CONFIG.tiling.pingpong else ()  # unused, its memory would be taken for a buffer
     consumers = ()
     producers = (bl.role(_load_operands, (operands, k_segments, schedule, CONFIG), 1, CONFIG.registers[1]),)
     for who in gl.static_range(CONSUMERS):

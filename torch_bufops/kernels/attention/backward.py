@@ -9,7 +9,7 @@ from triton.experimental.gluon import language as gl
 
 from ... import language as bl
 from ...language.attention_parts import chained_mma, mma_finish, operand_layout
-from .pacing import await_turn, pass_turn, skip
+from .pacing import await_turn, pass_turn, skip, turns_for
 from .schedule import BAND, Schedule, clear_blocks, reach, tile_origin, waves
 from .tiles import apply_masks, as_operand, load_inputs, own_operand, result_queue, store_result
 
@@ -239,7 +239,7 @@ def backward(
         for _ in gl.static_range(ROW_TERMS - CONFIG.moderate):
             blocks += (bl.alloc(gl.float32, (STAGES, 1, CONFIG.tiling.block)),)
     rings = (bl.ring(bands, CONSUMERS), bl.ring(blocks, CONSUMERS))
-    turns = bl.turns(CONSUMERS)
+    turns = turns_for(CONFIG)
     roles = ()
     for who in gl.static_range(CONSUMERS):
         queue = result_queue(DTYPE, CONFIG)

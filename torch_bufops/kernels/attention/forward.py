@@ -5,7 +5,7 @@ from triton.experimental.gluon import language as gl
 
 from ... import language as bl
 from ...language.attention_parts import chained_mma, filled, mma_finish, operand_layout
-from .pacing import await_turn, pass_turn, skip
+from .pacing import await_turn, pass_turn, skip, turns_for
 from .schedule import BAND, Schedule, is_edge, reach, tile_origin, waves
 from .tiles import apply_masks, as_operand, load_inputs, own_operand, result_queue, store_result
 
@@ -181,7 +181,7 @@ def forward(
     for _ in gl.static_range(2):
         blocks = bl.alloc(DTYPE, (CONFIG.tiling.stages, CONFIG.tiling.block, CONFIG.width))
         rings += (bl.ring((blocks,), CONSUMERS),)
-    turns = bl.turns(CONSUMERS)
+    turns = turns_for(CONFIG)
     roles = ()
     for who in gl.static_range(CONSUMERS):
         queue = result_queue(DTYPE, CONFIG)

@@ -7,6 +7,15 @@ from ... import language as bl
 
 
 @gluon.jit
+def turns_for(CONFIG: gl.constexpr) -> bl.Turns:
+    """Barriers that nobody used would be set up, and their memory then taken for a buffer."""
+    if CONFIG.tiling.turns:
+        return bl.turns(CONFIG.tiling.consumers)
+    else:
+        return ()
+
+
+@gluon.jit
 def await_turn(turns: bl.Turns, step: gl.tensor, WHO: gl.constexpr, CONFIG: gl.constexpr) -> None:
     if CONFIG.tiling.turns:
         turns.wait(step * CONFIG.tiling.consumers + WHO)
