@@ -1,4 +1,4 @@
-"""See through the rows and columns that Inductor pads onto a matmul for cuBLAS's sake, and share the padded copies that stay.
+"""See through what Inductor pads onto a matmul for cuBLAS's sake, and share the padded copies that stay.
 
 Our kernel stores any width, so it needs neither the padded copy of the weight nor the copy that unpads the result.
 """
