@@ -150,7 +150,9 @@ def test_the_unfused_form_may_win(monkeypatch):
     assert not site.fused and "unfused form is as fast or faster" in site.reason
 
 
-def test_no_exception_of_ours_outlives_the_compilation(device):
+def test_no_exception_of_ours_outlives_the_compilation(device, monkeypatch):
+    monkeypatch.setattr(tuning, "time_against_unfused", lambda *args: None)
+
     def model(x, w, labels):
         y = (x @ w).cumsum(0).view(1, 2, 20, 48)
         weights = torch.softmax(y @ y.mT, -1)  # it leaves the graph, so this attention is declined

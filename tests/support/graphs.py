@@ -75,8 +75,6 @@ def rewrites_only():
         mock.patch("torch_bufops.backend.inductor.compile_fx", lambda *a, **k: real(*a, inner_compile=inner, **k)),
         mock.patch.object(fuse_epilogues, "compile_all"),
         mock.patch.object(tuning, "choose", return_value="a tiling"),
-        mock.patch.object(tuning, "time_against_unfused", return_value=None),
-        mock.patch.object(siblings, "time_against_unfused", return_value=None),
         mock.patch.object(siblings, "choose_tiling", return_value="a tiling"),
         torch._functorch.config.patch(enable_autograd_cache=False),
     ):
