@@ -32,6 +32,7 @@ class Row:
     padded: bool = False
     attention: str = "sdpa"
     layers: int | None = None
+    last_token: bool = False  # as when a prompt is read: only its logits are computed
 
     def build(self, variant):
         changes = {"num_hidden_layers": self.layers} if self.layers else {}
@@ -40,6 +41,7 @@ class Row:
         if self.padded:
             lengths = torch.linspace(self.length, self.length // 2, self.batch, device=DEVICE)
             inputs["attention_mask"] = (torch.arange(self.length, device=DEVICE) < lengths[:, None]).long()
+        inputs |= {"logits_to_keep": 1} if self.last_token else {}
         return model.train(self.training), inputs
 
 
@@ -84,6 +86,10 @@ class Step:
         torch.cuda.empty_cache()
 
 
+def _last_example(tensor):
+    return tensor[-1:].double() if tensor.is_floating_point() else tensor[-1:]
+
+
 def references(row, lock_path):
     """Eager's result and, for inference, that of the last example in float64."""
     eager = Step(row, "eager")
@@ -92,7 +98,7 @@ def references(row, lock_path):
         if not row.training:
             eager.model.double()
             eager.inputs = {
-                key: each[-1:].double() if each.is_floating_point() else each[-1:] for key, each in eager.inputs.items()
+                key: _last_example(each) if torch.is_tensor(each) else each for key, each in eager.inputs.items()
             }
             results.append(eager.result())
         del eager

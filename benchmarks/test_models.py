@@ -28,7 +28,10 @@ ROWS = {
         f"{family}-padded": (Row(family, *SIZES[family], training=False, padded=True), {"inductor": 1.0, "eager": 1.0})
         for family in ("bert", "llama")
     },
-    "gemma2-written-out": (Row("gemma2", 4, 2048, False, attention="eager", layers=2), {"inductor": 1.3}),
+    **{
+        name: (Row("gemma2", 4, 2048, False, attention="eager", layers=2, last_token=last), {"inductor": 1.3})
+        for name, last in (("gemma2-written-out", False), ("gemma2-last-token", True))
+    },
 }
 
 

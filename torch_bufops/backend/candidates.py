@@ -92,7 +92,7 @@ class Finder:
         """Claims the region's nodes, or raises Declined."""
         self._check(matmul)
         grown = grow(replace(self.seed_of(matmul), whole_rows=whole_rows), self.facts, max_operations)
-        grown.partials = grown.partials if partials else {}
+        is_reduced, grown.partials = bool(grown.partials), grown.partials if partials else {}
         branches = Branches(grown, self.facts)
         region, saved_bytes = trim(grown, branches)
         if region.is_gate and not region.segments_meet:
@@ -108,7 +108,8 @@ class Finder:
         policy = Policy(dynamic, self.options.force, timed=not self.options.deterministic)
         problem = _problem(region, description)
         if matmul in self._unpadded:
-            saved_bytes += bytes_of(matmul) * (1 if region.partials else 2)  # the copy that would unpad it
+            # The copy that would unpad it. A reduction's kernel reads it anyway, and would make the copy too.
+            saved_bytes += bytes_of(matmul) * (1 if is_reduced else 2)
         self.facts.claimed.update(region.members)
         self.facts.stored.update(region.stored)
         return Candidate(region, description, problem, policy, saved_bytes)

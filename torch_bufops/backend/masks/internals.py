@@ -131,7 +131,7 @@ def rounded(number: float, dtype: torch.dtype) -> float:
 
 def literal_value(tensor: torch.Tensor) -> Any:
     """The number in a one-element tensor that `torch.tensor(...)` made while tracing, or None."""
-    if isinstance(tensor, FakeTensor) or tensor.numel() != 1 or tensor.device.type != "cpu":
+    if isinstance(tensor, FakeTensor) or tensor.numel() != 1 or tensor.is_meta:
         return None
     with unset_fake_temporarily():
         return tensor.item()

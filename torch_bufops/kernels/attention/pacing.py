@@ -7,7 +7,7 @@ from ... import language as bl
 
 
 @gluon.jit
-def turns_for(CONFIG: gl.constexpr) -> bl.Turns:
+def turns_for(CONFIG: gl.constexpr) -> gl.base_value:
     """Barriers that nobody used would be set up, and their memory then taken for a buffer."""
     if CONFIG.tiling.turns:
         return bl.turns(CONFIG.tiling.consumers)
