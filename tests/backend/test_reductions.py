@@ -10,8 +10,9 @@ from support import judge, kernels
 from support.graphs import outline, rewrites_only, rewritten, specs_of
 from support.kernels import check_fused
 
-from torch_bufops import explain_with
+from torch_bufops import backend, explain_with
 from torch_bufops.backend import candidates
+from torch_bufops.backend.options import Options
 from torch_bufops.runtime import tuning
 
 
@@ -194,6 +195,21 @@ def test_a_matrix_is_padded_once_for_both_its_matmuls(monkeypatch):
         judge.check("bufops", gradients, (kernels.random(40, 67), kernels.random(72, 32), kernels.random(40, 32)))
     (pad,) = graphs[0].graph.find_nodes(op="call_function", target=torch.ops.aten.constant_pad_nd.default)
     assert len(pad.args[0].users) == 1
+
+
+@pytest.mark.parametrize(
+    ("fn", "columns", "gathered"),
+    [
+        (lambda y: y.softmax(-1), 640, False),
+        (lambda y: y.log_softmax(-1), 640, False),
+        (lambda y: y.softmax(-1), 20000, True),
+        (lambda y: (y, F.cross_entropy(y.float(), y.new_zeros(len(y), dtype=torch.long))), 640, True),
+    ],
+)
+def test_unforced_statistics_are_gathered_only_where_they_save_a_pass(fn, columns, gathered, monkeypatch):
+    monkeypatch.setattr(backend, "split_options", lambda _: (Options(simulate=True), {}))
+    _, (graph,) = rewritten(lambda x, w: fn((x @ w).tanh()), kernels.random(40, 32), kernels.random(32, columns))
+    assert "tanh" in specs_of(graph) and ("[gm]" in specs_of(graph)) == gathered
 
 
 def test_a_region_that_loses_tries_again_without_its_reductions(monkeypatch):

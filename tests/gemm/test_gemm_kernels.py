@@ -177,3 +177,14 @@ def test_a_looped_gate_with_column_sums(device, tiling):
     problem = problem_of(spec, [each.to(device) for each in tensors])
     config = configure(problem, tiling)
     assert config.laps > 1 and Trial(problem).agrees(fused_plan(problem, config))
+
+
+def test_a_classifier_with_a_bias_and_an_odd_width_gathers_statistics_without_spills():
+    build = Builder()
+    logits = build.rounded(build("add", build.accumulator(), build.input(BF16, "n")), BF16)
+    statistics = [(torch.float32, "gm", [each]) for each in build.exponential_sum(logits)]
+    spec = build.finish("test", BF16, [(BF16, "mn", [logits]), *statistics])
+    tensors = [*operands("NT", 200, 202, 72), random(202), random(200, 202), *torch.empty(2, 4, 200)]
+    problem = problem_of(spec, tensors)
+    plan = fused_plan(problem, configure(problem, PINGPONG))
+    assert plan.fits and Trial(problem).agrees(plan)

@@ -94,7 +94,7 @@ class Finder:
         grown = grow(replace(self.seed_of(matmul), whole_rows=whole_rows), self.facts, max_operations)
         is_reduced, grown.partials = bool(grown.partials), grown.partials if partials else {}
         branches = Branches(grown, self.facts)
-        region, saved_bytes = trim(grown, branches)
+        region, saved_bytes = trim(grown, branches, self.options.force)
         if region.is_gate and not region.segments_meet:
             return self.find(matmul, 0)  # the gate itself was not worth fusing
         description = describe_region(region, branches)

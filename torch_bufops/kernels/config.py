@@ -123,6 +123,16 @@ class Config:
         return self.bands * self.tiling.columns > 256
 
     @property
+    def scattered(self) -> bool:
+        """Whether an output is stored an element at a time, which takes an address for each row."""
+        return any(not (access.by_tma or access.vectorized or access.grouped) for access in self.outputs)
+
+    @property
+    def defers_groups(self) -> bool:
+        """Whether reductions wait in registers for a lap's last chunk, where their stores hold up no TMA copy."""
+        return not (self.scattered and self.inputs)  # beside both they would spill
+
+    @property
     def registers(self) -> tuple[int, int]:
         """For a consumer's and a producer's threads. Three warpgroups share 504."""
         return (240, 24) if self.crowded or self.span or self.laps > 1 else (232, 40)
@@ -145,9 +155,8 @@ class Config:
         """
         if self.width < max(self.span, 64 * (self.n_segments > 1)):
             return None  # a span must lie within a tile, and segments must not share a swizzled row
-        scattered = any(not (access.by_tma or access.vectorized or access.grouped) for access in self.outputs)
-        laps = self._laps_for(instructions + 10 * scattered)
-        if self.crowded and (self.span or scattered or laps > 1):
+        laps = self._laps_for(instructions + 10 * self.scattered)
+        if self.crowded and (self.span or self.scattered or laps > 1):
             return None  # beside so many accumulators a whole span spills, as do an address for each row and a loop
         tight = self.crowded or (laps > 1 and self.streamed_inputs < len(self.inputs))
         options = [

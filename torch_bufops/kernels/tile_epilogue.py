@@ -145,8 +145,10 @@ def _finish_chunks(
             at = (batch, row + band * BAND, column + chunk * CONFIG.chunk)
             step = first_step + (chunk * CONFIG.bands + band)
             results = _finish_chunk(sums, vectors[chunk], by_rows[band], io, schedule, at, step, CONFIG, EPILOGUE)
-            finished += ((at, results),)
-    # Last, where they hold up no TMA copy.
+            if CONFIG.defers_groups:
+                finished += ((at, results),)
+            else:
+                _store_groups(io[4], schedule, at, results, CONFIG)
     for index in gl.static_range(len(finished)):
         _store_groups(io[4], schedule, finished[index][0], finished[index][1], CONFIG)
 

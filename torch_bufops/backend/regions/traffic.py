@@ -15,6 +15,7 @@ from ...epilogue.spec import SPANS
 from ...epilogue.table import GROUP_ROWS
 from ..inductor import hint_of
 from .branches import Branches
+from .elementwise import is_elementwise
 from .nodes import MATMULS, base_of, bytes_of, consumers, example, inductor_fuses, is_view
 from .region import Region, Waits
 
@@ -31,9 +32,9 @@ class Traffic(NamedTuple):
     outside: float  # bytes that Inductor's kernels then move on the region's account
 
 
-def trim(region: Region, branches: Branches) -> tuple[Region, int]:
+def trim(region: Region, branches: Branches, forced: bool) -> tuple[Region, int]:
     """The best part of `region`, and the bytes that fusing it takes off Inductor's kernels."""
-    model = _Model(region, branches)
+    model = _Model(region, branches, forced)
     start = model.storable(Cut(frozenset(region.members), False))
     cuts = [model.descend(start._replace(with_partials=fused)) for fused in sorted({False, bool(region.partials)})]
     best = min(cuts, key=model.total)
@@ -56,7 +57,7 @@ def trim(region: Region, branches: Branches) -> tuple[Region, int]:
 
 
 class _Model:
-    def __init__(self, region: Region, branches: Branches) -> None:
+    def __init__(self, region: Region, branches: Branches, forced: bool) -> None:
         self.region = region
         self.work = [node for node in region.members if not is_view(node)]
         self.halves = [node for node in self.work if region.is_half(region.members[node].layout)]
@@ -77,7 +78,9 @@ class _Model:
         self.product_bytes = bytes_of(region.matmuls[0]) * 2 / product.dtype.itemsize
         groups = (min(SPANS) if each.op.startswith("row") else GROUP_ROWS for each in region.partials.values())
         self.partial_bytes = sum(self.product_bytes * 2 / size for size in groups)  # one fp32 value for each group
-        second_read = 1 if hint_of(product.shape[-1]) > CACHED_ROW else 0.25
+        # A short row's softmax takes Inductor one kernel. With our statistics it would take two, and was 20% slower.
+        is_one_kernel = not forced and any(map(_reaches_memory, self.chains))
+        second_read = 1 if hint_of(product.shape[-1]) > CACHED_ROW else 0 if is_one_kernel else 0.25
         self.softmax_bytes = self.product_bytes * second_read * bool(self.chains)
 
     def descend(self, cut: Cut) -> Cut:
@@ -148,3 +151,8 @@ class _Model:
         stops = self.region.stops.items()
         waiting = [node for node, stop in stops if isinstance(stop, Waits) and stop.blocker in self.region.members]
         return any(base_of(each) is base_of(loaded) for node in waiting for each in node.all_input_nodes)
+
+
+def _reaches_memory(node: Node) -> bool:
+    """Whether Inductor stores `node`, or an elementwise function of it."""
+    return any(not inductor_fuses(user) or (is_elementwise(user) and _reaches_memory(user)) for user in consumers(node))
