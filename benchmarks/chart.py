@@ -18,11 +18,11 @@ def main(card="NVIDIA H200"):
     figure, (panels,) = pyplot.subplots(1, 1 + bool(curves), figsize=size, squeeze=False, layout="constrained")
     labels, ratios = [f"{row} / {peer}" for peer, row, _ in bars], [ratio for *_, ratio in bars]
     drawn = panels[0].barh(labels, ratios, color=["tab:blue" if ratio >= 1 else "tab:red" for ratio in ratios])
-    panels[0].bar_label(drawn, fmt="%.2fx", padding=3)
+    panels[0].bar_label(drawn, fmt="%.3f", padding=3)
     panels[0].axvline(1, color="black", linewidth=0.8)
-    panels[0].set(xlabel=f"The peer's step time over ours, {card}", xmargin=0.1)
-    for name, losses in curves.items():
-        panels[1].plot(losses, label=name, linewidth=0.8)
+    panels[0].set(xlabel=f"The peer's step time over ours, {card}", xmargin=0.15)
+    for index, (name, losses) in enumerate(curves.items()):
+        panels[1].plot(losses, label=name, linewidth=3 / 2.2**index)  # they lie on top of each other
         panels[1].set(xlabel="Step", ylabel="Loss of a small Llama")
         panels[1].legend()
     figure.savefig(Path(__file__).parents[1] / "docs" / "models.svg", metadata={"Date": None, "Creator": None})
