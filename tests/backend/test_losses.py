@@ -161,6 +161,24 @@ def test_only_one_of_loss_and_logits_is_differentiated(device, used, ignored):
     assert ("bufops_cross_entropy_mm" in names) == (used == 0)
 
 
+@pytest.mark.parametrize("results", [1, 2], ids=["loss", "loss_and_logits"])
+def test_a_weight_stored_by_classes_gets_eagers_layout(device, results):
+    def head(x, w, labels):
+        logits = x @ w
+        return (F.cross_entropy(widen(logits).flatten(0, 1), labels.flatten()), logits)[:results]
+
+    x, w, _, labels = arguments(None, device)
+    assert "bufops_cross_entropy_mm" in check_fused(head, (x, w.detach().T.contiguous().requires_grad_(), labels))
+
+
+@pytest.mark.parametrize("label", [-5, CLASSES])
+def test_a_label_out_of_range_fails_beside_returned_logits(label, monkeypatch):
+    monkeypatch.setenv("BUFOPS_SIMULATE", "1")
+    *tensors, labels = arguments(None)
+    with pytest.raises(RuntimeError, match="out of bounds"):
+        judge.compile_fresh(with_logits, "bufops")(*tensors, labels.index_fill(1, torch.tensor(1), label))
+
+
 def test_an_operand_that_changes_after_the_layer_keeps_the_loss_in_the_graph(device):
     def reused(x, w, bias, labels):
         hidden = x * 2

@@ -17,7 +17,7 @@ from .derivatives import Derivative, final_derivative, no_second_derivative, red
 from .fused import library
 from .registration import register
 from .sharding import Split, choose, on_shards, summed
-from .token_losses import token_losses
+from .token_losses import by_columns, is_column_major, token_losses
 
 Tensor = torch.Tensor
 linear_cross_entropy = operators.linear_cross_entropy.default
@@ -54,7 +54,7 @@ def loss_only(*tensors: Any, **options: Any) -> Tensor:
 class _ScalarLoss(Derivative):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, options: Any) -> Tensor:
-        wanted, ctx.dtype = ctx.needs_input_grad[:3], x.dtype
+        wanted, ctx.dtype, ctx.column_major = ctx.needs_input_grad[:3], x.dtype, is_column_major(weight)
         with below_autograd():
             loss, count, gradients = _loss_and_gradients(wanted, None, x, weight, target, bias, **options)
         ctx.save_for_backward(count, *gradients)
@@ -65,6 +65,7 @@ class _ScalarLoss(Derivative):
         if torch.is_grad_enabled():
             raise no_second_derivative("linear_cross_entropy")
         count, *gradients = ctx.saved_tensors
+        gradients[1] = by_columns(gradients[1], ctx.column_major)
         scale = upstream / count.clamp_min(1)  # with no label that counts, the loss is NaN but the gradients are 0
         # Nothing that was saved is changed, so backward can run again.
         scaled = [
@@ -86,8 +87,9 @@ class _TokenLosses(Derivative):
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        wanted = ctx.needs_input_grad[:3]
-        *_, gradients = _loss_and_gradients(wanted, upstream.reshape(-1), *ctx.saved_tensors, **ctx.options)
+        wanted, saved = ctx.needs_input_grad[:3], ctx.saved_tensors
+        *_, gradients = _loss_and_gradients(wanted, upstream.reshape(-1), *saved, **ctx.options)
+        gradients[1] = by_columns(gradients[1], is_column_major(saved[1]))
         return (
             *(each.to(ctx.dtype) if wants else None for each, wants in zip(gradients, wanted, strict=True)),
             None,

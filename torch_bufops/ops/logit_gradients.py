@@ -11,7 +11,7 @@ from ..runtime.views import round_up
 from .derivatives import final_derivative
 from .fused import library, run_epilogue
 from .products import policy
-from .token_losses import Form, gradient_spec, product_spec
+from .token_losses import Form, by_columns, gradient_spec, is_column_major, product_spec
 
 Tensor = torch.Tensor
 logit_gradients = operators._logit_gradients.default
@@ -69,6 +69,9 @@ class KeptLogits(torch.autograd.Function):
         x, weight, logits, top, total, target = ctx.saved_tensors
         ignore_index, reduction, dynamic = ctx.settings
         wanted, labels, matrix = ctx.needs_input_grad[:3], target.reshape(-1), (len(top), logits.shape[-1])
+        if of_loss is None and of_logits is None:
+            return (None,) * len(ctx.needs_input_grad)
+        gradients: list[Any]
         if of_loss is None:
             gradients = _plain_gradients(x, weight, of_logits, wanted)
         else:
@@ -79,12 +82,11 @@ class KeptLogits(torch.autograd.Function):
             rows = [top.reshape(-1), total.reshape(-1), weights, labels]
             of_x, *others = logit_gradients(*operands, rows, addend, list(wanted), dynamic)
             gradients = [of_x.view(x.shape) if wanted[0] else None, *others]
+        gradients[1] = wanted[1] and by_columns(gradients[1], is_column_major(weight))
         return *(each if wants else None for each, wants in zip(gradients, wanted, strict=True)), *[None] * 6
 
 
-def _plain_gradients(x: Tensor, weight: Tensor, of_logits: Tensor | None, wanted: Any) -> list[Any]:
-    if of_logits is None:
-        return [None] * 3
+def _plain_gradients(x: Tensor, weight: Tensor, of_logits: Any, wanted: Any) -> list[Any]:
     rows, dtype = of_logits.reshape(-1, len(weight)), of_logits.dtype
     return [
         wanted[0] and of_logits @ weight.to(dtype),

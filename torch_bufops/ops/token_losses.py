@@ -135,6 +135,15 @@ def _run(
     return losses.masked_fill_(~counts, 0), of_x, of_weight, of_bias
 
 
+def is_column_major(weight: Tensor) -> bool:
+    return weight.stride(0) == 1 and weight.stride(1) != 1
+
+
+def by_columns(gradient: Tensor, wanted: bool) -> Tensor:
+    """Eager lays the gradient of a column-major weight out like the weight."""
+    return gradient.T.contiguous().T if wanted and gradient.dim() == 2 else gradient
+
+
 @lru_cache
 def _logits_spec(form: Form) -> Spec:
     build = Builder()

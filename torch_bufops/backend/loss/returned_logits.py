@@ -4,6 +4,7 @@ The graph still computes both, but without autograd. Their backward pass is atta
 the little that the graph does with the loss must move outside too.
 """
 
+import logging
 import math
 import operator
 from collections.abc import Callable
@@ -22,7 +23,10 @@ from ..sites import Site, current_record
 from .reading import Head, Loss, OtherForm, example, head_of, loss_at, name_of, operator_options, read_path
 from .rewrite import MIN_LOGITS, MODE_CHANGES, runs_on_kernels
 
+log = logging.getLogger(__name__)
+
 MAX_STEPS_AFTER_LOSS = 16
+NO_CLASS = 2**31 - 1
 _IN_PLACE = {name for name in dir(operator) if name[0] == "i" and hasattr(operator, name[1:])} | {"setitem"}
 
 Wrapper = Callable[[Any], Any]
@@ -36,7 +40,8 @@ def detach_returned_logits(module: GraphModule, options: Options) -> Wrapper | N
             try:
                 settings = _settings(loss, head, options)
                 following = _steps_after(loss, head)
-            except OtherForm:
+            except OtherForm as reason:
+                log.info("the backward pass of %s stays in the graph: %s", loss.node.name, reason)
                 continue
             return _split(module, loss, head, settings, following)
     return None
@@ -46,12 +51,12 @@ def _settings(loss: Loss, head: Head, options: Options) -> tuple[Any, ...]:
     logits, reading, given = example(head.node), read_path(loss, head, returned=True), operator_options(loss)
     is_returned = any(user.op == "output" for user in head.node.users)
     is_large = options.force or math.prod(map(example_hint, logits.shape)) >= MIN_LOGITS
-    same_rows = example(loss.scores).dim() == 2 and "getitem" not in map(name_of, reading.row_steps)
+    same_rows = example(loss.scores).dim() == 2 <= logits.dim() and "getitem" not in map(name_of, reading.row_steps)
     operands = [example(each) for each in (head.x, head.weight, head.bias, loss.target) if each]
-    if not (is_returned and is_large and logits.requires_grad and same_rows and all(map(is_plain, operands))):
-        raise OtherForm
-    if reading.softcap or given["label_smoothing"] or reading.bias is not head.bias or logits.dim() < 2:
-        raise OtherForm
+    if not (is_returned and is_large and logits.requires_grad and all(map(is_plain, operands))):
+        raise OtherForm("it returns no large, plain logits that need a gradient")
+    if reading.softcap or given["label_smoothing"] or reading.bias is not head.bias or not same_rows:
+        raise OtherForm("it is not the plain cross-entropy of the layer's own result")
     dynamic = not all(isinstance(size, int) for size in logits.shape)
     return given["ignore_index"], given["reduction"], dynamic
 
@@ -64,14 +69,14 @@ def _steps_after(loss: Loss, head: Head) -> list[Node]:
         name = name_of(node)
         mutates = name in _IN_PLACE or name.endswith("_") or node.kwargs.get("inplace") or "out" in node.kwargs
         if not name or name in MODE_CHANGES or (mutates and ("out" in node.kwargs or node.args[0] not in following)):
-            raise OtherForm
+            raise OtherForm(f"{node.name} may change what the backward pass reads")
         if any(each in following for each in node.all_input_nodes):
             value = example(node)
             if not isinstance(value, torch.Tensor) or math.prod(map(example_hint, value.shape)) > tokens:
-                raise OtherForm
+                raise OtherForm(f"{node.name} depends on the loss, and is no small tensor")
             following.append(node)
     if len(following) > MAX_STEPS_AFTER_LOSS:
-        raise OtherForm
+        raise OtherForm("too much depends on the loss")
     return following[1:]
 
 
@@ -112,6 +117,7 @@ def _split(module: GraphModule, loss: Loss, head: Head, settings: tuple[Any, ...
 
 
 def _attach(*arguments: Any) -> Any:
+    """FX cannot name a class's method as a target."""
     return KeptLogits.apply(*arguments)
 
 
@@ -127,7 +133,10 @@ def _written_out(loss: Loss, ignore_index: int, reduction: str) -> tuple[Node, N
         shifted = call("sub", scores, top)
         total = call("sum", call("exp", shifted), [1], keepdim=True)
         logarithms = call("sub", shifted, call("log", total))
-        result = call(F.nll_loss, logarithms, loss.target, ignore_index=ignore_index, reduction=reduction)
+        # A negative label must fail as in eager. Inductor would count it from the end.
+        is_wrong = call("logical_and", call("lt", loss.target, 0), call("ne", loss.target, ignore_index))
+        labels = call("masked_fill", loss.target, is_wrong, NO_CLASS)
+        result = call(F.nll_loss, logarithms, labels, ignore_index=ignore_index, reduction=reduction)
         return call("to", result, example(loss.node).dtype), top, total
 
 
