@@ -158,6 +158,7 @@ def test_only_one_of_loss_and_logits_is_differentiated(device, used, ignored):
     with kernels_run(device) as names:
         got = judge.execute(lambda *args: compiled(*args)[used], args)
     judge.verdict("with_logits", got, lambda *args: with_logits(*args)[used], args)
+    assert names
     assert ("bufops_cross_entropy_mm" in names) == (used == 0)
 
 

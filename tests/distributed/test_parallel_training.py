@@ -119,6 +119,7 @@ def test_training(ranks, parallelize):
 @pytest.mark.parametrize("parallelize", [data_parallel, data_parallel_in_buckets, fully_sharded])
 def test_training_with_returned_logits(ranks, parallelize):
     for names, _ in ranks.run(train, parallelize, False, WithLogits):
+        assert names
         assert "bufops_cross_entropy_mm" in names or parallelize is data_parallel_in_buckets
 
 
