@@ -1,6 +1,5 @@
 """From a matmul to a candidate for fusion: its region, its spec and the problem that tuning will see."""
 
-import math
 from collections.abc import Set
 from dataclasses import dataclass, replace
 
@@ -49,7 +48,7 @@ class Candidate:
             return ""
         if self.policy.dynamic or not self.policy.timed:
             return "nothing to fuse, and only timing at fixed sizes could show a gain on cuBLAS"
-        is_small = 2 * math.prod(self.problem.sizes.values()) < BARE_MATMUL_FLOPS
+        is_small = self.problem.flops < BARE_MATMUL_FLOPS
         return "nothing to fuse, and too small to gain on cuBLAS" if is_small else ""
 
 

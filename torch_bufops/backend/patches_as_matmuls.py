@@ -11,12 +11,12 @@ import torch
 from torch.fx import Graph, Node
 
 from ..epilogue.spec import MATMUL_DTYPES
+from ..runtime.views import ALIGNED_COLUMNS
 from .inductor import inline, suggest_memory_format
 from .options import Options
 from .regions.nodes import aten, example, shape_of
 
 Tensor = torch.Tensor
-ALIGNED = 8  # elements
 
 
 def rewrite(graph: Graph, options: Options) -> None:
@@ -37,7 +37,7 @@ def _tiles(images: Node, weight: Node, stride: Any, padding: Any, dilation: Any,
     plain = not transposed and more[1] == 1 and not any(padding) and set(dilation) == {1}
     whole = len(sizes) == len(window) and all(size % step == 0 for size, step in zip(sizes, window, strict=True))
     is_empty = 0 in (*shape_of(images), *shape_of(weight))
-    return plain and whole and list(stride) == window and channels % ALIGNED != 0 and not is_empty
+    return plain and whole and list(stride) == window and channels % ALIGNED_COLUMNS != 0 and not is_empty
 
 
 def _forward(old: Tensor, images: Tensor, weight: Tensor, bias: Tensor | None, *_: Any) -> Tensor:
@@ -71,7 +71,7 @@ def _patches(images: Tensor, weight: Tensor) -> Tensor:
 
 
 def _aligned(matrix: Tensor) -> Tensor:
-    extra = -matrix.shape[1] % ALIGNED
+    extra = -matrix.shape[1] % ALIGNED_COLUMNS
     return torch.nn.functional.pad(matrix, (0, extra)) if extra else matrix
 
 

@@ -8,6 +8,7 @@ from torch.fx import Graph, Node
 
 from ..epilogue.builder import Unsupported
 from ..epilogue.spec import MATMUL_DTYPES
+from ..runtime.views import ALIGNED_COLUMNS
 from .candidates import BARE_MATMUL_FLOPS
 from .inductor import hint_of
 from .options import Options
@@ -26,8 +27,6 @@ from .regions.nodes import (
     shape_of,
 )
 from .siblings import MAX_SIBLINGS
-
-ALIGNED_COLUMNS = 8
 
 
 def split_projections(graph: Graph, options: Options) -> None:

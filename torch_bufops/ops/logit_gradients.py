@@ -7,7 +7,7 @@ import torch
 
 from ..runtime.call import kernel_for
 from ..runtime.native import operators
-from ..runtime.views import round_up
+from ..runtime.views import ALIGNED_COLUMNS, round_up
 from .derivatives import final_derivative
 from .fused import library, run_epilogue
 from .products import policy
@@ -15,8 +15,6 @@ from .token_losses import Form, by_columns, gradient_spec, is_column_major, prod
 
 Tensor = torch.Tensor
 logit_gradients = operators._logit_gradients.default
-
-ALIGNED_COLUMNS = 8
 
 
 def _run(

@@ -1,6 +1,5 @@
 """The tilings on offer, and a cost model that ranks them for a problem."""
 
-import math
 from dataclasses import dataclass
 
 from ..kernels.config import Config, Tiling
@@ -57,7 +56,7 @@ class Choice:
 
 def power_factor(tiling: Tiling | None, *problems: Problem) -> float:
     """By how much more than cuBLAS this tiling slows the clock, over a whole model."""
-    if tiling is None or sum(2 * math.prod(each.sizes.values()) for each in problems) < _POWER_LIMITED_FLOPS:
+    if tiling is None or sum(each.flops for each in problems) < _POWER_LIMITED_FLOPS:
         return 1
     return (tiling.operand_traffic / _CUBLAS_TRAFFIC) ** _POWER_EXPONENT
 

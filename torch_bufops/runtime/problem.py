@@ -95,6 +95,11 @@ class Problem:
         return {"b": self.batches, "m": self.rows, "n": self.columns, "k": sum(self.depths)}
 
     @property
+    def flops(self) -> int:
+        """Of one N segment."""
+        return 2 * math.prod(self.sizes.values())
+
+    @property
     def first_output(self) -> int:
         return self.spec.operand_count
 
@@ -114,7 +119,7 @@ class Problem:
 
     @property
     def _first_input(self) -> int:
-        return self.spec.k_segments * (1 + self.spec.n_segments)
+        return self.first_output - len(self.spec.inputs)
 
 
 def _stored(view: View, kind: Output) -> list[Reached]:

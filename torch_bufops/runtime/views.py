@@ -8,6 +8,8 @@ import torch
 
 from ..toolchain.descriptors import TMA_ALIGNMENT
 
+ALIGNED_COLUMNS = TMA_ALIGNMENT // 2  # of a 16-bit matrix
+
 
 @dataclass(frozen=True)
 class View:

@@ -7,14 +7,13 @@ import torch
 from ..launch import new_route
 from ..native import operators
 from ..plan import Plan
-from ..views import View, round_up
+from ..views import ALIGNED_COLUMNS, View, round_up
 from .plan import plan_for
 from .problem import Operands, Problem
 from .recipe import parse_recipe
 from .tuning import choose
 
 Tensor = torch.Tensor
-ROW_MULTIPLE = 8  # elements: TMA moves rows in units of 16 bytes
 
 
 def attend(recipe: str, tensors: Operands[Tensor]) -> None:
@@ -39,9 +38,9 @@ def attend(recipe: str, tensors: Operands[Tensor]) -> None:
 def addressable(tensor: Tensor) -> Tensor:
     """`tensor` itself where TMA can move it, or else a copy with its rows padded by zeros."""
     size = tensor.shape[-1]
-    if size and size % ROW_MULTIPLE == 0 and View.of(0, tensor).for_tma():
+    if size and size % ALIGNED_COLUMNS == 0 and View.of(0, tensor).for_tma():
         return tensor
-    padded_shape = (*tensor.shape[:-1], round_up(max(size, 1), ROW_MULTIPLE))
+    padded_shape = (*tensor.shape[:-1], round_up(max(size, 1), ALIGNED_COLUMNS))
     padded = tensor.new_empty(padded_shape) if padded_shape[-1] == size else tensor.new_zeros(padded_shape)
     padded[..., :size] = tensor
     return padded
