@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 import torch_bufops
 from torch_bufops.backend import inductor
 from torch_bufops.backend.attention import contest, fuse_attention
+from torch_bufops.backend.masks.calls import Kernel, KernelChooser
 from torch_bufops.backend.options import Options, split_options
 from torch_bufops.backend.sites import recording
 from torch_bufops.ops import attention_fused
@@ -204,6 +205,41 @@ def test_sliced_gradient(device, dropout):
 
     args = qkv(device, dtype=torch.float16, grad=True)
     check_compiled(sliced, args) if not dropout else judge.check("bufops", sliced, args)
+
+
+@pytest.fixture
+def cudnn_by_default(device, monkeypatch):
+    if device == "cpu":
+        monkeypatch.setattr(KernelChooser, "choose", lambda *_: Kernel.CUDNN)
+
+
+def left_padded(device):
+    i, j = positions(*qkv(device)[:2])
+    return (j <= i) & (j >= 50)
+
+
+def test_empty_rows_stay_zero_where_cudnn_serves(device, cudnn_by_default):
+    def two_layers(q, k, v, mask):
+        return sdpa(sdpa(q, k, v, mask), k, v, attn_mask=mask).transpose(1, 2).flatten(2)
+
+    def without_our_kernel(module, inputs):
+        fuse_attention(module, Options(skip=("fuse_attention",)))
+        assert module.code.count("torch.zeros_like") == 1 and module.code.count("attn_mask = where") == 2
+        return inductor.compile_graph(module, inputs, {})
+
+    judge.check(without_our_kernel, two_layers, (*qkv(device, batch=2, grad=True), left_padded(device)))
+
+
+@pytest.mark.parametrize("skip", [[], ["fuse_attention"]], ids=["ours", "cudnn"])
+def test_a_masked_calls_own_result_lies_by_position(device, cudnn_by_default, skip):
+    args = *(each.contiguous() for each in qkv(device, batch=2)), left_padded(device)
+    torch.compiler.reset()
+    compiled = torch.compile(lambda *args: sdpa(*args), backend="bufops", options={"bufops.skip": skip})
+    compiled(*args)
+    with kernels_run(device) as names:
+        got = compiled(*args)
+    assert (FORWARD in names) == (not skip) and got.transpose(1, 2).is_contiguous()
+    judge.verdict("masked", got.contiguous(), lambda *args: sdpa(*args).contiguous(), args)
 
 
 def with_dropout(q, k, v, bias):

@@ -181,8 +181,7 @@ def test_fully_masked_rows(device):
         return (q @ k.transpose(-2, -1) * 0.125 + mask).softmax(-1) @ v
 
     def boolean(q, k, v, mask):
-        # We keep the strides of eager's default kernel. On Hopper that is cuDNN's, which the judge leaves out.
-        return F.scaled_dot_product_attention(q, k, v, attn_mask=mask).contiguous()
+        return F.scaled_dot_product_attention(q, k, v, attn_mask=mask)
 
     def mask_of(value):
         return torch.zeros_like(visible, dtype=BF16).masked_fill(~visible, value)

@@ -1,5 +1,7 @@
-"""Keep the attention that stays with PyTorch away from two of its faults."""
+"""Keep the attention that stays with PyTorch away from its faults."""
 
+from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -7,10 +9,10 @@ from torch.fx import Node
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ..masks import edits
-from ..masks.calls import Arguments, Kernel, KernelChooser
+from ..masks.calls import Arguments, Kernel
 from ..masks.consumers import gradient_may_be_a_slice, last_layout_free_view
 from ..masks.internals import example, is_plain, target_name
-from ..masks.program import Program
+from ..masks.program import Program, is_attention
 
 _SEARCH_DEPTH = 6
 
@@ -44,12 +46,45 @@ def hide_from_inductor(softmax: Node) -> None:
 
 def faults_in_cudnn(program: Program, call: Node) -> bool:
     """cuDNN's backward faults on a gradient that starts off a 16-byte boundary."""
-    result = example(call)
+    is_differentiated = is_plain(example(call)) and example(call).requires_grad
+    return is_differentiated and _goes_to_cudnn(program, call) and gradient_may_be_a_slice(program, call)
+
+
+def fills_empty_rows(program: Program, call: Node) -> bool:
+    """PyTorch gives cuDNN a finite number for a boolean mask's false, so a row that sees no key sees them all."""
+    mask = Arguments.of(call).examples().attn_mask
+    return is_plain(mask) and mask.dtype == torch.bool and _goes_to_cudnn(program, call)
+
+
+def is_returned_by_position(program: Program, call: Node) -> bool:
+    """Such a call follows the kernel that gets its rows right, whose result lies as [batch, length, heads, size]."""
+    is_returned = [user.op for user in call.users] == ["output"] and call.graph not in program.checkpoints
+    return is_returned and is_attention(call) and fills_empty_rows(program, call) and program.backends[call] is None
+
+
+def keep_rows_empty(program: Program, calls: Iterable[Node]) -> None:
+    """Under -inf cuDNN gives zeros. Each mask is converted once, for all its layers."""
+    biases: dict[Any, Node] = {}
+    for call in calls:
+        arguments, build = Arguments.of(call), edits.Builder(call, call)
+        mask, dtype = arguments.attn_mask, example(call).dtype
+        key = mask, program.last_write(mask, call), dtype
+        if key not in biases or program.history(mask).suspect:
+            zeros = build(torch.zeros_like, mask, dtype=dtype, memory_format=torch.contiguous_format)
+            biases[key] = build("where", zeros, mask, -torch.inf)
+        replace(arguments, attn_mask=biases[key]).assign_to(call)
+
+
+def return_by_position(result: Node) -> None:
+    output = result.graph.output_node()
+    build = edits.Builder(output, result)
+    output.replace_input_with(result, build("transpose", build("contiguous", build("transpose", result, 1, 2)), 1, 2))
+
+
+def _goes_to_cudnn(program: Program, call: Node) -> bool:
     if call not in program.position or not program.has_stable_example(call):
         return False
-    if not (result.is_cuda and result.requires_grad and gradient_may_be_a_slice(program, call)):
-        return False
-    return KernelChooser().choose(Arguments.of(call).examples(), result.dtype, program.backends[call]) is Kernel.CUDNN
+    return program.kernel_for(call, Arguments.of(call).examples()) is Kernel.CUDNN
 
 
 def avoid_cudnn(program: Program, call: Node) -> None:

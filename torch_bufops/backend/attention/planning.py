@@ -21,7 +21,7 @@ from . import operands
 from .contest import Contest
 from .expressions import Side, shape_of, to_value
 from .found import Found
-from .hazards import faults_in_cudnn
+from .hazards import faults_in_cudnn, is_returned_by_position
 from .masking import Masking
 
 REQUIRED_GAIN = 1.01  # over PyTorch's kernel; timing is no finer than this
@@ -67,6 +67,7 @@ class Planner:
 
         tensors = [operands.beside_scores(edits.on_examples, found, side, side.example) for side in sides]
         heads_inner = typical_value(q.stride(1)) < typical_value(q.stride(2))
+        heads_inner = heads_inner or is_returned_by_position(self._program, found.last)
         mask = tensors.pop() if found.mask else None
         contest = Contest(recipe, attending, mask, tensors, heads_inner, result.requires_grad)
         contested = not self._options.force and self._pytorch_can_serve(found, recipe)

@@ -3,7 +3,7 @@
 import logging
 import math
 import operator
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Any
 
 import torch
@@ -45,7 +45,13 @@ def fuse_attention(module: GraphModule, options: Options) -> None:
     left = [node for node, decision in decisions.items() if not decision]
     misleading = [node for node in left if is_softmax(node) and hazards.misleads_inductor(node)]
     faulting = [node for node in left if is_attention(node) and hazards.faults_in_cudnn(program, node)]
-    _Editor(program).apply([decision for decision in decisions.values() if decision])
+    filling = [node for node in left if is_attention(node) and hazards.fills_empty_rows(program, node)]
+    returned = [node for node in anchors if hazards.is_returned_by_position(program, node)]
+    hazards.keep_rows_empty(program, filling)
+    _Editor(program, returned).apply([decision for decision in decisions.values() if decision])
+    for node in returned:
+        if node.users:
+            hazards.return_by_position(node)
     for node in faulting:
         hazards.avoid_cudnn(program, node)
     for node in misleading:
@@ -89,8 +95,8 @@ def _sites(node: Node, q: Any, k: Any, v: Any, reason: str, decision: Decision |
 
 
 class _Editor:
-    def __init__(self, program: Program) -> None:
-        self._program = program
+    def __init__(self, program: Program, keep_layout: Container[Node]) -> None:
+        self._program, self._keep_layout = program, keep_layout
         self._masks: dict[tuple[Any, ...], tuple[Node, Node | None]] = {}
 
     def apply(self, decisions: list[Decision]) -> None:
@@ -101,7 +107,8 @@ class _Editor:
         results = [self._add(decision) for decision in decisions]
         for decision, view, history, result in zip(decisions, views, histories, results, strict=True):
             old = decision.found.last
-            edits.restore_result(old, view, empty_rows=None, copy=bool(history.writers or history.suspect))
+            if old not in self._keep_layout:
+                edits.restore_result(old, view, empty_rows=None, copy=bool(history.writers or history.suspect))
             old.replace_all_uses_with(result)
 
     def _add(self, decision: Decision) -> Node:

@@ -13,7 +13,12 @@ from torch.fx.node import map_arg
 from torch.nn.attention import SDPBackend
 
 from . import internals
+from .calls import Arguments, Kernel, KernelChooser
 from .internals import AtenCall, Untraceable, example, is_plain, storage_of, tensors_in
+
+# What most often reads attention's tensors. Tracing these would be a large part of a warm start.
+_NEVER_WRITE: tuple[Any, ...] = (operator.getitem, operator.add, operator.mul, torch.nn.functional.linear)
+_NEVER_WRITE += ("view", "reshape", "expand", "transpose", "contiguous")
 
 
 @dataclass(frozen=True)
@@ -56,6 +61,7 @@ class Program:
         self.position: dict[Node, int] = {}
         # The innermost `sdpa_kernel` setting at each attention call, where the graph has one.
         self.backends: dict[Node, tuple[tuple[SDPBackend, ...], bool] | None] = {}
+        self._chooser = KernelChooser()
         self._operands: dict[Node, Node] = {}
         self.checkpoints: dict[torch.fx.Graph, Node] = {}
         self._transparent: set[Node] = set()
@@ -83,6 +89,10 @@ class Program:
     def has_stable_example(self, node: Node) -> bool:
         """Whether a node's example is a plain tensor with the shape that it had when the node ran."""
         return is_plain(example(node)) and not _storages(node) & self._reshaped
+
+    def kernel_for(self, call: Node, examples: Arguments) -> Kernel:
+        """What PyTorch would pick for an attention call, were these its arguments."""
+        return self._chooser.choose(examples, example(call).dtype, self.backends[call])
 
     def trace(self, node: Node) -> Trace | str:
         """The node's trace, or why it has none."""
@@ -189,7 +199,7 @@ class Program:
             return user in self._transparent
         if user.target is operator.getitem and isinstance(example(user.all_input_nodes[0]), tuple | list):
             return True
-        return is_attention(user)
+        return is_attention(user) or (user.target in _NEVER_WRITE and not user.kwargs and is_plain(example(user)))
 
 
 def _storages(node: Node) -> set[int]:

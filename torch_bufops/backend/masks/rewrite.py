@@ -13,7 +13,7 @@ from torch.fx import GraphModule, Node
 
 from ..origin import module_path
 from . import edits
-from .calls import Arguments, Kernel, KernelChooser, is_misaligned
+from .calls import Arguments, Kernel, is_misaligned
 from .consumers import gradient_may_be_a_slice, last_layout_free_view
 from .elements import SymbolicTensor
 from .grouped_queries import unrepeated
@@ -94,7 +94,6 @@ class _Planner:
         self.edits: list[_Edit] = []
         self._program = program
         self._interpreter = Interpreter(program)
-        self._chooser = KernelChooser()
         self._patterns: dict[tuple[SymbolicTensor, Linear, Linear], Pattern] = {}
 
     def decide(self, call: Node) -> MaskDecision:
@@ -157,7 +156,7 @@ class _Planner:
         mask = examples.attn_mask
         if mask is None or mask.dim() < 2:
             return MaskChange.NONE
-        if self._kernel(call, examples).is_fused:
+        if self._program.kernel_for(call, examples).is_fused:
             has_spare_rows = pattern.rows_are_equal and always(at_least(_sizes(mask)[-2], 2))
             return MaskChange.ONE_ROW if has_spare_rows else MaskChange.NONE
         # The fused CUDA kernels refuse a mask whose last stride is not 1.
@@ -179,7 +178,7 @@ class _Planner:
         """Why PyTorch's kernels would serve the candidate worse than the call as it stands."""
         original = Arguments.of(call)
         examples, _ = _with_change(edits.on_examples, candidate.examples(), change)
-        before, after = self._kernel(call, original.examples()), self._kernel(call, examples)
+        before, after = self._program.kernel_for(call, original.examples()), self._program.kernel_for(call, examples)
         ungrouped = candidate.key is not original.key
         subject = "without repeated keys and values" if ungrouped else f"with the {change}"
         mask_remains = examples.attn_mask is not None
@@ -195,9 +194,6 @@ class _Planner:
         if newly_cudnn and example(call).requires_grad and gradient_may_be_a_slice(self._program, call):
             return f"{subject}, cuDNN could get a misaligned gradient, on which it faults"
         return None
-
-    def _kernel(self, call: Node, examples: Arguments) -> Kernel:
-        return self._chooser.choose(examples, example(call).dtype, self._program.backends[call])
 
 
 def _with_change(build: Any, arguments: Arguments, change: MaskChange) -> tuple[Arguments, Any]:
