@@ -73,7 +73,7 @@ def rewrites_only():
     real = compile_fx.compile_fx
     with (
         mock.patch("torch_bufops.backend.inductor.compile_fx", lambda *a, **k: real(*a, inner_compile=inner, **k)),
-        mock.patch.object(fuse_epilogues, "compile_all"),
+        mock.patch.object(fuse_epilogues, "compile_in_workers"),
         mock.patch.object(tuning, "choose", return_value="a tiling"),
         mock.patch.object(siblings, "choose_tiling", return_value="a tiling"),
         torch._functorch.config.patch(enable_autograd_cache=False),

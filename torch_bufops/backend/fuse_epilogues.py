@@ -7,7 +7,7 @@ from torch.fx import Graph, Node
 
 from ..epilogue.text import to_text
 from ..runtime import siblings, tuning
-from ..runtime.launch import Launch, compile_all
+from ..runtime.launch import Launch
 from ..runtime.source import kernel_name, siblings_name
 from ..toolchain.torch_private import publish
 from .candidates import Candidate, Declined, Finder
@@ -21,6 +21,7 @@ from .regions.sums import scale_thin_summands_first
 from .siblings import sibling_groups
 from .sites import Site, current_record, phase_of, shown_shape
 from .split_projections import split_projections
+from .workers import compile_in_workers
 
 log = logging.getLogger(__name__)
 
@@ -63,10 +64,12 @@ class _Fusion:
         """All regions are found first, so that their kernels compile side by side."""
         matmuls = [node for node in self.graph.nodes if node.target in MATMULS and any(consumers(node))]
         found = {node: each for node in matmuls if not self.finder.is_taken(node) and (each := self._find(node))}
-        groups = sibling_groups(self.graph, found, self.finder.facts)
         if "join_siblings" in self.options.skip:
             groups = [[each] for each in found.values()]
-        compile_all(launch for group in {_identity(each): each for each in groups}.values() for launch in _needs(group))
+        else:
+            groups = sibling_groups(self.graph, found, self.finder.facts)
+        distinct = {_identity(each): each for each in groups}.values()
+        compile_in_workers(launch for group in distinct for launch in _needs(group))
         chosen = [winners for each in groups for winners in self._decide_all(each)]
         for group in chosen:
             log.debug("%s", "\n".join(to_text(each.description.spec) for each in group))

@@ -9,6 +9,7 @@ import torch
 import torch._functorch.config
 from torch._dispatch.python import enable_python_dispatcher
 from torch._inductor import config
+from torch._inductor.async_compile import AsyncCompile
 from torch._inductor.compile_fx import compile_fx, view_to_reshape
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch._inductor.inductor_prims import force_stride_order as stored_with_strides
@@ -43,6 +44,11 @@ def uses_cuda_graphs(patches: dict[str, Any]) -> bool:
 def compile_graph(module: GraphModule, inputs: Sequence[Any], patches: dict[str, Any]) -> Any:
     """Unlike a `with config.patch`, these patches reach the backward graph, which is compiled later."""
     return compile_fx(module, inputs, config_patches=patches)
+
+
+def ready_workers() -> Any:
+    """Inductor's pool of compiling processes, once it is up. Asking starts it, as a GPU's graph would."""
+    return AsyncCompile.process_pool() if torch.cuda.is_available() and AsyncCompile.use_process_pool() else None
 
 
 def missing_from_cache_keys() -> tuple[Any, ...]:

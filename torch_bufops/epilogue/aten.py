@@ -4,7 +4,7 @@ import inspect
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -24,6 +24,7 @@ class Term:
 
 
 Argument = Term | Number
+_signature_of = cache(inspect.signature)
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,7 @@ def translate(
         if isinstance(argument, complex) or (type(argument) is int and abs(argument) >= 2**63):
             raise Unsupported(f"the epilogue has no constant like {argument}")
     try:
-        bound = inspect.signature(rule).bind(Call(build, dtype, explicit), *args, **kwargs)
+        bound = _signature_of(rule).bind(Call(build, dtype, explicit), *args, **kwargs)
     except TypeError as mismatch:
         raise Unsupported(f"the epilogue does not know this form of it ({mismatch})") from None
     return build.cast(rule(*bound.args, **bound.kwargs), working_dtype(dtype))

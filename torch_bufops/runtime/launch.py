@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -20,7 +21,8 @@ from .. import check
 from ..kernels.hopper import LAUNCH_REGISTERS
 from ..toolchain.compiler import Binary, compile_kernel
 from ..toolchain.descriptors import descriptor
-from ..toolchain.frontend import Constants
+from ..toolchain.frontend import Constants, with_stable_key
+from ..toolchain.settings import kernel_cache, own_settings
 from ..toolchain.torch_private import real_tensors
 from .native import operators
 from .views import View, round_up
@@ -66,7 +68,7 @@ class Launch:
     @cached_property
     def variant(self) -> tuple[Any, ...]:
         """All that the compiled code depends on."""
-        return self.kernel, _map(_type_of, self.arguments), self.config, self.registers
+        return with_stable_key(self.kernel), _map(_type_of, self.arguments), self.config, self.registers
 
     @property
     def binary(self) -> Binary:
@@ -84,6 +86,12 @@ def compile_all(launches: Iterable[Launch]) -> None:
     """Compile side by side. Most of the time goes to LLVM and ptxas, outside Python's lock."""
     with ThreadPoolExecutor() as pool:
         list(pool.map(lambda variant: _compile(*variant).spills, {launch.variant for launch in launches}))
+
+
+def compile_into_cache(folder: Path, find_kernel: Callable[[], Any], *variant: Any) -> None:
+    """For a worker process."""
+    with own_settings(folder):
+        _compile.__wrapped__(find_kernel(), *variant)
 
 
 def run(route: int, launches: Sequence[Launch], tensors: Sequence[torch.Tensor], workspace_bytes: int) -> None:
@@ -175,7 +183,7 @@ def _example(kind: Any) -> Any:
 @cache
 def _compile(kernel: Any, types: tuple[Any, ...], config: Any, registers: int) -> Binary:
     options = {"num_warps": 4, "maxnreg": registers, "sanitize_overflow": False}  # unused checks slow the front end
-    with real_tensors(_CPU):
+    with real_tensors(_CPU), own_settings(kernel_cache()):
         return compile_kernel(kernel, *_map(_example, types), Constants(config), **options)[0]
 
 

@@ -27,6 +27,7 @@ class Binary:
 
     compiled: Any  # Triton's CompiledKernel
     signature: tuple[Any, ...]  # a type name for each parameter, nested as the arguments are
+    assembler: str  # the path of the ptxas that made it
 
     @property
     def name(self) -> str:
@@ -76,7 +77,7 @@ class Binary:
             ptx.write(self.text("ptx"))
             ptx.flush()
             arch = self.compiled.metadata.target.arch
-            return _run(get_ptxas(arch).path, "-v", f"--gpu-name=sm_{arch}a", ptx.name, "-o", "/dev/null").stderr
+            return _run(self.assembler, "-v", f"--gpu-name=sm_{arch}a", ptx.name, "-o", "/dev/null").stderr
 
     @cached_property
     def spills(self) -> bool:
@@ -128,7 +129,7 @@ def compile_kernel(
     options, signature, constants, attributes = kernel._pack_args(backend, kwargs, bound, specialization, extra)
     source = (_GluonSource if kernel.is_gluon() else _TritonSource)(kernel, signature, constants, attributes)
     compiled = triton.compile(source, target=target, options=options.__dict__)
-    return Binary(compiled, tuple(signature.values())), tuple(bound.values())
+    return Binary(compiled, tuple(signature.values()), get_ptxas(capability).path), tuple(bound.values())
 
 
 def _flatten(types: tuple[Any, ...], values: tuple[Any, ...]) -> Iterator[tuple[str, Any]]:

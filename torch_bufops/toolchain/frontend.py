@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import hashlib
+import importlib
 import inspect
 import linecache
 import sys
@@ -19,6 +20,7 @@ from triton.runtime.jit import JITFunction
 from .carries import guard_loops
 from .fingerprint import fingerprint
 
+_generated: dict[str, str] = {}  # the text of each generated module
 _compiling: ContextVar[dict[str, Any]] = ContextVar("compiling")
 
 
@@ -226,8 +228,28 @@ def load_source(text: str) -> ModuleType:
         module, path = ModuleType(name), f"{name}.py"
         linecache.cache[path] = (len(text), None, text.splitlines(keepends=True), path)
         exec(compile(text, path, "exec"), vars(module))
-        sys.modules[name] = module
+        sys.modules[name], _generated[name] = module, text
     return sys.modules[name]
+
+
+def with_stable_key(kernel: Any) -> Any:
+    """For a kernel of this package, or a generated one, whose module's name is a digest of its text.
+
+    Triton's own cache key depends on which kernels the process has seen before, so another process would miss.
+    """
+    sources = fingerprint("toolchain", "language", "kernels", "epilogue")
+    kernel.hash = f"{sources} {kernel.fn.__module__} {kernel.fn.__name__}"
+    return kernel
+
+
+def reference_to(kernel: Any) -> Callable[[], Any]:
+    """A call that another process can unpickle, and that finds `kernel` there."""
+    module = kernel.fn.__module__
+    return functools.partial(_find_kernel, module, _generated.get(module), kernel.fn.__name__)
+
+
+def _find_kernel(module: str, text: str | None, name: str) -> Any:
+    return with_stable_key(getattr(load_source(text) if text else importlib.import_module(module), name))
 
 
 def _as_constants(value: Any) -> Any:

@@ -15,6 +15,7 @@ from ...runtime.attention.reference import window_mask
 from ...runtime.trial import race
 from ...toolchain.torch_private import real_tensors
 from ..masks.internals import hinted
+from ..workers import compile_in_workers
 
 Tensor = torch.Tensor
 
@@ -34,6 +35,7 @@ class Contest:
         """Of forward, and of backward if there is one. Raises NoKernel if one is wrong, or fits no GPU."""
         with real_tensors(self.attending[0].device):
             problems = [self._problem(backward, staged=True) for backward in range(1 + self.differentiated)]
+        compile_in_workers(launch for problem in problems for launch in tuning.launches_needed(problem, timed))
         return ["; ".join(map(str, tuning.choose(problem, timed))) for problem in problems]
 
     def times(self) -> list[float] | None:

@@ -15,6 +15,7 @@ from ...kernels.hopper import SHARED_BYTES
 from ...toolchain.fingerprint import fingerprint
 from .. import cache
 from ..cache import digest
+from ..launch import Launch
 from ..trial import race
 from ..tuning import NoKernel, TooLarge
 from . import trial
@@ -40,6 +41,13 @@ SMALLEST_BLOCK = 16
 PARKED_BYTES = 128  # reading a mask parks a few scalars on the stack, which costs less than a narrower block
 
 
+def launches_needed(problem: Problem, timed: bool) -> list[Launch]:
+    """What `choose` would compile to decide."""
+    if problem.device.type != "cuda" or cache.recall(_key(problem, ("tilings", timed))) is not None:
+        return []
+    return [main_launch(problem, name, each) for name, some in _contenders(problem, timed).items() for each in some]
+
+
 def choose(problem: Problem, timed: bool) -> list[Tiling]:
     """A tiling for each pass. Untimed, every process chooses alike."""
     if problem.device.type == "cuda":
@@ -51,7 +59,7 @@ def choose(problem: Problem, timed: bool) -> list[Tiling]:
 
 def measured(problem: Problem, question: Any, measure: Callable[[], Any]) -> Any:
     subject = f"attention at {problem.views.q.shape}"
-    return cache.measured(digest(_identity(problem), question), problem.device, measure, subject)
+    return cache.measured(_key(problem, question), problem.device, measure, subject)
 
 
 def _tune(problem: Problem, timed: bool) -> list[Tiling]:
@@ -86,7 +94,7 @@ def _fitting(problem: Problem, timed: bool) -> list[list[Tiling]]:
             tiling = replace(tiling, block=tiling.block // 2)
         return tiling
 
-    contenders = {name: CONTENDERS[name, problem.width][: None if timed else 1] for name in problem.passes}
+    contenders = _contenders(problem, timed)
     jobs = [(name, tiling) for name, tilings in contenders.items() for tiling in tilings]
     with ThreadPoolExecutor() as pool:
         verdicts = dict(zip(jobs, pool.map(fits, jobs), strict=True))
@@ -96,10 +104,15 @@ def _fitting(problem: Problem, timed: bool) -> list[list[Tiling]]:
     ]
 
 
-def _identity(problem: Problem) -> tuple[Any, ...]:
+def _contenders(problem: Problem, timed: bool) -> dict[str, list[Tiling]]:
+    return {name: CONTENDERS[name, problem.width][: None if timed else 1] for name in problem.passes}
+
+
+def _key(problem: Problem, question: Any) -> str:
     sources = fingerprint("toolchain", "language", "epilogue", "kernels", "runtime")
     batches, heads, queries, size = problem.views.q.shape
     bucket = [(count - 1).bit_length() for count in (batches * heads, queries, problem.keys, problem.group)]
     configs = [problem.config(name, CONTENDERS[name, problem.width][0]) for name in problem.passes]
     device = torch.cuda.get_device_name(problem.device)
-    return device, torch.__version__, triton.__version__, sources, str(problem.recipe), bucket, size, configs
+    versions = torch.__version__, triton.__version__, sources
+    return digest(device, versions, str(problem.recipe), bucket, size, configs, question)

@@ -1,0 +1,21 @@
+"""Compile kernels in Inductor's worker processes. Triton's front end is Python, and threads would queue for it."""
+
+from collections.abc import Iterable
+from concurrent.futures import wait
+from typing import Any
+
+from ..runtime.launch import Launch, compile_all, compile_into_cache
+from ..toolchain.frontend import reference_to
+from ..toolchain.settings import kernel_cache
+from .inductor import ready_workers
+
+_seen: set[Any] = set()
+
+
+def compile_in_workers(launches: Iterable[Launch]) -> None:
+    """They only fill Triton's cache. Whatever they leave undone is compiled here, and so raises its errors here."""
+    new = {launch.variant: launch for launch in launches if launch.variant not in _seen}
+    _seen.update(new)
+    if len(new) > 1 and (pool := ready_workers()):
+        wait([pool.submit(compile_into_cache, kernel_cache(), reference_to(kernel), *rest) for kernel, *rest in new])
+    compile_all(new.values())
