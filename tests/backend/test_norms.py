@@ -1,5 +1,6 @@
-"""Residual, dropout and norms between matmuls."""
+"""Residuals and norms between matmuls."""
 
+import math
 from functools import partial
 
 import pytest
@@ -7,7 +8,11 @@ import torch
 import torch.nn.functional as F
 from support import judge, kernels
 from support.graphs import outline, rewrites_only, rewritten, specs_of
-from support.kernels import check_fused, kernels_run
+from support.kernels import check_fused
+
+from torch_bufops import backend
+from torch_bufops.backend import move_norm_scales
+from torch_bufops.backend.options import Options
 
 WIDTH = 320  # more than a tile holds
 
@@ -72,29 +77,64 @@ def test_only_the_sums_are_left_to_inductor(norm, monkeypatch):
     ],
     ids=["float16", "training", "skipped", "shifted", "squared"],
 )
-def test_the_scale_stays(fn, options, skip):
-    _, (forward, *_) = rewritten(
-        lambda *args: fn(*args), *arguments(kernels.random, **options), **{"bufops.skip": skip}
-    )
+def test_the_scale_stays(fn, options, skip, monkeypatch):
+    # Not forced, which would gather the mean in any case; but large enough for the scale to move where it may.
+    monkeypatch.setattr(backend, "split_options", lambda _: (Options(simulate=True, skip=tuple(skip)), {}))
+    monkeypatch.setattr(move_norm_scales, "SMALLEST_ELEMENTS", 0)
+    _, (forward, *_) = rewritten(lambda *args: fn(*args), *arguments(kernels.random, **options))
     assert "_fused_gemm" in outline(forward)
     assert "f32[m]" not in specs_of(forward) and "mean" in outline(forward).split()
 
 
-@pytest.mark.parametrize("norm", [builtin, pytest.param(layer_norm, marks=pytest.mark.slow)])
+def test_unforced_the_scale_of_a_large_norm_moves(monkeypatch):
+    monkeypatch.setattr(backend, "split_options", lambda _: (Options(simulate=True), {}))
+    monkeypatch.setattr(move_norm_scales, "SMALLEST_ELEMENTS", 0)
+    _, (forward,) = rewritten(lambda *args: block(builtin, *args), *arguments(kernels.random))
+    assert "f32[m]" in specs_of(forward) and "mean" not in outline(forward).split()
+
+
+def reduced_by_inductor(graph):
+    """The most elements that any reduction outside our kernels reads."""
+    reductions = [node for node in graph.graph.nodes if node.name.startswith(("mean", "sum", "var_mean"))]
+    return max((node.args[0].meta["val"].numel() for node in reductions), default=0)
+
+
+@pytest.mark.parametrize("norm", [builtin, layer_norm])
+def test_forced_statistics_are_gathered_forward_and_backward(norm, monkeypatch):
+    monkeypatch.setenv("BUFOPS_SIMULATE", "1")
+    with rewrites_only() as graphs:
+        judge.check("bufops", lambda *args: block(norm, *args), arguments(kernels.random, grad=True))
+    assert len(graphs) == 2
+    for graph in graphs:
+        assert "row_sum" in specs_of(graph) and reduced_by_inductor(graph) <= 70 * WIDTH // 14
+
+
+@pytest.mark.parametrize("norm", [builtin, layer_norm])
+def test_unforced_a_wide_norm_keeps_its_statistics(norm, monkeypatch):
+    monkeypatch.setattr(backend, "split_options", lambda _: (Options(simulate=True), {}))
+    _, (forward, _) = rewritten(lambda *args: block(norm, *args), *arguments(kernels.random, grad=True))
+    assert "mm_add" in specs_of(forward) and reduced_by_inductor(forward) == 70 * WIDTH
+
+
+@pytest.mark.parametrize("shape", [(200,), (3, 64)], ids=["row", "heads"])
+def test_a_narrow_layer_norm_is_finished_in_the_kernel(random, shape):
+    def normed(x, w, stream, gain, bias):
+        return F.layer_norm((stream + F.linear(x, w)).unflatten(-1, shape), gain.shape, gain, bias)
+
+    width = math.prod(shape)
+    args = random(70, 32), random(width, 32), random(70, width) + 200, random(shape[-1]), random(shape[-1])
+    args[2][0], args[0][0], args[2][1, 5], args[2][2, 5] = 7, 0, torch.inf, torch.nan
+    assert len(check_fused(normed, args)) == 1
+    if not args[0].is_cuda:
+        assert set(outline(rewritten(normed, *args)[1][0]).split()) <= {
+            "_fused_gemm",
+            "getitem",
+            "permute",
+            "reshape",
+            "expand",
+        }
+
+
+@pytest.mark.parametrize("norm", [builtin, layer_norm])
 def test_training_through_a_norm(random, norm):
     assert check_fused(lambda *args: block(norm, *args), arguments(random, grad=True))
-
-
-def test_dropout_keeps_inductors_mask(random):
-    def dropped(x, w, stream):
-        return stream + F.dropout(F.linear(x, w).abs() + 1, 0.3)
-
-    args, results = (random(70, 32), random(48, 32), random(70, 48) * 0), []
-    for backend in ("inductor", "bufops"):
-        compiled = judge.compile_fresh(dropped, backend)
-        torch.manual_seed(1)
-        with kernels_run(args[0].device) as names:
-            results.append(compiled(*args))
-    assert len(names) == 1 and "dropout" in names[0]
-    assert torch.equal(results[0] == 0, results[1] == 0) and (results[0] == 0).any()
-    torch.testing.assert_close(*results, rtol=2**-6, atol=0)

@@ -21,13 +21,13 @@ class Program:
         self.choose = random.Random(seed)
         self.lines, self.args, self.scope = [], {}, {"torch": torch}
         self.rows = self.choose.choice([(6, 4), (2, 1), (3, 50), (1, 7)])
-        self.columns = self.choose.choice([1, 6, 12, 24, 32, 128, 264])
+        self.columns = self.choose.choice([1, 6, 12, 24, 32, 128, 264, 320])
         self.x = self.argument(*self.rows, 8)
         self.values = [self.matmul()]
         for _ in range(self.choose.randint(2, 9)):
             step = self.choose.choice(
                 [self.unary, self.side, self.pair, self.view, self.reduce, self.gate, self.join, self.heads] * 2
-                + [self.change]
+                + [self.change, self.norm]
             )
             self.values.append(step(self.choose.choice(self.values[-2:])))
         results = {self.values[-1], self.choose.choice(self.values)}
@@ -112,6 +112,14 @@ class Program:
     def join(self, v):
         same = self.shape(v) == [*self.rows, self.columns]
         return self.emit(f"{v} {self.choose.choice('++*')} {self.matmul()}") if same else self.side(v)
+
+    def norm(self, v):
+        width = self.shape(v)[-1]
+        gain = self.choose.choice([None, self.argument(width)])
+        name = self.choose.choice(["layer_norm", "rms_norm"])
+        normed = self.emit(f"torch.nn.functional.{name}({v}, ({width},), {gain}, eps=0.25)")
+        projected = f"torch.nn.functional.silu(torch.nn.functional.linear({normed}, {self.argument(8, width)}))"
+        return self.emit(projected) if self.choose.random() < 0.5 else normed
 
     def change(self, v):
         copy = self.emit(f"{v} * 1")

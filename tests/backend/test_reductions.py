@@ -142,6 +142,27 @@ def test_input_gradients_of_siblings_are_one_longer_k(random):
     assert [site.fused for site in report.sites] == [True] * 6
 
 
+@pytest.mark.parametrize("shared", [False, True], ids=["once", "shared"])
+def test_weight_gradient_leaves_the_kernel_in_fp32_and_added_up(random, shared):
+    def layers(x, y, w):
+        with torch.autocast(x.device.type, torch.bfloat16, enabled=w.dtype == torch.float32):
+            return (F.linear(x, w), F.linear(y, w))[: 1 + shared]
+
+    args = random(40, 32), random(24, 32), random(48, 32, dtype=torch.float32, grad=True)
+    check_fused(layers, args)
+    _, (_, backward) = rewritten(layers, *(each.cpu() for each in args))
+    assert set(outline(backward).split()) <= {"_fused_gemm", "getitem", "permute"}
+    assert "out f32[mn]" in specs_of(backward)
+
+
+def test_a_gradient_is_added_to_a_running_sum_in_its_kernel(random):
+    def accumulate(total, upstream, x):
+        return total.add_(upstream.T @ x)
+
+    args = random(48, 32, dtype=torch.float32), random(40, 48), random(40, 32)
+    assert check_fused(accumulate, args) == ["bufops_mm_add"]
+
+
 def test_sum_with_biases_and_a_summand_that_is_needed_alone(random):
     def mixed(x, y, w, u, v, bias):
         alone = F.linear(x * 2, v)

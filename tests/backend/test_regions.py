@@ -109,9 +109,9 @@ def test_siblings_that_never_meet_are_no_gate():
 def test_a_cast_before_a_norm_is_left_to_the_norm():
     def block(x, w, residual):
         stream = residual + F.linear(x, w)
-        return F.layer_norm(stream, (64,)), stream
+        return F.layer_norm(stream, (264,)), stream
 
-    report, (graph,) = rewritten(block, *linear_inputs(), random(2, 24, 64))
+    report, (graph,) = rewritten(block, random(2, 24, 32), random(264, 32), random(2, 24, 264))
     assert report.sites[0].operations == ("mm", "add")
     assert [line.split()[1] for line in specs_of(graph).splitlines() if line.startswith("out")] == ["bf16[mn]"]
 
@@ -120,10 +120,10 @@ def test_every_layer_adds_to_the_residual_stream():
     def layers(x, *weights):
         x = torch.cat([x, -x]) + 2  # as a vision transformer's stream begins, with nothing in memory
         for w in weights:
-            x = x + F.linear(F.layer_norm(x, (32,)), w)
+            x = x + F.linear(F.layer_norm(x, (264,)), w)
         return x
 
-    report, _ = rewritten(layers, random(2, 24, 32), *(random(32, 32) for _ in range(4)))
+    report, _ = rewritten(layers, random(2, 24, 264), *(random(264, 264) for _ in range(4)))
     assert [site.operations for site in report.sites] == [("mm", "add")] * 4
 
 

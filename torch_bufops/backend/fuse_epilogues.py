@@ -11,6 +11,8 @@ from ..runtime.launch import Launch
 from ..runtime.source import kernel_name, siblings_name
 from ..toolchain.torch_private import publish
 from .candidates import Candidate, Declined, Finder
+from .dropout import make_seeds_early
+from .moments import spell_moments_as_means
 from .options import Options
 from .origin import module_path, note_on
 from .padding import share_padded_copies, unpadded
@@ -38,6 +40,8 @@ class NotFused(RuntimeError):
 def rewrite(graph: Graph, options: Options) -> None:
     if any(options.runs_kernels_on(example(node).device) for node in graph.nodes if node.target in MATMULS):
         drop_second_softmax(graph)
+        spell_moments_as_means(graph, options)
+        make_seeds_early(graph)
         share_padded_copies(graph)
         scale_thin_summands_first(graph)
     with unpadded(graph) as narrowed:

@@ -12,9 +12,8 @@ from torch.fx import Graph, Node
 from .inductor import hint_of
 from .options import Options
 from .padding import may_be_padded
-from .regions.elementwise import is_elementwise
+from .regions.elementwise import follows_a_matmul
 from .regions.nodes import (
-    MATMULS,
     RESHAPES,
     add_call,
     argument,
@@ -23,6 +22,7 @@ from .regions.nodes import (
     first_input,
     is_tensor,
     matmul_operands,
+    reduces_last_axis,
     shape_of,
     unwidened,
 )
@@ -38,7 +38,7 @@ def rewrite(graph: Graph, options: Options) -> None:
             continue
         (product,) = scale.users
         readers = _readers(product, shape_of(x)[-1])
-        if readers and _follows_a_matmul(x) and (options.force or _pays(x, readers)):
+        if readers and follows_a_matmul(x) and (options.force or _pays(x, readers)):
             for matmul in readers:
                 _scale_result(matmul, scale)
             with graph.inserting_before(product):
@@ -58,7 +58,7 @@ def _normalized_by(scale: Node) -> Node | None:
     squares, (product,) = first_input(mean), scale.users
     x = first_input(squares) if squares.all_input_nodes else squares
     is_square = (squares.target, squares.args) in ((aten.pow.Tensor_Scalar, (x, 2)), (aten.mul.Tensor, (x, x)))
-    over_rows = list(argument(mean, 1, "dim") or ()) in ([-1], [example(squares).dim() - 1])
+    over_rows = reduces_last_axis(mean)
     factors = [unwidened(each) for each in product.all_input_nodes if each is not scale]
     scales_x = product.target is aten.mul.Tensor and factors == [unwidened(x)]
     return factors[0] if is_square and over_rows and argument(mean, 2, "keepdim") and scales_x else None
@@ -86,13 +86,6 @@ def _applies_gain(user: Node, node: Node) -> bool:
     if user.target is not aten.mul.Tensor or user.args.count(node) != 1 or shape_of(user) != shape_of(node):
         return False
     return all(each is node or not is_tensor(each) or example(each).dim() <= 1 for each in user.all_input_nodes)
-
-
-def _follows_a_matmul(x: Node, depth: int = 12) -> bool:
-    if x.target in MATMULS:
-        return True
-    passes_on = depth > 0 and (x.target in (*RESHAPES, aten.clone.default) or is_elementwise(x))
-    return passes_on and any(_follows_a_matmul(each, depth - 1) for each in filter(is_tensor, x.all_input_nodes))
 
 
 def _pays(x: Node, readers: list[Node]) -> bool:

@@ -8,7 +8,7 @@ from torch.fx import Node
 
 from ...epilogue.aten import Term, is_known, operator_name, translate
 from ...epilogue.builder import Builder, Unsupported, Value
-from .nodes import example, is_tensor, is_view, source_name
+from .nodes import MATMULS, RESHAPES, aten, example, is_tensor, is_view, source_name
 
 
 def translate_node(build: Builder, node: Node, value_of: Callable[[Node], Value]) -> Value:
@@ -32,6 +32,13 @@ def is_elementwise(node: Node) -> bool:
     """Whether or not the epilogue knows it. A copy is not arithmetic."""
     tagged = torch.Tag.pointwise in getattr(node.target, "tags", ())
     return (tagged or is_known(node.target)) and operator_name(node.target) != "clone" and not is_view(node)
+
+
+def follows_a_matmul(node: Node, depth: int = 12) -> bool:
+    if node.target in MATMULS:
+        return True
+    passes_on = depth > 0 and (node.target in (*RESHAPES, aten.clone.default) or is_elementwise(node))
+    return passes_on and any(follows_a_matmul(each, depth - 1) for each in filter(is_tensor, node.all_input_nodes))
 
 
 def check_translatable(node: Node, device: torch.device) -> None:

@@ -187,14 +187,14 @@ class _Growth:
                 raise Waits(node, "it also needs a result that depends on more than one element of the product")
             if node.target in MATMULS and example(matmul_operands(node)[0]).dtype in MATMUL_DTYPES:
                 raise Waits(node, "it also needs the result of a later matmul")
-            if not _can_move(node):
+            if not can_move(node):
                 raise Waits(node, f"it also needs {node.target}, which cannot run before the matmul")
             visited.add(node)
             pending += node.all_input_nodes
         self.available |= visited
 
 
-def _can_move(node: Node) -> bool:
+def can_move(node: Node) -> bool:
     """Collectives and random numbers must keep their order, and we know nothing of other libraries' operators."""
     if node.op != "call_function":
         return node.op == "get_attr"

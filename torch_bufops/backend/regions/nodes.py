@@ -42,6 +42,10 @@ def argument(node: Node, position: int, name: str, default: Any = None) -> Any:
     return value.meta["val"] if isinstance(value, Node) else value
 
 
+def reduces_last_axis(node: Node) -> bool:
+    return list(argument(node, 1, "dim") or ()) in ([-1], [example(first_input(node)).dim() - 1])
+
+
 def add_call(origin: Node, target: Any, *args: Any, **kwargs: Any) -> Node:
     """A new node at the graph's insertion point, with its example."""
     node = origin.graph.call_function(target, args, kwargs)

@@ -82,6 +82,9 @@ class _Model:
         is_one_kernel = not forced and any(map(_reaches_memory, self.chains))
         second_read = 1 if hint_of(product.shape[-1]) > CACHED_ROW else 0 if is_one_kernel else 0.25
         self.softmax_bytes = self.product_bytes * second_read * bool(self.chains)
+        # Forced, a norm's statistics are gathered too, although its kernel reads the row whether they are or not.
+        reductions = [*region.partials, *(node for node in self.work if region.members[node].reduction)]
+        self.wanted = reductions * forced
 
     def descend(self, cut: Cut) -> Cut:
         """Drop a member and all that follows from it, for as long as that helps."""
@@ -125,6 +128,7 @@ class _Model:
         partials = self.partial_bytes * cut.with_partials
         inside = partials + sum(self.cost_to_us[node] for node in ours)
         outside = (partials or self.softmax_bytes) + sum(self.cost_to_inductor[node] for node in theirs)
+        outside += self.product_bytes * sum(node not in done for node in self.wanted)
         for node in self.work:
             others = [user for user in self.consumers[node] if user not in done]
             if node in cut.kept:
