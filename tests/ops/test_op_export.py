@@ -116,8 +116,15 @@ def test_backend_with_a_cpp_wrapper(device, dynamic):
     ]
     args += [torch.randint(203, (2, 20), device=device), torch.rand(2, 1, 1, 20, device=device) < 0.8]
     torch.compiler.reset()
-    compiled = torch.compile(block, backend="bufops", fullgraph=True, dynamic=dynamic, options={"cpp_wrapper": True})
-    with kernels_run(device) as names:
+    on_gpu = device == "cuda"
+    options = {} if on_gpu else {"cpp_wrapper": True}
+    compiled = torch.compile(block, backend="bufops", fullgraph=True, dynamic=dynamic, options=options)
+    # On a GPU, the wrapper's backward pass needs the setting to be global, and a thread that has used the device.
+    wrapper, one_thread = (
+        torch._inductor.config.patch(cpp_wrapper=on_gpu),
+        torch.autograd.set_multithreading_enabled(not on_gpu),
+    )
+    with wrapper, one_thread, kernels_run(device) as names:
         got = judge.execute(compiled, args)
     judge.verdict("block", got, block, args)
     assert {"bufops_addmm_gelu", "bufops_attention_backward", "bufops_cross_entropy_mm"} <= set(names)
