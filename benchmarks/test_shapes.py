@@ -7,6 +7,9 @@ import torch.nn.functional as F
 from compiling import compiled, random, weight
 from support import judge
 
+from torch_bufops.backend.inductor import every_pass_runs
+from torch_bufops.backend.sites import recording
+
 WIDTHS = [64, 96, 128, 256, 384, 512, 640, 768, 1000, 1024, 1536, 2048, 2304, 3072, 4096, 5120, 8192, 11008]
 
 
@@ -44,6 +47,8 @@ def test_shape(contest, seed):
     args = random(m, k), weight(n, k), random(n), random(m, n)
     # Leaving a shape to Inductor is a fair answer here.
     calls = {backend: compiled(fn, *args, backend=backend) for backend in ("bufops", "inductor")}
-    judge.verdict(fn.__name__, calls["bufops"](), fn, args)
-    calls["inductor"]()
-    contest.race(calls, 0.97, details={"case": f"{fn.__name__} {m}x{n}x{k}"}, turn_ms=10)
+    with recording() as record, every_pass_runs():
+        judge.verdict(fn.__name__, calls["bufops"](), fn, args)
+        calls["inductor"]()
+    details = {"case": f"{fn.__name__} {m}x{n}x{k}", "fused": [site.tiling for site in record.sites if site.fused]}
+    contest.race(calls, 0.97, details=details, turn_ms=10)
