@@ -11,6 +11,7 @@ import torch
 from triton import knobs
 from triton.backends.nvidia.compiler import get_ptxas_version
 
+from .checked_cache import CheckedCache
 from .torch_private import inductor_cache
 
 _TORCHS_PTXAS = str(Path(torch.__file__).absolute().parent / "bin" / "ptxas")
@@ -33,6 +34,8 @@ def own_settings(cache: Path) -> Iterator[None]:
     with _lock:
         if not _users:
             _override(knobs.cache, "dir", str(cache))
+            _override(knobs.cache, "manager_class", CheckedCache)
+            _override(knobs.compilation, "store_binary_only", False)  # the launcher reads the PTX
             if "TRITON_DISABLE_LINE_INFO" not in os.environ:  # source lines take a quarter of the compile time
                 _override(knobs.compilation, "disable_line_info", True)
             if os.environ.get("TRITON_PTXAS_PATH") == _TORCHS_PTXAS:
