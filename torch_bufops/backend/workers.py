@@ -5,6 +5,7 @@ from concurrent.futures import wait
 from typing import Any
 
 from ..runtime.launch import Launch, compile_all, compile_into_cache
+from ..runtime.progress import progress
 from ..toolchain.frontend import reference_to
 from ..toolchain.settings import kernel_cache
 from .inductor import ready_workers
@@ -17,5 +18,8 @@ def compile_in_workers(launches: Iterable[Launch]) -> None:
     new = {launch.variant: launch for launch in launches if launch.variant not in _seen}
     _seen.update(new)
     if len(new) > 1 and (pool := ready_workers()):
-        wait([pool.submit(compile_into_cache, kernel_cache(), reference_to(kernel), *rest) for kernel, *rest in new])
+        jobs = [pool.submit(compile_into_cache, kernel_cache(), reference_to(kernel), *rest) for kernel, *rest in new]
+        for number, job in enumerate(jobs, 1):
+            with progress(f"compiling kernel {number} of {len(jobs)}"):
+                wait([job])
     compile_all(new.values())

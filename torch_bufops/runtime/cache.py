@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from ..toolchain.torch_private import inductor_cache, real_tensors
+from .progress import progress
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +33,7 @@ def measured(key: str, device: torch.device, measure: Callable[[], Any], subject
         if recall(key) is None and not torch.cuda.is_current_stream_capturing():
             log.info("tuning %s", subject)
             try:
-                with real_tensors(device):
+                with real_tensors(device), progress(f"tuning {subject}"):
                     _entries[key] = measure()
             except torch.OutOfMemoryError:
                 log.warning("no memory to tune %s; a rule decides", subject)

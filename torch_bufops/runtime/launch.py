@@ -25,6 +25,7 @@ from ..toolchain.frontend import Constants, with_stable_key
 from ..toolchain.settings import kernel_cache, own_settings
 from ..toolchain.torch_private import real_tensors
 from .native import operators
+from .progress import progress
 from .views import View, round_up
 
 _LITERAL, _POINTER, _TENSOR_MAP = range(3)  # as in csrc/launcher.cpp
@@ -72,7 +73,8 @@ class Launch:
 
     @property
     def binary(self) -> Binary:
-        return _compile(*self.variant)
+        with progress(f"compiling {self.kernel.__name__}"):
+            return _compile(*self.variant)
 
 
 def with_views(launch: Launch, change: Callable[[View], View]) -> Launch:
@@ -85,7 +87,7 @@ def with_views(launch: Launch, change: Callable[[View], View]) -> Launch:
 def compile_all(launches: Iterable[Launch]) -> None:
     """Compile side by side. Most of the time goes to LLVM and ptxas, outside Python's lock."""
     with ThreadPoolExecutor() as pool:
-        list(pool.map(lambda variant: _compile(*variant).spills, {launch.variant for launch in launches}))
+        list(pool.map(lambda launch: launch.binary.spills, {launch.variant: launch for launch in launches}.values()))
 
 
 def compile_into_cache(folder: Path, find_kernel: Callable[[], Any], *variant: Any) -> None:
