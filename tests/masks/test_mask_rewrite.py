@@ -2,8 +2,9 @@
 
 import pytest
 import torch
-from mask_harness import Rewriting, assert_same, positions, qkv, rewritten, sdpa
+from mask_harness import Rewriting, assert_same, positions, qkv, result_and_gradients, rewritten, sdpa
 from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.backends.debugging import aot_eager
 from torch._functorch._aot_autograd.autograd_cache import check_node_safe
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
@@ -53,6 +54,29 @@ def test_spelling(name):
 def test_call_without_a_mask_is_reported_and_untouched():
     decision = rewritten(lambda q, k, v: sdpa(q, k, v, is_causal=True), *qkv()).decision
     assert (decision.changed, decision.reason, str(decision)) == (False, None, "unchanged")
+
+
+@pytest.mark.parametrize("scale", [-0.2, 0.0])
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_scale_that_is_not_positive_keeps_its_mask(scale, dynamic):
+    def function(q, k, v, scale):
+        return sdpa(q, k, v, causal(q, k), scale=scale)
+
+    backend = Rewriting(aot_eager)
+    compiled = backend.compile(function, dynamic=dynamic)
+    for each in (0.2, scale):
+        assert_same(compiled, function, [*qkv(), each])
+    assert backend.decisions[0].change is MaskChange.CAUSAL and "scale" in backend.decisions[-1].reason
+
+
+def test_gradients_of_keys_that_are_no_longer_repeated_keep_their_strides():
+    def function(q, k, v):
+        return sdpa(q, repeat(k), repeat(v), causal(q, k))
+
+    args, backend = qkv(key_heads=2), Rewriting(aot_eager)
+    got, expected = (result_and_gradients(each, args) for each in (backend.compile(function), function))
+    torch.testing.assert_close(got, expected, check_stride=True)
+    assert backend.decision.grouped_queries
 
 
 def test_learned_bias_stays():

@@ -14,17 +14,17 @@ from torch.fx.node import map_arg
 
 from ...epilogue.builder import Unsupported
 from ..masks import edits
+from ..masks.gradient_layouts import layout_reaches_an_input
 from ..masks.grouped_queries import unrepeated
-from ..masks.internals import example, faking, fixed, linear_size, target_name, tensors_in, typical_value
+from ..masks.internals import example, faking, fixed, linear_size, typical_value
 from ..masks.logic import ONE
 from ..masks.program import Program, callable_of
 from .expressions import Side, shape_of
 from .found import Found
-from .products import Oriented, as_product
+from .products import Oriented
 
 RANK = 4
 _NATURAL = tuple(range(RANK))
-_NEW_GRADIENT_LAYOUT = ("linear", "conv1d", "conv2d", "addmm", "embedding")
 
 
 def example_of(value: Any) -> torch.Tensor:
@@ -123,7 +123,7 @@ def gradient_orders(original: Found, found: Found) -> str:
     orders: list[tuple[int, ...]] = []
     readers = (original.first, original.first, original.last)
     for before, now, reader in zip(original.operands, found.operands, readers, strict=True):
-        if not _reaches_an_input(now.node):
+        if not layout_reaches_an_input(now.node):
             orders.append(())
         elif now != before:
             orders.append(_NATURAL)  # the sum over the copies
@@ -131,30 +131,6 @@ def gradient_orders(original: Found, found: Found) -> str:
             gradient = with_rank(edits.on_examples, now.view(edits.on_examples, _gradient(reader, now.node)))
             orders.append(tuple(sorted(_NATURAL, key=lambda axis: -typical_value(gradient.stride(axis)))))
     return ",".join("".join(map(str, order)) for order in orders)
-
-
-def with_gradient_order(build: Any, tensor: Node, order: str) -> Node:
-    """A view of `tensor` whose gradient gets that order in memory, since the backward of `select` allocates anew."""
-    if not order:
-        return tensor
-    axes = [int(axis) for axis in order]
-    selected = build("select", build("unsqueeze", build("permute", tensor, axes), 0), 0, 0)
-    return build("permute", selected, [axes.index(axis) for axis in _NATURAL])
-
-
-def _reaches_an_input(node: Node) -> bool:
-    """Whether the gradient's layout can last until it leaves the graph."""
-    pending, seen = [node], {node}
-    while pending:
-        node = pending.pop()
-        if not any(tensor.requires_grad for tensor in tensors_in(example(node))):
-            continue
-        if node.op == "placeholder":
-            return True
-        if not as_product(node) and target_name(node) not in _NEW_GRADIENT_LAYOUT:
-            pending += [each for each in node.all_input_nodes if each not in seen]
-            seen.update(node.all_input_nodes)
-    return False
 
 
 def _gradient(reader: Node, operand: Node) -> torch.Tensor:

@@ -15,6 +15,7 @@ from ...runtime.attention.source import BACKWARD_KERNEL, FORWARD_KERNEL
 from ..masks import edits
 from ..masks.calls import Arguments
 from ..masks.consumers import last_layout_free_view
+from ..masks.gradient_layouts import with_gradient_order
 from ..masks.internals import example, is_plain
 from ..masks.patterns import CAUSAL
 from ..masks.program import Program, is_attention
@@ -116,8 +117,8 @@ class _Editor:
         build = edits.Builder(found.last, found.last)
         q, k, v = operands.attending(build, found, lambda node: node)
         if decision.objection:
-            orders = decision.gradient_orders.split(",")
-            q, k, v = (operands.with_gradient_order(build, *pair) for pair in zip((q, k, v), orders, strict=True))
+            orders = [list(map(int, order)) for order in decision.gradient_orders.split(",")]
+            q, k, v = (with_gradient_order(build, *pair) for pair in zip((q, k, v), orders, strict=True))
             options = {"is_causal": found.window == CAUSAL, "scale": recipe.scale}
             grouped = shape_of(example(q))[1] != shape_of(example(k))[1]
             result = build(torch.nn.functional.scaled_dot_product_attention, q, k, v, enable_gqa=grouped, **options)

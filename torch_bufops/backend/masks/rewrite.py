@@ -16,8 +16,9 @@ from . import edits
 from .calls import Arguments, Kernel, is_misaligned
 from .consumers import gradient_may_be_a_slice, last_layout_free_view
 from .elements import SymbolicTensor
+from .gradient_layouts import layout_reaches_an_input, with_gradient_order
 from .grouped_queries import unrepeated
-from .internals import example, linear_size
+from .internals import example, fixed, linear_size
 from .interpreter import Interpreter
 from .logic import ONE, Linear, always, at_least
 from .patterns import ALL_TRUE, CAUSAL, Pattern, Window, find_pattern
@@ -133,6 +134,9 @@ class _Planner:
         examples = arguments.examples()
         if not isinstance(arguments.is_causal, bool) or not isinstance(arguments.enable_gqa, bool):
             return "is_causal or enable_gqa is not a constant"
+        scale = 1 if examples.scale is None else fixed(examples.scale)
+        if not (isinstance(scale, int | float) and scale > 0):  # fused kernels scale after hiding, and would give NaN
+            return "the scale is not a positive number"
         if _sizes(example(call))[:-1] != _sizes(examples.query)[:-1]:
             return "the query is broadcast"
         if examples.attn_mask is not None and arguments.is_causal:
@@ -214,11 +218,15 @@ def _apply(planned: list[_Edit]) -> None:
     shared: dict[Any, tuple[Arguments, Node | None]] = {}
     empty_rows = {}
     for edit in planned:
-        arguments = edit.arguments
+        arguments, build = edit.arguments, edits.Builder(edit.call, edit.call)
+        if arguments.key is not Arguments.of(edit.call).key:
+            arguments = replace(
+                arguments, key=_as_summed(build, arguments.key), value=_as_summed(build, arguments.value)
+            )
         if edit.change is not MaskChange.NONE:
             key = arguments.attn_mask, edit.mask, edit.change
             if key not in shared:
-                shared[key] = _with_change(edits.Builder(edit.call, edit.call), arguments, edit.change)
+                shared[key] = _with_change(build, arguments, edit.change)
             changed, empty_rows[edit.call] = shared[key]
             arguments = replace(arguments, attn_mask=changed.attn_mask, is_causal=changed.is_causal)
         arguments.assign_to(edit.call)
@@ -227,6 +235,11 @@ def _apply(planned: list[_Edit]) -> None:
         edits.restore_result(
             edit.call, edit.last_view, empty_rows=empty_rows.get(edit.call), copy=edit.result_is_written
         )
+
+
+def _as_summed(build: Any, original: Node) -> Node:
+    """Eager sums the gradients of the copies, and that sum is contiguous."""
+    return with_gradient_order(build, original, range(4)) if layout_reaches_an_input(original) else original
 
 
 def _sizes(tensor: torch.Tensor) -> list[Linear]:
