@@ -137,7 +137,7 @@ def test_rewrites_keep_the_meaning(seed, monkeypatch):
         each.requires_grad_(each is args[0] or each is args[1])
     with rewrites_only() as graphs:
         got = judge.execute(judge.compile_fresh(fn, "bufops", dynamic=seed % 5 == 0), args)
-    assert not {"mm", "bmm", "addmm"} & set(outline(graphs[0]).split()), "a matmul stayed unfused"
+    assert not {"mm", "bmm", "addmm"} & set(" ".join(map(outline, graphs)).split()), "a matmul stayed unfused"
     # The interpreter rounds wherever Inductor would not, so this compares values and leaves the error rule to others.
     eager, exact = judge.execute(fn, args), judge.execute(fn, args, float64=True)
     for name, truth in exact.results.items():

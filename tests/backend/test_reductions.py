@@ -173,6 +173,17 @@ def test_sum_with_biases_and_a_summand_that_is_needed_alone(random):
     assert " k2 " in specs_of(rewritten(mixed, *(each.cpu() for each in args))[1][0])
 
 
+@pytest.mark.parametrize("shared", [False, True], ids=["own input", "the last one's input"])
+def test_a_matmul_of_another_layout_amid_a_sum_runs_once(shared, monkeypatch):
+    def mixed(x, y, z, u, v, w):
+        return x @ u + (z if shared else y) @ v.T + z @ w
+
+    monkeypatch.setenv("BUFOPS_SIMULATE", "1")
+    with rewrites_only() as graphs:
+        judge.check("bufops", mixed, [kernels.random(rows, 32) for rows in (40, 40, 40, 32, 32, 32)])
+    assert outline(graphs[0]) == "permute _fused_gemm getitem _fused_gemm getitem" and " k2 " in specs_of(graphs[0])
+
+
 def test_lora_runs_beside_its_base_weight(monkeypatch):
     def adapted(x, w, down, up):
         return F.linear(x, w) + F.linear(F.linear(x, down), up) * 1.5

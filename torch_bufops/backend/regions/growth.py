@@ -108,6 +108,8 @@ class _Growth:
             return self._place_view(node, self.region.members[first_input(node)])
         if node in self.region.additions:
             return self._place_elementwise(node)
+        if node in self.facts.claimed:
+            raise Waits(node, "a sum of other matmuls adds it")
         if self.room == 0:
             raise Unsupported(_TOO_LARGE)
         place = self._place_reduction if node.target in KINDS else self._place_elementwise
