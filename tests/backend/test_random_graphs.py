@@ -5,17 +5,27 @@ They test the rewrites, so the rewritten graph is interpreted. BUFOPS_TEST_SEEDS
 
 import os
 import random
+import re
+from unittest import mock
 
 import pytest
 import torch
 from support import judge
 from support.graphs import outline, rewrites_only
 
+from torch_bufops import backend
+from torch_bufops.backend import candidates, move_norm_scales, split_projections
+from torch_bufops.backend.options import Options
+from torch_bufops.backend.sites import recording
+from torch_bufops.runtime import siblings, tuning
+
 SEEDS = int(os.environ.get("BUFOPS_TEST_SEEDS", 40))
 
 
 class Program:
     """Writes a function's source line by line, running each line to learn the shapes."""
+
+    trained = slice(2)  # of the arguments
 
     def __init__(self, seed):
         self.choose = random.Random(seed)
@@ -30,7 +40,9 @@ class Program:
                 + [self.change, self.norm]
             )
             self.values.append(step(self.choose.choice(self.values[-2:])))
-        results = {self.values[-1], self.choose.choice(self.values)}
+        self.define({self.values[-1], self.choose.choice(self.values)})
+
+    def define(self, results):
         parameters, body = ", ".join(self.args), "".join(f"    {line}\n" for line in self.lines)
         self.source = f"def program({parameters}):\n{body}    return {', '.join(sorted(results))},\n"
         exec(self.source, self.scope)
@@ -127,19 +139,98 @@ class Program:
         return copy
 
 
-@pytest.mark.parametrize("seed", range(SEEDS))
-def test_rewrites_keep_the_meaning(seed, monkeypatch):
-    monkeypatch.setenv("BUFOPS_SIMULATE", "1")
-    program = Program(seed)
+class Network(Program):
+    """Many matmuls that share inputs and feed each other, so that sums, gates and siblings compete for them."""
+
+    trained = slice(None, None, 2)
+
+    def __init__(self, seed):
+        self.choose = random.Random(seed)
+        self.lines, self.args, self.scope = [], {}, {"torch": torch}
+        self.rows, self.columns = self.choose.choice([(2, 5), (12,)]), self.choose.choice([8, 64, 320])
+        self.values = [self.argument(*self.rows, self.columns)]
+        steps = [self.project, self.project, self.pair, self.terms, self.terms, self.packed, self.normed, self.unary]
+        for _ in range(self.choose.randint(2, 7)):
+            self.values.append(self.choose.choice([*steps, self.side, self.change])(self.choose.choice(self.values)))
+        read = {name for line in self.lines if "_(" not in line for name in re.findall(r"\bv\d+", line)[1:]}
+        unused = set(self.values[1:]) - read
+        extra = self.choose.choice(["", "", ".sum(0)", ".sum(-1)"])
+        self.define({self.project(self.values[-1]), *unused, self.emit(self.choose.choice(self.values[1:]) + extra)})
+
+    def project(self, v, parts=1):
+        weight = self.argument(parts * self.columns, self.columns)
+        self.args[weight] /= 2 ** (self.columns.bit_length() // 2 - 1)
+        bias = self.argument(parts * self.columns) if self.choose.random() < 0.3 else None
+        return self.emit(f"torch.nn.functional.linear({v}, {weight}, {bias})")
+
+    def terms(self, v):
+        inputs = [self.choose.choice([v, v, *self.values]) for _ in range(self.choose.randint(2, 4))]
+        terms = [self.project(each) for each in inputs] + self.choose.sample(self.values, self.choose.randint(0, 1))
+        self.values += self.choose.sample(terms, self.choose.random() < 0.2)
+        self.choose.shuffle(terms)
+        while len(terms) > 1:
+            form = self.choose.choice(["{} + {}"] * 4 + ["{}.tanh() * {}", "{} + {} * 0.5", "{} - {}"])
+            terms.insert(self.choose.choice([0, 0, len(terms)]), self.emit(form.format(terms.pop(0), terms.pop(0))))
+        return terms[0]
+
+    def packed(self, v):
+        parts = self.choose.randint(2, 4)
+        chunks = self.emit(f"{self.project(v, parts)}.chunk({parts}, -1)")
+        self.values += [self.emit(f"{chunks}[{index}].sin()") for index in range(2, parts)]
+        return self.emit(f"{chunks}[0].tanh() * {chunks}[1]")
+
+    def normed(self, v):
+        name = self.choose.choice(["layer_norm", "rms_norm"])
+        return self.emit(f"torch.nn.functional.{name}({v}, ({self.columns},), {self.argument(self.columns)}, eps=0.25)")
+
+
+def check_meaning(program, seed):
     print(program.source)
     fn, args = program.scope["program"], list(program.args.values())
-    for each in args if seed % 2 else ():
-        each.requires_grad_(each is args[0] or each is args[1])
-    with rewrites_only() as graphs:
-        got = judge.execute(judge.compile_fresh(fn, "bufops", dynamic=seed % 5 == 0), args)
-    assert not {"mm", "bmm", "addmm"} & set(" ".join(map(outline, graphs)).split()), "a matmul stayed unfused"
+    for each in args[program.trained] if seed % 2 else ():
+        each.requires_grad_()
+    got = judge.execute(judge.compile_fresh(fn, "bufops", dynamic=seed % 5 == 0), args)
     # The interpreter rounds wherever Inductor would not, so this compares values and leaves the error rule to others.
     eager, exact = judge.execute(fn, args), judge.execute(fn, args, float64=True)
     for name, truth in exact.results.items():
         bound = 4 * (eager.results[name] - truth).abs().max() + 0.02 * truth.abs().max() + 1e-3
         assert got.results[name].shape == truth.shape and (got.results[name] - truth).abs().max() <= bound, name
+
+
+def matmuls_left(graphs):
+    return sum(name in ("mm", "bmm", "addmm") for graph in graphs for name in outline(graph).split())
+
+
+@pytest.mark.parametrize("seed", range(SEEDS))
+def test_rewrites_keep_the_meaning(seed, monkeypatch):
+    monkeypatch.setenv("BUFOPS_SIMULATE", "1")
+    with rewrites_only() as graphs:
+        check_meaning(Program(seed), seed)
+    assert graphs and not matmuls_left(graphs)
+
+
+@pytest.mark.parametrize("seed", range(SEEDS // 2))
+def test_whatever_tuning_answers_each_matmul_runs_once_where_the_report_says(seed, monkeypatch):
+    chance, forced = random.Random(seed), seed % 3 == 0
+
+    def choose(problem, policy):
+        if not forced and chance.random() < 0.2:
+            raise chance.choice([tuning.TooLarge, tuning.TooLarge, tuning.NoKernel])("refused")
+        return "a tiling"
+
+    def race(*_):
+        return 1, chance.choice([0.5, 2, 2])
+
+    monkeypatch.setattr(backend, "split_options", lambda _: (Options(simulate=True, force=forced), {}))
+    for module in (candidates, split_projections):
+        monkeypatch.setattr(module, "BARE_MATMUL_FLOPS", chance.choice([0, 2**33]))
+    monkeypatch.setattr(move_norm_scales, "SMALLEST_ELEMENTS", 0)
+    with (
+        rewrites_only() as graphs,
+        recording() as record,
+        mock.patch.multiple(tuning, choose=choose, time_against_unfused=race),
+        mock.patch.multiple(siblings, choose_tiling=lambda *_: chance.random() < 0.7, time_against_unfused=race),
+    ):
+        check_meaning(Network(seed), seed)
+    assert record.sites and matmuls_left(graphs) == sum(not site.fused for site in record.sites)
+    assert not (forced and matmuls_left(graphs))
