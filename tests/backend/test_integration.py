@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from support import judge, models
 from support.graphs import rewrites_only
-from support.kernels import kernels_run, random
+from support.kernels import check_fused, kernels_run, random
 from torch._dynamo.utils import counters
 from torch._inductor.custom_graph_pass import CustomGraphPass
 
@@ -41,6 +41,17 @@ def test_cache_hits_and_does_not_leak_into_inductor(device):
     assert not run_fresh(args, backend="inductor")
     assert run_fresh(args) == ["bufops_addmm_relu"]
     assert counters["inductor"]["fxgraph_cache_hit"] == 1 and not counters["inductor"]["fxgraph_cache_miss"]
+
+
+@pytest.mark.parametrize("users_pass", [None, list], ids=["alone", "after a user's pass"])
+def test_an_input_is_overwritten_only_after_the_matmul_has_read_it(device, users_pass):
+    def overwriting(x, w):
+        product = x @ w
+        x[..., :2] = 0
+        return product.tanh()
+
+    with torch._inductor.config.patch(_pre_fusion_custom_pass=users_pass):
+        assert check_fused(overwriting, (random(12, 8, device=device), random(8, 8, device=device)))
 
 
 def test_options_are_part_of_the_cache_key():

@@ -14,6 +14,7 @@ from .masks import recover_masks
 from .options import Options, split_options
 from .sites import current_record
 from .tables import store_tables
+from .write_order import keep_write_order
 
 __all__ = ["bufops", "lowering"]
 
@@ -57,6 +58,8 @@ def bufops(
     ours, theirs = split_options(options or {})
     patches = inductor.patches_for(mode, theirs)
     patches[inductor.PASS_HOOK] = _Rewrites(ours, inductor.setting(inductor.PASS_HOOK, patches))
+    if not any(getattr(each, "is_cuda", False) for each in inputs):
+        keep_write_order(patches)
     if "recover_masks" not in ours.skip:
         current_record().masks += recover_masks(module)
     fuse_attention(module, ours)  # even when skipped, it keeps attention away from faults in PyTorch
