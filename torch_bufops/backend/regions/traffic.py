@@ -16,7 +16,7 @@ from ...epilogue.table import GROUP_ROWS
 from ..inductor import hint_of
 from .branches import Branches
 from .elementwise import is_elementwise
-from .nodes import MATMULS, base_of, bytes_of, consumers, example, inductor_fuses, is_view
+from .nodes import MATMULS, aten, base_of, bytes_of, consumers, example, inductor_fuses, is_view
 from .region import Region, Waits
 
 CACHED_ROW = 16384  # columns. Inductor's softmax reads each row twice, and a shorter one mostly from a cache.
@@ -84,7 +84,8 @@ class _Model:
         self.softmax_bytes = self.product_bytes * second_read * bool(self.chains)
         # Forced, a norm's statistics are gathered too, although its kernel reads the row whether they are or not.
         reductions = [*region.partials, *(node for node in self.work if region.members[node].reduction)]
-        self.wanted = reductions * forced
+        is_softmax = any(node.target is aten.amax.default for node in reductions)
+        self.wanted = reductions if forced and not is_softmax else []
 
     def descend(self, cut: Cut) -> Cut:
         """Drop a member and all that follows from it, for as long as that helps."""
