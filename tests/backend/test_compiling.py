@@ -81,10 +81,8 @@ def test_a_kernel_cache_may_move_but_a_kernel_serves_only_its_own_key(start_anew
     (folder,) = (tmp_path / "moved").iterdir()
     shutil.copytree(folder, folder.with_name("OTHER"))
     with own_settings(folder.parent):
-        assert [bool(CheckedCache(key).get_group("bufops_gemm.json")) for key in (folder.name, "OTHER")] == [
-            True,
-            False,
-        ]
+        assert CheckedCache(folder.name).get_group("bufops_gemm.json")
+        assert not CheckedCache("OTHER").get_group("bufops_gemm.json")
 
 
 def test_long_work_shows_progress_and_short_work_is_quiet(start_anew, monkeypatch, caplog):

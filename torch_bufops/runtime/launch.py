@@ -73,8 +73,7 @@ class Launch:
 
     @property
     def binary(self) -> Binary:
-        with progress(f"compiling {self.kernel.__name__}"):
-            return _compile(*self.variant)
+        return _compile(*self.variant)
 
 
 def with_views(launch: Launch, change: Callable[[View], View]) -> Launch:
@@ -87,13 +86,12 @@ def with_views(launch: Launch, change: Callable[[View], View]) -> Launch:
 def compile_all(launches: Iterable[Launch]) -> None:
     """Compile side by side. Most of the time goes to LLVM and ptxas, outside Python's lock."""
     with ThreadPoolExecutor() as pool:
-        list(pool.map(lambda launch: launch.binary.spills, {launch.variant: launch for launch in launches}.values()))
+        list(pool.map(lambda variant: _compile(*variant).spills, {launch.variant for launch in launches}))
 
 
 def compile_into_cache(folder: Path, find_kernel: Callable[[], Any], *variant: Any) -> None:
     """For a worker process."""
-    with own_settings(folder):
-        _compile.__wrapped__(find_kernel(), *variant)
+    _compile_in(folder, find_kernel(), *variant)
 
 
 def run(route: int, launches: Sequence[Launch], tensors: Sequence[torch.Tensor], workspace_bytes: int) -> None:
@@ -183,9 +181,14 @@ def _example(kind: Any) -> Any:
 
 
 @cache
-def _compile(kernel: Any, types: tuple[Any, ...], config: Any, registers: int) -> Binary:
+def _compile(kernel: Any, *rest: Any) -> Binary:
+    with progress(f"compiling {kernel.__name__}"):
+        return _compile_in(kernel_cache(), kernel, *rest)
+
+
+def _compile_in(folder: Path, kernel: Any, types: tuple[Any, ...], config: Any, registers: int) -> Binary:
     options = {"num_warps": 4, "maxnreg": registers, "sanitize_overflow": False}  # unused checks slow the front end
-    with real_tensors(_CPU), own_settings(kernel_cache()):
+    with real_tensors(_CPU), own_settings(folder):
         return compile_kernel(kernel, *_map(_example, types), Constants(config), **options)[0]
 
 
