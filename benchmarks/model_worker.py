@@ -46,10 +46,10 @@ class Row:
 
 
 class Step:
-    def __init__(self, row, variant, compiler=None):
+    def __init__(self, row, variant, compiler=None, dynamic=False):
         self.model, self.inputs = row.build(variant)
         self.forward = (
-            torch.compile(self.model, backend=compiler, dynamic=False, fullgraph=True) if compiler else self.model
+            torch.compile(self.model, backend=compiler, dynamic=dynamic, fullgraph=True) if compiler else self.model
         )
 
     def __call__(self):

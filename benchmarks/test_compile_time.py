@@ -5,7 +5,7 @@ import multiprocessing
 import shutil
 import statistics
 import time
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, wait
 from unittest import mock
 
 import pytest
@@ -23,6 +23,10 @@ class Compiled(BaseException):
     """Ends a step before it runs."""
 
 
+def import_this_module():
+    """A new process does that to find this function."""
+
+
 def first_step_seconds(row, compiler):
     step = Step(row, compiler, compiler)
     start = time.perf_counter()
@@ -33,20 +37,25 @@ def first_step_seconds(row, compiler):
 
 @pytest.mark.parametrize("name", [f"{family}-{step}" for family in SIZES for step in STEPS])
 def test_cold_and_warm_start(contest, name, monkeypatch, tmp_path):
-    def seconds_under(compiler):
-        for cache in ("TORCHINDUCTOR", "TRITON"):
-            monkeypatch.setenv(f"{cache}_CACHE_DIR", str(tmp_path / compiler / cache))
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-            return process.submit(first_step_seconds, ROWS[name][0], compiler).result()
-
-    def start():
-        return [seconds_under(compiler) for compiler in ("bufops", "inductor")]
+    def two_starts():
+        """Each compiler's seconds in each. The processes import side by side, untimed, and then take turns."""
+        compilers, processes, imported, seconds = ("bufops", "inductor") * 2, [], [], []
+        for compiler in compilers:
+            for cache in ("TORCHINDUCTOR", "TRITON"):
+                monkeypatch.setenv(f"{cache}_CACHE_DIR", str(tmp_path / compiler / cache))
+            processes.append(ProcessPoolExecutor(1, multiprocessing.get_context("spawn")))
+            imported.append(processes[-1].submit(import_this_module))
+        wait(imported)
+        for compiler, process in zip(compilers, processes, strict=True):
+            seconds.append(process.submit(first_step_seconds, ROWS[name][0], compiler).result())
+            process.shutdown(wait=False)
+        return seconds[:2], seconds[2:]
 
     shutil.copytree(library_path().parent, tmp_path / "native")  # built once, on first import
     monkeypatch.setenv("BUFOPS_CACHE_DIR", str(tmp_path))
-    cold, warm = start(), start()
+    cold, warm = two_starts()
     if warm[0] > 1.2 * warm[1]:  # as in a race, a miss is run three times
-        warm = list(map(statistics.median, zip(warm, start(), start(), strict=True)))
+        warm = list(map(statistics.median, zip(warm, *two_starts(), strict=True)))
     for kind, (ours, theirs), target in (("cold", cold, 2), ("warm", warm, 1.2)):
         contest.note(f"{kind}: {ours:.1f} s against Inductor's {theirs:.1f} s: {ours / theirs:.2f}x (target {target})")
     assert cold[0] <= 2 * cold[1] and warm[0] <= 1.2 * warm[1]

@@ -180,8 +180,9 @@ def test_extreme_scales(device, scale, fused, monkeypatch):
     if fused:
         check_compiled(scaled, args)
     else:
-        skip = {"bufops.skip": ["fuse_attention", "fuse_epilogues"]}
-        judge.verdict("scaled", torch.compile(scaled, backend="bufops", options=skip)(*args), scaled, args)
+        # Where padding a batched matmul wins its race, torch 2.11's Inductor returns the result with padded strides.
+        options = {"bufops.skip": ["fuse_attention", "fuse_epilogues"], "shape_padding": False}
+        judge.verdict("scaled", torch.compile(scaled, backend="bufops", options=options)(*args), scaled, args)
 
 
 @pytest.mark.parametrize("axis", [-2, pytest.param(1, marks=slow)])

@@ -113,7 +113,8 @@ def test_head_norm_then_rope_forward_and_backward(random):
         return rotate_half(normed.transpose(1, 2), cos, sin)
 
     args = (*arguments(random, 128, heads=2, grad=True), random(128))
-    assert any("cat" in name for name in check_fused(project, args))
+    names = check_fused(project, args)
+    assert any("cat" in name for name in names), names
     _, (forward, _) = rewritten(project, *(each.cpu() for each in args))
     assert " s128" in specs_of(forward) and "row_sum" in specs_of(forward) and "paired_64" in specs_of(forward)
     assert not {"mean", "rsqrt", "cat"} & set(outline(forward).split())

@@ -5,6 +5,7 @@ Apart, each would start up, leave part of its last wave idle, and end on an epil
 
 import itertools
 import logging
+import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import astuple, dataclass, replace
 from functools import partial
@@ -105,14 +106,16 @@ def _tune(trials: list[Trial], policy: Policy) -> list[tuple[Any, ...]]:
     problems = tuple(trial.problem for trial in trials)
     plans = {tiling: joint_plan(problems, tiling) for tiling in _fitting(problems, policy)}
     runners: dict[Tiling | None, Callable[[], None]] = {each: trials[0].runner(plan) for each, plan in plans.items()}
+    power = {tiling: power_factor(tiling, *problems) for tiling in runners}
     if plans and policy.dynamic and policy.timed and not policy.forced:
         # No race at compile time has seen these sizes.
-        apart = [choose(problem, policy).plan(problem) for problem in problems]
-        runners[None] = _in_turn([trial.runner(plan, True) for trial, plan in zip(trials, apart, strict=True)])
+        apart = {trial: choose(trial.problem, policy) for trial in trials}
+        runners[None] = _in_turn([trial.runner(choice.plan(trial.problem), True) for trial, choice in apart.items()])
+        power[None] = statistics.fmean(power_factor(choice.tiling, *problems) for choice in apart.values())
     order = list(runners)
     if len(order) > 1:
         times = race(runners)
-        order.sort(key=lambda tiling: times[tiling] * power_factor(tiling, *problems))
+        order.sort(key=lambda tiling: times[tiling] * power[tiling])
         log.info("siblings: %s", "; ".join(f"{each or 'apart'} {times[each]:.1f} us" for each in order))
     for tiling in itertools.takewhile(bool, order):
         assert tiling
