@@ -6,6 +6,7 @@ import pytest
 import torch
 from compiling import compiled, ours, random, with_backward
 from support import judge
+from support.kernels import kernels_run
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
@@ -24,9 +25,12 @@ def cudnn(*args, **options):
 
 
 def judged(*args, **options):
-    """The operator's call, once it has met the numerics rule."""
+    """The operator's call, once it has met the numerics rule with our kernels in the profile."""
     call = partial(attention, **options)
     judge.verdict("attention", judge.execute(call, args), partial(sdpa, **options), args)
+    with kernels_run("cuda") as names:
+        call(*args)
+    assert names, "no kernel of ours ran"
     return partial(call, *args)
 
 

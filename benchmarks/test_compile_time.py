@@ -47,13 +47,14 @@ def test_cold_and_warm_start(contest, name, monkeypatch, tmp_path):
             imported.append(processes[-1].submit(import_this_module))
         wait(imported)
         for compiler, process in zip(compilers, processes, strict=True):
-            seconds.append(process.submit(first_step_seconds, ROWS[name][0], compiler).result())
-            process.shutdown(wait=False)
+            with process:  # one that is still exiting would slow the next
+                seconds.append(process.submit(first_step_seconds, ROWS[name][0], compiler).result())
         return seconds[:2], seconds[2:]
 
     shutil.copytree(library_path().parent, tmp_path / "native")  # built once, on first import
     monkeypatch.setenv("BUFOPS_CACHE_DIR", str(tmp_path))
     cold, warm = two_starts()
+    assert any(tmp_path.glob("tuning/*")), "no kernel of ours was tried"
     if warm[0] > 1.2 * warm[1]:  # as in a race, a miss is run three times
         warm = list(map(statistics.median, zip(warm, *two_starts(), strict=True)))
     for kind, (ours, theirs), target in (("cold", cold, 2), ("warm", warm, 1.2)):
