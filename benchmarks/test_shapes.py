@@ -7,8 +7,8 @@ import torch.nn.functional as F
 from compiling import compiled, random, weight
 from support import judge
 
-from torch_bufops.backend.inductor import every_pass_runs
-from torch_bufops.backend.sites import recording
+from torch_bufops.backend.report.sites import recording
+from torch_bufops.toolchain.inductor import every_pass_runs
 
 WIDTHS = [64, 96, 128, 256, 384, 512, 640, 768, 1000, 1024, 1536, 2048, 2304, 3072, 4096, 5120, 8192, 11008]
 

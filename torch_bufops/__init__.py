@@ -7,7 +7,7 @@ if sys.orig_argv[-3:] != ["-m", __name__, "doctor"]:  # the doctor must start ev
     from . import check, language, ops
 
 if TYPE_CHECKING:
-    from .backend.report import explain, explain_with
+    from .backend.report.explain import explain, explain_with
 
 __all__ = ["check", "explain", "explain_with", "language", "ops"]
 
@@ -15,6 +15,6 @@ __all__ = ["check", "explain", "explain_with", "language", "ops"]
 def __getattr__(name: str) -> Any:
     if name not in ("explain", "explain_with"):
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from .backend import report  # importing Inductor takes seconds, which a user of the operators alone can keep
+    from .backend.report import explain as report
 
     return getattr(report, name)

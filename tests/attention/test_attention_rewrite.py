@@ -13,12 +13,12 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 import torch_bufops
-from torch_bufops.backend import inductor
-from torch_bufops.backend.attention import contest, fuse_attention
-from torch_bufops.backend.masks.calls import Kernel, KernelChooser
 from torch_bufops.backend.options import Options, split_options
-from torch_bufops.backend.sites import recording
+from torch_bufops.backend.passes.attention import contest, fuse_attention
+from torch_bufops.backend.passes.masks.calls import Kernel, KernelChooser
+from torch_bufops.backend.report.sites import recording
 from torch_bufops.ops import attention_fused
+from torch_bufops.toolchain import inductor
 
 slow = pytest.mark.slow
 LOWEST = torch.finfo(torch.bfloat16).min

@@ -14,9 +14,9 @@ from support.kernels import check_fused, kernels_run
 from torch._inductor.compile_worker.subproc_pool import SubprocPool
 
 from torch_bufops.backend import workers
-from torch_bufops.backend.inductor import every_pass_runs
 from torch_bufops.runtime import launch, progress
 from torch_bufops.toolchain.checked_cache import CheckedCache
+from torch_bufops.toolchain.inductor import every_pass_runs
 from torch_bufops.toolchain.settings import kernel_cache, own_settings
 
 

@@ -13,7 +13,7 @@ from torch._dynamo.utils import counters
 from torch._inductor.custom_graph_pass import CustomGraphPass
 
 import torch_bufops
-from torch_bufops.backend import fuse_epilogues
+from torch_bufops.backend.passes.epilogues import fuse_epilogues
 from torch_bufops.runtime import cache, trial, tuning
 
 

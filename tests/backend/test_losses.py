@@ -8,8 +8,8 @@ from support.graphs import rewritten
 from support.kernels import check_fused, kernels_run, random
 
 import torch_bufops
-from torch_bufops.backend.loss import fuse_losses
 from torch_bufops.backend.options import Options
+from torch_bufops.backend.passes.loss import fuse_losses
 from torch_bufops.ops.linear_cross_entropy import linear_cross_entropy
 
 CLASSES = 203

@@ -11,8 +11,8 @@ from support.graphs import outline, rewrites_only, rewritten, specs_of
 from support.kernels import check_fused
 
 from torch_bufops import backend
-from torch_bufops.backend import move_norm_scales
 from torch_bufops.backend.options import Options
+from torch_bufops.backend.passes import move_norm_scales
 
 WIDTH = 320  # more than a tile holds
 

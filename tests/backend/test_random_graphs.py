@@ -14,9 +14,10 @@ from support import judge
 from support.graphs import outline, rewrites_only
 
 from torch_bufops import backend
-from torch_bufops.backend import candidates, move_norm_scales, split_projections
 from torch_bufops.backend.options import Options
-from torch_bufops.backend.sites import recording
+from torch_bufops.backend.passes import move_norm_scales, split_projections
+from torch_bufops.backend.passes.epilogues import candidates
+from torch_bufops.backend.report.sites import recording
 from torch_bufops.runtime import siblings, tuning
 
 SEEDS = int(os.environ.get("BUFOPS_TEST_SEEDS", 40))

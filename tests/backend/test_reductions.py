@@ -11,8 +11,8 @@ from support.graphs import outline, rewrites_only, rewritten, specs_of
 from support.kernels import check_fused
 
 from torch_bufops import backend, explain_with
-from torch_bufops.backend import candidates
 from torch_bufops.backend.options import Options
+from torch_bufops.backend.passes.epilogues import candidates
 from torch_bufops.runtime import tuning
 
 

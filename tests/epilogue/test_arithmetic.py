@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch._inductor.decomposition import select_decomp_table
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from torch_bufops.backend.regions.elementwise import translate_node
+from torch_bufops.backend.passes.epilogues.regions.elementwise import translate_node
 from torch_bufops.epilogue.builder import Builder, Unsupported
 from torch_bufops.epilogue.spec import SpecError
 from torch_bufops.epilogue.table import OPERATIONS

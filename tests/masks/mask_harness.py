@@ -3,9 +3,9 @@
 import torch
 from torch._dynamo.backends.debugging import aot_eager
 
-from torch_bufops.backend.masks import recover_masks
-from torch_bufops.backend.masks.calls import Arguments
-from torch_bufops.backend.masks.program import is_attention
+from torch_bufops.backend.passes.masks import recover_masks
+from torch_bufops.backend.passes.masks.calls import Arguments
+from torch_bufops.backend.passes.masks.program import is_attention
 
 sdpa = torch.nn.functional.scaled_dot_product_attention
 

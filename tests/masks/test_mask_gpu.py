@@ -6,7 +6,7 @@ from mask_harness import Rewriting, assert_same, positions, qkv, sdpa
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.aot_autograd import make_boxed_func
 
-from torch_bufops.backend.masks import MaskChange
+from torch_bufops.backend.passes.masks import MaskChange
 
 pytestmark = pytest.mark.gpu
 

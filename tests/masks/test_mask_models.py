@@ -6,7 +6,7 @@ import transformers
 from mask_harness import Rewriting
 from torch._dynamo.backends.debugging import aot_eager
 
-from torch_bufops.backend.masks import ALL_TRUE, CAUSAL, MaskChange, Window
+from torch_bufops.backend.passes.masks import ALL_TRUE, CAUSAL, MaskChange, Window
 
 SMALL = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
 TEXT = {**SMALL, "vocab_size": 50, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}

@@ -6,7 +6,7 @@ import pytest
 import torch
 from mask_harness import Rewriting, assert_same, positions, qkv, rewritten, sdpa
 
-from torch_bufops.backend.masks import ALL_TRUE, CAUSAL, MaskChange, Window
+from torch_bufops.backend.passes.masks import ALL_TRUE, CAUSAL, MaskChange, Window
 
 CHANGE_FOR = {ALL_TRUE: MaskChange.DROPPED, CAUSAL: MaskChange.CAUSAL}
 

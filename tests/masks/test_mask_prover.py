@@ -8,11 +8,11 @@ import pytest
 import torch
 from mask_harness import Rewriting, positions, qkv, sdpa
 
-from torch_bufops.backend.masks import ALL_TRUE, CAUSAL, logic
-from torch_bufops.backend.masks.interpreter import Interpreter
-from torch_bufops.backend.masks.logic import Linear, Variable
-from torch_bufops.backend.masks.operators import RULES
-from torch_bufops.backend.masks.program import Program
+from torch_bufops.backend.passes.masks import ALL_TRUE, CAUSAL, logic
+from torch_bufops.backend.passes.masks.interpreter import Interpreter
+from torch_bufops.backend.passes.masks.logic import Linear, Variable
+from torch_bufops.backend.passes.masks.operators import RULES
+from torch_bufops.backend.passes.masks.program import Program
 
 
 def random_formula(rng, variables, depth):

@@ -9,8 +9,8 @@ from torch._functorch._aot_autograd.autograd_cache import check_node_safe
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
-from torch_bufops.backend.masks import CAUSAL, MaskChange, rewrite
-from torch_bufops.backend.masks.calls import Kernel, KernelChooser, is_misaligned
+from torch_bufops.backend.passes.masks import CAUSAL, MaskChange, rewrite
+from torch_bufops.backend.passes.masks.calls import Kernel, KernelChooser, is_misaligned
 
 
 def causal(q, k):

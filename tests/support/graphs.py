@@ -8,7 +8,7 @@ from torch._inductor import compile_fx, graph
 from torch._inductor.fx_passes import post_grad
 
 from torch_bufops import explain_with
-from torch_bufops.backend import fuse_epilogues
+from torch_bufops.backend.passes.epilogues import fuse_epilogues
 from torch_bufops.epilogue.evaluate import evaluate
 from torch_bufops.epilogue.table import GROUP_ROWS
 from torch_bufops.ops.fused import by_spec, fused_gemm, kernel_arguments
@@ -72,7 +72,7 @@ def rewrites_only():
 
     real = compile_fx.compile_fx
     with (
-        mock.patch("torch_bufops.backend.inductor.compile_fx", lambda *a, **k: real(*a, inner_compile=inner, **k)),
+        mock.patch("torch_bufops.toolchain.inductor.compile_fx", lambda *a, **k: real(*a, inner_compile=inner, **k)),
         mock.patch.object(fuse_epilogues, "compile_in_workers"),
         mock.patch.object(tuning, "choose", return_value="a tiling"),
         mock.patch.object(siblings, "choose_tiling", return_value="a tiling"),

@@ -5,16 +5,16 @@ from typing import Any
 
 from torch.fx import Graph, GraphModule
 
+from ..toolchain import inductor
 from ..toolchain.fingerprint import fingerprint
-from . import fuse_epilogues, inductor, lowering, move_norm_scales, patches_as_matmuls
-from .attention import fuse_attention
-from .inline_ops import inline_ops
-from .loss import account_for_losses, detach_returned_logits, fuse_losses
-from .masks import recover_masks
+from ..toolchain.write_order import keep_write_order
+from . import lowering
 from .options import Options, split_options
-from .sites import current_record
-from .tables import store_tables
-from .write_order import keep_write_order
+from .passes.attention import fuse_attention
+from .passes.loss import detach_returned_logits, fuse_losses
+from .passes.masks import recover_masks
+from .pipeline import Stage, check_skips, run_stage
+from .report.sites import current_record
 
 __all__ = ["bufops", "lowering"]
 
@@ -29,15 +29,7 @@ class _Rewrites(inductor.CustomGraphPass):
     def __call__(self, graph: Graph) -> None:
         for each in self.users:
             each(graph)
-        inline_ops(graph)
-        account_for_losses(graph, self.options)
-        if "fuse_epilogues" not in self.options.skip:
-            if "patches_as_matmuls" not in self.options.skip:
-                patches_as_matmuls.rewrite(graph, self.options)
-            if "move_norm_scales" not in self.options.skip:
-                move_norm_scales.rewrite(graph, self.options)
-            fuse_epilogues.rewrite(graph, self.options)
-            store_tables(graph, self.options)
+        run_stage(Stage.POST_GRAD, graph, self.options)
 
     def uuid(self) -> str | None:
         """Part of Inductor's cache key. None turns that cache off, as a user's pass without a uuid does."""
@@ -56,6 +48,7 @@ def bufops(
     **other_keywords: Any,  # newer releases of torch.compile pass on more, such as `name`
 ) -> Any:
     ours, theirs = split_options(options or {})
+    check_skips(ours)
     patches = inductor.patches_for(mode, theirs)
     patches[inductor.PASS_HOOK] = _Rewrites(ours, inductor.setting(inductor.PASS_HOOK, patches))
     if not any(getattr(each, "is_cuda", False) for each in inputs):
@@ -66,7 +59,7 @@ def bufops(
     complete = None
     if "fuse_losses" not in ours.skip:
         fuse_losses(module, ours)
-        if not inductor.uses_cuda_graphs(patches):  # which would miss the launches outside the graph
+        if "returned_logits" not in ours.skip and not inductor.uses_cuda_graphs(patches):
             complete = detach_returned_logits(module, ours)
     compiled = inductor.compile_graph(module, inputs, patches)
     return complete(compiled) if complete else compiled

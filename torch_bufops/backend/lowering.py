@@ -9,7 +9,7 @@ from torch._inductor.virtualized import V
 from ..ops.fused import by_spec, fused_gemm, fused_gemm_single, kernel_arguments
 from ..runtime import call
 from ..runtime.cache import digest
-from .inductor import expression_of
+from ..toolchain.inductor import expression_of
 
 
 class FusedGemm(ir.ExternKernel):

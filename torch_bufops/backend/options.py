@@ -10,15 +10,6 @@ from ..kernels.hopper import is_hopper
 from ..ops import switches
 
 PREFIX = "bufops."
-REWRITES = (
-    "fuse_attention",
-    "fuse_epilogues",
-    "fuse_losses",
-    "join_siblings",
-    "move_norm_scales",
-    "patches_as_matmuls",
-    "recover_masks",
-)
 _SWITCHES = ("simulate", "force", "strict")
 
 
@@ -36,6 +27,9 @@ class Options:
 
 def split_options(given: Mapping[str, Any]) -> tuple[Options, dict[str, Any]]:
     """Ours, with the environment's switches as defaults, and the rest, which are Inductor's."""
+    for name in given:
+        if not isinstance(name, str):
+            raise TypeError(f"the options hold the key {name!r}; an option's name is a string, such as 'bufops.strict'")
     ours = {name.removeprefix(PREFIX): value for name, value in given.items() if name.startswith(PREFIX)}
     skip = ours.pop("skip", ())
     for name, value in ours.items():
@@ -45,8 +39,8 @@ def split_options(given: Mapping[str, Any]) -> tuple[Options, dict[str, Any]]:
         if value not in (True, False):
             raise ValueError(f"the option {PREFIX + name!r} is {value!r}; pass True or False")
     names = skip.replace(",", " ").split() if isinstance(skip, str) else skip
-    if not isinstance(names, (list, tuple, set, frozenset)) or any(name not in REWRITES for name in names):
-        raise ValueError(f"the option 'bufops.skip' is {skip!r}; pass a list of names from {', '.join(REWRITES)}")
+    if not isinstance(names, (list, tuple, set, frozenset)) or not all(isinstance(name, str) for name in names):
+        raise ValueError(f"the option 'bufops.skip' is {skip!r}; pass a list of the names of passes")
     simulate, force, strict = (bool(ours[name]) if name in ours else switches.is_set(name) for name in _SWITCHES)
     deterministic = torch.are_deterministic_algorithms_enabled()
     options = Options(simulate, force or simulate or strict, strict, tuple(sorted(names)), deterministic)

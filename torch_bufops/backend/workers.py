@@ -8,8 +8,8 @@ from typing import Any
 from ..runtime.launch import Launch, compile_all, compile_into_cache
 from ..runtime.progress import progress
 from ..toolchain.frontend import reference_to
+from ..toolchain.inductor import ready_workers
 from ..toolchain.settings import kernel_cache
-from .inductor import ready_workers
 
 log = logging.getLogger(__name__)
 

@@ -1,0 +1,1 @@
+"""Grow a region around each matmul, and run the two as one kernel."""

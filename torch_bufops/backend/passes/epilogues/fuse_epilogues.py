@@ -1,0 +1,176 @@
+"""The main rewrite: each matmul and its region become one operator, where that is faster."""
+
+import logging
+from typing import Any
+
+from torch.fx import Graph, Node
+
+from ....epilogue.text import to_text
+from ....runtime import siblings, tuning
+from ....runtime.launch import Launch
+from ....runtime.source import kernel_name, siblings_name
+from ....toolchain.origin import module_path, note_on
+from ....toolchain.torch_private import publish
+from ...options import Options
+from ...report.sites import Site, current_record, phase_of, shown_shape
+from ...workers import compile_in_workers
+from .candidates import Candidate, Declined, Finder
+from .padding import unpadded
+from .regions.nodes import MATMULS, consumers, example, matmul_sizes
+from .regions.region import Region
+from .siblings import sibling_groups
+
+log = logging.getLogger(__name__)
+
+REQUIRED_GAIN = 1.01  # over the unfused form; timing is no finer than this
+REDUCTION_SLOWNESS = 1.5  # Inductor's reductions took 1.5 to 3.5 times as long as a plain pass over their bytes
+
+Times = tuple[float, float] | None  # microseconds, fused and unfused
+
+
+class NotFused(RuntimeError):
+    """Raised under `bufops.strict`."""
+
+
+def has_matmuls(graph: Graph, options: Options) -> bool:
+    """Whether any matmul is on a device that runs our kernels."""
+    return any(options.runs_kernels_on(example(node).device) for node in graph.nodes if node.target in MATMULS)
+
+
+def rewrite(graph: Graph, options: Options) -> None:
+    with unpadded(graph) as narrowed:
+        sites = _Fusion(graph, options, Finder(graph, options, narrowed)).run()
+    if sites:
+        graph.eliminate_dead_code()
+        graph.lint()
+    current_record().sites += sites
+    for site in sites:
+        log.info("%s", site)
+    if sites:
+        publish("bufops_sites", lambda: "\n".join(map(str, sites)))
+
+
+class _Fusion:
+    def __init__(self, graph: Graph, options: Options, finder: Finder) -> None:
+        self.graph, self.options, self.finder = graph, options, finder
+        self.phase = phase_of(graph)
+        self.sites: dict[Node, Site] = {}
+
+    def run(self) -> list[Site]:
+        """All regions are found first, so that their kernels compile side by side."""
+        matmuls = [node for node in self.graph.nodes if node.target in MATMULS and any(consumers(node))]
+        found = {node: each for node in matmuls if not self.finder.is_taken(node) and (each := self._find(node))}
+        if "join_siblings" in self.options.skip:
+            groups = [[each] for each in found.values()]
+        else:
+            groups = sibling_groups(self.graph, found, self.finder.facts)
+        distinct = {_identity(each): each for each in groups}.values()
+        compile_in_workers(launch for group in distinct for launch in _needs(group))
+        chosen = [winners for each in groups for winners in self._decide_all(each)]
+        for group in chosen:
+            log.debug("%s", "\n".join(to_text(each.description.spec) for each in group))
+            self.finder.splicer.splice([(each.region, each.description) for each in group], group[0].policy)
+        return [self.sites[matmul] for matmul in matmuls]
+
+    def _decide_all(self, group: list[Candidate]) -> list[list[Candidate]]:
+        """The launches that win: one for all, or else one each."""
+        if _may_join(group) and self._join(group):
+            return [group]
+        return [[winner] for candidate in group if (winner := self._decide(candidate))]
+
+    def _join(self, group: list[Candidate]) -> bool:
+        problems, policy = _identity(group)
+        if not (tiling := siblings.choose_tiling(problems, policy)):
+            return False
+        times = siblings.time_against_unfused(problems, tiling, policy, list(map(_tail_bytes, group)))
+        if _loses(times, policy):
+            return False
+        for candidate in group:
+            self._accept(candidate, siblings_name([each.spec for each in problems]), str(tiling), times)
+        return True
+
+    def _find(self, matmul: Node, **limits: Any) -> Candidate | None:
+        try:
+            return self.finder.find(matmul, **limits)
+        except Declined as declined:
+            self._decline(self.finder.seed_of(matmul).all_matmuls, declined)
+            return None
+
+    def _decide(self, candidate: Candidate, **limits: Any) -> Candidate | None:
+        """A retry keeps the `limits` that `candidate` was found under, or two retries could undo each other."""
+        region, problem, policy = candidate.region, candidate.problem, candidate.policy
+        if reason := candidate.reason_not_to_try:
+            self._decline(region.all_matmuls, Declined(reason, region.ending()))
+            return None
+        try:
+            choice = tuning.choose(problem, policy)
+        except tuning.NoKernel as refusal:
+            can_cut = isinstance(refusal, tuning.TooLarge) and region.operations > 0
+            self._decline(region.all_matmuls, Declined(str(refusal), expected=can_cut))
+            by_groups = any(member.reduction for member in region.members.values())  # the first thing to try
+            room = region.operations // (1 if by_groups else 2)
+            return self._retry(region, limits | {"max_operations": room, "whole_rows": False}) if can_cut else None
+        times = tuning.time_against_unfused(problem, policy, _tail_bytes(candidate))
+        if _loses(times, policy):
+            declined = Declined("the unfused form is as fast or faster", region.ending())
+            self._decline(region.all_matmuls, declined, **_timing(times))
+            return self._retry(region, limits | {"partials": False}) if region.partials else None
+        self._accept(candidate, kernel_name(problem.spec), str(choice), times)
+        return candidate
+
+    def _accept(self, candidate: Candidate, kernel: str, tiling: str, times: Times) -> None:
+        region, details = candidate.region, {"operations": candidate.description.operations, **_timing(times)}
+        self._record(region.all_matmuls, True, region.ending(), kernel=kernel, tiling=tiling, **details)
+        self._be_strict(region.matmuls[0], region.ending(elementwise_only=True))
+
+    def _retry(self, region: Region, limits: dict[str, Any]) -> Candidate | None:
+        self.finder.release(region)
+        smaller = self._find(region.matmuls[0], **limits)
+        return smaller and self._decide(smaller, **limits)
+
+    def _decline(self, matmuls: tuple[Node, ...], declined: Declined, **details: Any) -> None:
+        self._record(matmuls, False, str(declined), **details)
+        self._be_strict(matmuls[0], "" if declined.expected else str(declined))
+
+    def _record(self, matmuls: tuple[Node, ...], fused: bool, reason: str, **details: Any) -> None:
+        for matmul in matmuls:
+            notes = "; ".join(filter(None, (reason, note_on(matmul) * (self.phase == "forward"))))
+            self.sites[matmul] = Site(
+                module_path(matmul), self.phase, shown_shape(matmul_sizes(matmul)), fused, notes, **details
+            )
+
+    def _be_strict(self, matmul: Node, complaint: str) -> None:
+        if complaint and self.options.strict:
+            site = self.sites[matmul]
+            where = site.module or "the compiled function"
+            raise NotFused(f"bufops.strict: the {site.phase} matmul {site.shape} in {where}: {complaint}")
+
+
+def _identity(group: list[Candidate]) -> tuple[siblings.Problems, tuning.Policy]:
+    return tuple(each.problem for each in group), group[0].policy
+
+
+def _may_join(group: list[Candidate]) -> bool:
+    """Untimed, or at sizes that change, joining alone is no reason to leave cuBLAS."""
+    policy = group[0].policy
+    is_raced = policy.timed and not policy.dynamic
+    return len(group) > 1 and (is_raced or not any(each.reason_not_to_try for each in group))
+
+
+def _needs(group: list[Candidate]) -> list[Launch]:
+    if _may_join(group):
+        return siblings.launches_needed(*_identity(group))
+    tried = (each for each in group if not each.reason_not_to_try)
+    return [launch for each in tried for launch in tuning.launches_needed(each.problem, each.policy)]
+
+
+def _tail_bytes(candidate: Candidate) -> int:
+    return int(candidate.saved_bytes * (REDUCTION_SLOWNESS if candidate.region.partials else 1))
+
+
+def _loses(times: Times, policy: tuning.Policy) -> bool:
+    return times is not None and times[0] * REQUIRED_GAIN > times[1] and not policy.forced
+
+
+def _timing(times: Times) -> dict[str, float]:
+    return {"fused_us": times[0], "unfused_us": times[1]} if times else {}

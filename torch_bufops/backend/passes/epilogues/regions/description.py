@@ -1,0 +1,156 @@
+"""Write a region down as a spec, with the operands that it takes from the graph."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+
+import torch
+from torch.fx import Node
+
+from .....epilogue.builder import Builder, Value, working_dtype
+from .....epilogue.spec import Part, Spec
+from .....epilogue.table import INDICES
+from .branches import Branches, Side
+from .elementwise import translate_node
+from .feeds import Feed, feed_for
+from .layout import Layout, missing_columns, pieces_of
+from .nodes import addend_of, aten, example, first_input, is_view, matmul_operands, source_name
+from .reductions import Reduction
+from .region import Region
+from .stores import parts_of
+
+
+@dataclass(frozen=True)
+class Description:
+    spec: Spec
+    feeds: tuple[Feed, ...]
+    results: dict[Node, tuple[int, ...]]  # for each node that is replaced, the outputs that stand for it
+    operations: tuple[str, ...]  # as the user's code named them
+
+
+def describe_region(region: Region, branches: Branches) -> Description:
+    return _Writer(region, branches).write()
+
+
+class _Writer:
+    def __init__(self, region: Region, branches: Branches) -> None:
+        self.region, self.branches, self.build = region, branches, Builder()
+        self.values: dict[Node, list[Value]] = {}
+        self.side_values: dict[tuple[Side, int], Value] = {}
+        self.inputs: list[Feed] = []
+        self.outputs: list[tuple[torch.dtype, str, list[Value]]] = []
+        self.parts: dict[int, tuple[Part, ...]] = {}  # by output
+        self.operations: dict[str, None] = {}
+
+    def write(self) -> Description:
+        region = self.region
+        results: dict[Node, tuple[int, ...]] = {}
+        whole = [member.reduction for member in region.members.values() if member.reduction]
+        reductions = [*whole, *region.partials.values()]
+        for node, member in region.members.items():
+            self.values[node] = values = self._member(node)
+            if node in region.stored:
+                axes = "gm" if missing_columns(member.layout, region.extents["n"]) else "mn"
+                results[node] = (self._output(example(node).dtype, axes, values, shared=False),)
+                self.parts[results[node][0]] = (axes == "mn" and parts_of(node, member.layout)) or ()
+                if any(each.op.startswith("row") for each in reductions):
+                    # Whoever uses a row's statistics reads the stored numbers, so they must be of those.
+                    self.values[node] = [self.build.rounded(value, example(node).dtype) for value in values]
+        results |= {node: self._partial(node, reduction) for node, reduction in region.partials.items()}
+        left = [Feed(matmul_operands(matmul)[0]) for matmul in (*region.summands, region.matmuls[0])]
+        right = [Feed(matmul_operands(matmul)[1]) for matmul in region.all_matmuls]
+        if region.packed:
+            half = region.extents["n"]
+            right = [Feed(right[0].node, ((aten.slice.Tensor, -1, start, start + half),)) for start in (0, half)]
+        words = [word for word in self.operations if word != "cast" or len(self.operations) == 2]
+        name, dtype = "_".join(words[:3] + words[3:][-3:]), example(left[0].node).dtype
+        span = whole[0].span if whole else None
+        spec = self.build.finish(name, dtype, self.outputs, len(right) // len(left), len(left), span)
+        outputs = (replace(each, parts=self.parts.get(index, ())) for index, each in enumerate(spec.outputs))
+        spec = replace(spec, outputs=tuple(outputs))
+        return Description(spec, (*left, *right, *self.inputs), results, tuple(self.operations))
+
+    def _output(self, dtype: torch.dtype, axes: str, values: list[Value], shared: bool = True) -> int:
+        output = dtype, "b" * (example(self.region.matmuls[0]).dim() - 2) + axes, values
+        if shared and output in self.outputs:
+            return self.outputs.index(output)
+        self.outputs.append(output)
+        return len(self.outputs) - 1
+
+    def _member(self, node: Node) -> list[Value]:
+        member = self.region.members[node]
+        if is_view(node) or node.target is aten.clone.default:
+            values = self.values[first_input(node)]
+            if member.distance:
+                return [self.build.pair_member(value, member.distance, bool(member.part)) for value in values]
+            return values if member.part is None else [values[member.part]]
+        if node in self.region.matmuls:
+            self.operations[node.target.overloadpacket.__name__] = None  # type: ignore[union-attr]
+            return [self._product(node, min(segments), part) for part, segments in enumerate(member.parts)]
+        self._note(node)
+        if member.reduction:
+            return self._reduced(member.reduction)
+        if node.target is aten.cat.default:
+            joined = [self.values[each] for each in node.args[0]]  # type: ignore[union-attr,index]
+            if member.distance:
+                return [self.build.paired(lower, upper, member.distance) for lower, upper in zip(*joined, strict=True)]
+            return [values[0] for values in joined]
+        readers = (partial(self._input, member.layout, part) for part in range(len(member.parts)))
+        return [translate_node(self.build, node, reader) for reader in readers]
+
+    def _reduced(self, reduction: Reduction) -> list[Value]:
+        build = self.build
+        return [
+            build("mul", build.reduce(reduction.op, each), reduction.scale) for each in self.values[reduction.source]
+        ]
+
+    def _partial(self, node: Node, reduction: Reduction) -> tuple[int, ...]:
+        self._note(node)
+        if reduction.shift:
+            statistics = self.build.exponential_sum(self.values[reduction.source][0], reduction.scale)
+            return tuple(self._output(torch.float32, "gm", [value]) for value in statistics)
+        return (
+            self._output(torch.float32, "gm" if reduction.op.startswith("row") else "gn", self._reduced(reduction)),
+        )
+
+    def _product(self, matmul: Node, segment: int, part: int) -> Value:
+        product = self.build("mul", self.build.accumulator(segment), _coefficient(matmul, "alpha"))
+        return self.build("add", product, self._addend(Side(matmul, self.region.members[matmul].layout), part))
+
+    def _addend(self, matmul: Side, part: int) -> Value:
+        if (addend := addend_of(matmul.node)) is None:
+            return self.build.constant(-0.0, torch.float32)  # adding it changes nothing, not even a zero's sign
+        term = self.build.cast(self._input(matmul.layout, part, addend), torch.float32)
+        return self.build("mul", term, _coefficient(matmul.node, "beta"))
+
+    def _input(self, layout: Layout, part: int, node: Node) -> Value:
+        return self.values[node][part] if node in self.values else self._side(self.branches.side(node, layout), part)
+
+    def _side(self, side: Side, part: int) -> Value:
+        part = part if any(piece.axis == "s" for piece in pieces_of(side.layout)) else 0
+        if (side, part) not in self.side_values:
+            self.side_values[side, part] = self._new_side(side, part)
+        return self.side_values[side, part]
+
+    def _new_side(self, side: Side, part: int) -> Value:
+        if self.branches.is_loaded(side):
+            feed, axes = feed_for(side, part, self.region.extents)
+            self.inputs.append(feed)
+            return self.build.input(example(side.node).dtype, axes)
+        if side.node in self.region.summands:
+            return self._addend(side, part)  # its product is in the accumulator already
+        if axis := self.branches.index_axis(side):
+            return self.build.cast(
+                self.build.index(INDICES["bmn".index(axis)]), working_dtype(example(side.node).dtype)
+            )
+        value = translate_node(self.build, side.node, partial(self._input, side.layout, part))
+        if side.node.all_input_nodes:
+            self._note(side.node)
+        return value
+
+    def _note(self, node: Node) -> None:
+        name = source_name(node).strip("_")
+        self.operations["cast" if name in ("to_copy", "convert_element_type") else name] = None
+
+
+def _coefficient(matmul: Node, name: str) -> float:
+    return float(matmul.kwargs.get(name, 1))  # type: ignore[arg-type]

@@ -1,0 +1,80 @@
+"""Views that bring a graph's tensors into the shape that the kernel takes, and its results back."""
+
+import itertools
+from dataclasses import dataclass
+from typing import Any
+
+import sympy
+import torch
+from torch.fx import Node
+
+from .....toolchain.inductor import expression_of, hint_of
+from .branches import Side
+from .layout import Layout, memory_order, pieces_of, size_of, with_gaps
+from .nodes import aten, example
+
+Step = tuple[Any, ...]  # a view operator and its arguments after the tensor; sizes are SymPy expressions
+
+
+@dataclass(frozen=True)
+class Feed:
+    """One operand of the fused operator."""
+
+    node: Node
+    steps: tuple[Step, ...] = ()
+
+    def at_hinted_sizes(self) -> torch.Tensor:
+        """A meta tensor with the geometry that the call being compiled would have."""
+        fake = example(self.node)
+        sizes, strides = [hint_of(size) for size in fake.shape], [hint_of(step) for step in fake.stride()]
+        storage = torch.empty(2**60 // fake.dtype.itemsize, dtype=fake.dtype, device="meta")
+        tensor = storage.as_strided(sizes, strides, hint_of(fake.storage_offset()))
+        for view, *arguments in self.steps:
+            tensor = view(
+                tensor, *(list(map(hint_of, each)) if isinstance(each, list) else hint_of(each) for each in arguments)
+            )
+        return tensor
+
+
+def feed_for(side: Side, part: int, extents: dict[str, sympy.Expr]) -> tuple[Feed, str]:
+    """The view of a side input for one index along s, and its axes."""
+    pieces, strides = pieces_of(side.layout), _piece_strides(side)
+    order = memory_order(pieces)
+    steps: list[Step] = [(aten.reshape.default, [piece.size for piece in pieces]), (aten.permute.default, order)]
+    ordered = [pieces[index] for index in order]
+    steps += [(aten.select.int, position, part) for position, piece in enumerate(ordered) if piece.axis == "s"]
+    next_stride = iter(strides[index] for index in order if pieces[index].axis != "s").__next__
+    axes = ""
+    sizes: list[Any] = []
+    held: list[Any] = []  # the sizes before broadcasting
+    for axis, extent in extents.items():
+        outer_stride = None
+        for size, covered in with_gaps(ordered, axis, extent):
+            stride = next_stride() if covered else None
+            if stride is not None and outer_stride == sympy.expand(stride * size):
+                sizes[-1] = held[-1] = sizes[-1] * size  # one dimension, where that takes no copy
+            else:
+                axes, sizes, held = axes + axis, [*sizes, size], [*held, size if covered else 1]
+            outer_stride = stride
+    return Feed(side.node, (*steps, (aten.reshape.default, held), (aten.expand.default, sizes))), axes
+
+
+def steps_from_result(layout: Layout, order: list[int] | None = None) -> list[Step]:
+    """From a contiguous output of the kernel, which holds the pieces in `order`, to a tensor with `layout`."""
+    pieces = pieces_of(layout)
+    order = order or memory_order(pieces)
+    return [
+        (aten.reshape.default, [pieces[index].size for index in order]),
+        (aten.permute.default, [order.index(index) for index in range(len(order))]),
+        (aten.reshape.default, [size_of(dimension) for dimension in layout]),
+    ]
+
+
+def _piece_strides(side: Side) -> list[sympy.Expr]:
+    dimensions = zip(side.layout, example(side.node).stride(), strict=True)
+    return list(
+        itertools.chain.from_iterable(
+            (sympy.expand(expression_of(stride) * size_of(dimension[index + 1 :])) for index in range(len(dimension)))
+            for dimension, stride in dimensions
+        )
+    )

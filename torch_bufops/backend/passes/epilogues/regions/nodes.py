@@ -1,0 +1,125 @@
+"""Questions about single FX nodes."""
+
+import math
+import operator
+from collections.abc import Iterator
+from typing import Any
+
+import sympy
+import torch
+from torch.fx import Node
+from torch.fx.node import map_arg
+
+from .....epilogue.aten import operator_name
+from .....toolchain.inductor import expression_of, hint_of
+from .....toolchain.origin import inherit_origin
+
+aten = torch.ops.aten
+
+MATMULS = (aten.mm.default, aten.bmm.default, aten.addmm.default, aten.baddbmm.default, aten.mm.dtype, aten.bmm.dtype)
+RESHAPES: tuple[Any, ...] = (aten.reshape.default, aten.view.default, aten._unsafe_view.default, aten.alias.default)
+RESHAPES += (aten.unsqueeze.default, aten.squeeze.dim, aten.squeeze.dims, aten.squeeze.default)
+SPLITS = (aten.split.Tensor, aten.split_with_sizes.default, aten.unbind.int)
+_ALSO_FUSED_BY_INDUCTOR = {"cat", "convert_element_type", "copy", "fma", "slice_scatter", "constant_pad_nd", "var_mean"}
+_ALSO_FUSED_BY_INDUCTOR |= {"gather"}
+
+
+def example(node: Node) -> torch.Tensor:
+    return node.meta["val"]
+
+
+def is_tensor(value: Any) -> bool:
+    return isinstance(value, Node) and isinstance(value.meta.get("val"), torch.Tensor)
+
+
+def first_input(node: Node) -> Node:
+    return node.all_input_nodes[0]
+
+
+def argument(node: Node, position: int, name: str, default: Any = None) -> Any:
+    """An argument that is no tensor, however it was passed."""
+    value = node.args[position] if position < len(node.args) else node.kwargs.get(name, default)
+    return value.meta["val"] if isinstance(value, Node) else value
+
+
+def reduces_last_axis(node: Node) -> bool:
+    return list(argument(node, 1, "dim") or ()) in ([-1], [example(first_input(node)).dim() - 1])
+
+
+def add_call(origin: Node, target: Any, *args: Any, **kwargs: Any) -> Node:
+    """A new node at the graph's insertion point, with its example."""
+    node = origin.graph.call_function(target, args, kwargs)
+    inherit_origin(node, origin)
+    with example(origin).fake_mode:  # type: ignore[attr-defined]
+        node.meta["val"] = target(*map_arg(args, lambda each: each.meta["val"]), **kwargs)
+    return node
+
+
+def shape_of(node: Node) -> tuple[sympy.Expr, ...]:
+    return tuple(map(expression_of, example(node).shape))
+
+
+def bytes_of(node: Node) -> int:
+    """At the sizes of the call that is being compiled."""
+    return math.prod(map(hint_of, example(node).shape)) * example(node).dtype.itemsize
+
+
+def matmul_operands(matmul: Node) -> tuple[Node, Node, Node | None]:
+    """a, b and the addend."""
+    tensors: list[Any] = [each for each in matmul.args if isinstance(each, Node)]
+    return tensors[-2], tensors[-1], tensors[0] if len(tensors) == 3 else None
+
+
+def matmul_sizes(matmul: Node) -> tuple[sympy.Expr, ...]:
+    """(M, N, K), or (B, M, N, K)."""
+    return (*shape_of(matmul), shape_of(matmul_operands(matmul)[0])[-1])
+
+
+def addend_of(matmul: Node) -> Node | None:
+    """With beta = 0 the addend is not read, even if it holds NaN."""
+    return matmul_operands(matmul)[2] if matmul.kwargs.get("beta", 1) != 0 else None
+
+
+def is_view(node: Node) -> bool:
+    if node.target is operator.getitem:
+        return first_input(node).target in SPLITS
+    return node.target in RESHAPES or (getattr(node.target, "is_view", False) and node.target is not aten.view.dtype)
+
+
+def base_of(node: Node) -> Node:
+    return base_of(first_input(node)) if is_view(node) else node
+
+
+def unwidened(node: Node) -> Node:
+    widens = node.target is torch.ops.prims.convert_element_type.default and node.args[1] == torch.float32
+    return first_input(node) if widens else node
+
+
+def consumers(node: Node) -> Iterator[Node]:
+    """Whatever reads the data of `node`, directly or through views."""
+    for user in node.users:
+        if is_view(user):
+            yield from consumers(user)
+        elif not isinstance(user.meta.get("val"), torch.SymInt):
+            yield user
+
+
+def inductor_fuses(node: Node) -> bool:
+    """Whether Inductor generates this node's code, and so needs no tensor in memory between it and its like."""
+    tags = getattr(node.target, "tags", ())
+    name = operator_name(node.target)
+    return (
+        torch.Tag.pointwise in tags
+        or torch.Tag.reduction in tags
+        or name in _ALSO_FUSED_BY_INDUCTOR
+        or name.startswith("inductor_")
+    )
+
+
+def is_matmul_or_attention(node: Node) -> bool:
+    return node.target in MATMULS or "attention" in getattr(node.target, "__name__", "")
+
+
+def source_name(node: Node) -> str:
+    """The operator that the user's code called, which a decomposition may have turned into this node."""
+    return operator_name(node.meta.get("original_aten")) or operator_name(node.target) or node.name

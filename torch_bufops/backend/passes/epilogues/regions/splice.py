@@ -1,0 +1,146 @@
+"""Put the fused operator in place of a region."""
+
+import itertools
+import operator
+from collections.abc import Iterable, Sequence
+from functools import partial, reduce
+from typing import Any
+
+import sympy
+import torch
+from torch.fx import Graph, Node
+
+from .....ops.fused import describe, fused_gemm
+from .....ops.statistics import join_exponential_sums
+from .....runtime.tuning import Policy
+from .....toolchain.inductor import FloorDiv, expression_of, trace_before
+from .description import Description
+from .feeds import Step, steps_from_result
+from .layout import AXES, memory_order, pieces_of
+from .nodes import add_call, aten, example, is_tensor, shape_of
+from .reductions import KINDS, Reduction
+from .region import Region
+from .stores import outermost_first, own_order
+
+_ARITHMETIC = {sympy.Add: operator.add, sympy.Mul: operator.mul, sympy.Pow: operator.pow, FloorDiv: operator.floordiv}
+
+
+class Splicer:
+    """Regions are found before any is spliced, so it tracks which of their inputs have been replaced since."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self._replaced: dict[Node, Node] = {}
+        self._size_sources: dict[sympy.Expr, tuple[Node, int | None]] = {}
+        for node in reversed(graph.find_nodes(op="placeholder")):
+            if isinstance(node.meta.get("val"), torch.SymInt):
+                self._size_sources[expression_of(node.meta["val"])] = (node, None)
+            elif is_tensor(node):
+                self._size_sources = {
+                    size: (node, axis) for axis, size in enumerate(shape_of(node))
+                } | self._size_sources
+
+    def can_compute(self, size: Any) -> bool:
+        """Whether the graph's inputs give `size`, or every size in a list or a step."""
+        if isinstance(size, (list, tuple)):
+            return all(map(self.can_compute, size))
+        if not isinstance(size, sympy.Expr) or size.is_Integer or size in self._size_sources:
+            return True
+        return type(size) in _ARITHMETIC and self.can_compute(size.args)
+
+    def splice(self, members: Sequence[tuple[Region, Description]], policy: Policy) -> None:
+        """One region, or siblings. The operator stands where the first matmul stands."""
+        self._root = members[0][0].matmuls[0]
+        specs = [description.spec for _, description in members]
+        feeds = [feed for _, description in members for feed in description.feeds]
+        sources = [self._replaced.get(feed.node, feed.node) for feed in feeds]
+        self._hoist(sources)
+        with self.graph.inserting_before(self._root):
+            operands = [self._viewed(node, feed.steps) for node, feed in zip(sources, feeds, strict=True)]
+            call = self._call(fused_gemm, operands, *describe(specs, policy))
+            indices = itertools.count()
+            outputs = [[self._call(operator.getitem, call, next(indices)) for _ in spec.outputs] for spec in specs]
+        for (region, description), own in zip(members, outputs, strict=True):
+            self._replace(region, description, own)
+
+    def _replace(self, region: Region, description: Description, outputs: list[Node]) -> None:
+        self._root = root = region.matmuls[0]
+        for old, indices in description.results.items():
+            if old in region.partials:
+                new = self._finished(old, region.partials[old], [outputs[index] for index in indices])
+            else:
+                with self.graph.inserting_before(root):
+                    kind, layout = description.spec.outputs[indices[0]], region.members[old].layout
+                    # An output by groups of columns has its rows innermost.
+                    order = memory_order(pieces_of(layout), "bnm" if kind.axes.endswith("gm") else AXES)
+                    steps = steps_from_result(layout, own_order(old, layout) if kind.parts else order)
+                    new = self._viewed(outputs[indices[0]], steps)
+                    new = self._with_strides_of(old, new)
+            self._replaced[old] = new
+            old.replace_all_uses_with(new)
+
+    def _finished(self, old: Node, reduction: Reduction, partials: list[Node]) -> Node:
+        """The rest of a reduction, over the groups. It stands where the old one stood."""
+        steps = steps_from_result(reduction.layout)
+        with self.graph.inserting_before(old):
+            if reduction.shift:
+                top, total = trace_before(old, partial(join_exponential_sums, scale=reduction.scale), partials)
+                # The shift lines up with the rows before they are reduced.
+                rows = steps_from_result(reduction.kept_layout)
+                shift = self._replaced.get(reduction.shift, reduction.shift)
+                operands = [self._viewed(top, rows), self._viewed(total, rows), shift]
+                new = trace_before(
+                    old, lambda top, total, shift: total * ((top - shift) * reduction.scale).exp(), operands
+                )
+                new = self._viewed(new, steps[-1:])
+            else:
+                combine = {kind: target for target, kind in reversed(KINDS.items())}[reduction.op.split("_")[1]]
+                new = self._viewed(self._call(combine, partials[0], [-2]), steps)
+            if example(new).dtype != example(old).dtype:
+                new = self._call(torch.ops.prims.convert_element_type.default, new, example(old).dtype)
+            return self._with_strides_of(old, new)
+
+    def _hoist(self, needed: list[Node]) -> None:
+        late: set[Node] = set()
+        pending = list(needed)
+        while pending:
+            if (node := pending.pop()) > self._root and node not in late:
+                late.add(node)
+                pending += node.all_input_nodes
+        for node in sorted(late):
+            self._root.prepend(node)
+
+    def _call(self, target: Any, *args: Any, **kwargs: Any) -> Node:
+        return add_call(self._root, target, *args, **kwargs)
+
+    def _size(self, size: Any) -> Any:
+        if isinstance(size, list):
+            return [self._size(each) for each in size]
+        if isinstance(size, int) or size.is_Integer:
+            return int(size)
+        if size in self._size_sources:
+            node, axis = self._size_sources[size]
+            return node if axis is None else self._call(aten.sym_size.int, node, axis)
+        return reduce(partial(self._call, _ARITHMETIC[type(size)]), map(self._size, size.args))
+
+    def _viewed(self, node: Node, steps: Iterable[Step]) -> Node:
+        """Apply `steps`, less those that change nothing or that the next one overrides."""
+        wanted = [step for step in steps if step[0] is not aten.permute.default or step[1] != sorted(step[1])]
+        for (view, *arguments), following in zip(wanted, [*wanted[1:], (None,)], strict=False):
+            overridden = view is following[0] is aten.reshape.default
+            resizes = view in (aten.reshape.default, aten.expand.default)
+            if not overridden and not (
+                resizes and list(map(sympy.expand, arguments[0])) == list(map(sympy.expand, shape_of(node)))
+            ):
+                node = self._call(view, node, *map(self._size, arguments))
+        return node
+
+    def _with_strides_of(self, old: Node, new: Node) -> Node:
+        """Eager lays a result out like its first operand, which need not be the product."""
+        order, ours = (outermost_first(node) for node in (old, new))
+        if order == ours:
+            return new
+        order += [axis for axis in range(example(old).dim()) if axis not in order]
+        physical = self._call(aten.permute.default, new, order)
+        copy = self._call(aten.clone.default, physical, memory_format=torch.contiguous_format)
+        return self._call(aten.permute.default, copy, [order.index(axis) for axis in range(len(order))])

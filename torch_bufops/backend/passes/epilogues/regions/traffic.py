@@ -1,0 +1,163 @@
+"""End a region where the least data moves.
+
+Fusing all that is legal can lose: a cast to fp32 before a norm doubles what we store, while Inductor would have done
+it for free inside the norm's kernel.
+"""
+
+from collections.abc import Set
+from dataclasses import replace
+from typing import NamedTuple
+
+from torch.fx import Node
+
+from .....epilogue.builder import Unsupported
+from .....epilogue.spec import SPANS
+from .....epilogue.table import GROUP_ROWS
+from .....toolchain.inductor import hint_of
+from .branches import Branches
+from .elementwise import is_elementwise
+from .nodes import MATMULS, aten, base_of, bytes_of, consumers, example, inductor_fuses, is_view
+from .region import Region, Waits
+
+CACHED_ROW = 16384  # columns. Inductor's softmax reads each row twice, and a shorter one mostly from a cache.
+
+
+class Cut(NamedTuple):
+    kept: frozenset[Node]  # members that leave the graph
+    with_partials: bool  # whether the reductions that need finishing are fused too
+
+
+class Traffic(NamedTuple):
+    inside: float  # bytes that our kernel reads and writes, the matmul's operands aside
+    outside: float  # bytes that Inductor's kernels then move on the region's account
+
+
+def trim(region: Region, branches: Branches, forced: bool) -> tuple[Region, int]:
+    """The best part of `region`, and the bytes that fusing it takes off Inductor's kernels."""
+    model = _Model(region, branches, forced)
+    start = model.storable(Cut(frozenset(region.members), False))
+    cuts = [model.descend(start._replace(with_partials=fused)) for fused in sorted({False, bool(region.partials)})]
+    best = min(cuts, key=model.total)
+    saved = model.traffic(Cut(frozenset(region.matmuls), False)).outside - model.traffic(best).outside
+    saved += sum(map(bytes_of, region.summands))
+    partials, computed, done = region.partials if best.with_partials else {}, model.computed(best), model.done(best)
+    stops = region.stops | {
+        node: Unsupported("it takes only part of the result")
+        for node, member in region.members.items()
+        if member.distance and is_view(node) and not start.kept.issuperset(consumers(node))
+    }
+    trimmed = replace(
+        region,
+        members={node: member for node, member in region.members.items() if node in computed},
+        stored=tuple(node for node in model.work if node in best.kept and not done.issuperset(model.consumers[node])),
+        partials=partials,
+        stops={node: stop for node, stop in stops.items() if node not in done or node in region.members},
+    )
+    return trimmed, max(0, int(saved))
+
+
+class _Model:
+    def __init__(self, region: Region, branches: Branches, forced: bool) -> None:
+        self.region = region
+        self.work = [node for node in region.members if not is_view(node)]
+        self.halves = [node for node in self.work if region.is_half(region.members[node].layout)]
+        self.chains = [node for each in region.partials.values() for node in each.chain]
+        self.bytes = {node: bytes_of(node) for node in self.work}
+        self.consumers = {node: list(consumers(node)) for node in self.work + self.chains}
+        self.loads = {node: {side.node for side in branches.loads_of_member(node)} for node in self.work}
+        loaded = set().union(*self.loads.values())
+        # What was also used before the matmul, as a residual is, Inductor too must store or read the sources of.
+        used_before = {node for node in loaded if min(consumers(base_of(node))) < region.matmuls[0]}
+        in_memory = used_before | set(filter(branches.facts.is_in_memory, loaded))
+        # One that is not in memory yet must first be written for us, but costs a kernel of Inductor's nothing.
+        self.cost_to_us = {node: bytes_of(node) * (1 if node in in_memory else 2) for node in loaded}
+        self.cost_to_inductor = {
+            node: bytes_of(node) * (node in in_memory and not self._read_anyway(node)) for node in loaded
+        }
+        product = example(region.matmuls[0])
+        self.product_bytes = bytes_of(region.matmuls[0]) * 2 / product.dtype.itemsize
+        groups = (min(SPANS) if each.op.startswith("row") else GROUP_ROWS for each in region.partials.values())
+        self.partial_bytes = sum(self.product_bytes * 2 / size for size in groups)  # one fp32 value for each group
+        # A short row's softmax takes Inductor one kernel. With our statistics it would take two, and was 20% slower.
+        is_one_kernel = not forced and any(map(_reaches_memory, self.chains))
+        second_read = 1 if hint_of(product.shape[-1]) > CACHED_ROW else 0 if is_one_kernel else 0.25
+        self.softmax_bytes = self.product_bytes * second_read * bool(self.chains)
+        # Forced, a norm's statistics are gathered too, although its kernel reads the row whether they are or not.
+        reductions = [*region.partials, *(node for node in self.work if region.members[node].reduction)]
+        is_softmax = any(node.target is aten.amax.default for node in reductions)
+        self.wanted = reductions if forced and not is_softmax else []
+
+    def descend(self, cut: Cut) -> Cut:
+        """Drop a member and all that follows from it, for as long as that helps."""
+        while True:
+            droppable = (node for node in reversed(self.work) if node in cut.kept and node not in self.region.required)
+            best = min((self._without(node, cut) for node in droppable), key=self.total, default=cut)
+            if self.total(best) >= self.total(cut):
+                return cut
+            cut = best
+
+    def storable(self, cut: Cut) -> Cut:
+        """`cut`, less the halves of pairs that it would have to store."""
+        stored = (node for node in self.halves if node in cut.kept and not cut.kept.issuperset(self.consumers[node]))
+        return self._without(half, cut) if (half := next(stored, None)) else cut
+
+    def computed(self, cut: Cut) -> Set[Node]:
+        """What our kernel computes. A member that only leads to a fused reduction may also stay in the graph."""
+        needed = {each.source for each in self.region.partials.values() if cut.with_partials}
+        for node in reversed(self.region.members):
+            if node in needed:
+                needed.update(node.all_input_nodes)
+        return cut.kept | (needed & self.region.members.keys())
+
+    def done(self, cut: Cut) -> set[Node]:
+        """The nodes that Inductor no longer runs."""
+        done = set(cut.kept)
+        if cut.with_partials:
+            done.update(self.region.partials)
+            for node in reversed(self.work + self.chains):
+                if done.issuperset(self.consumers[node]):
+                    done.add(node)
+        return done
+
+    def total(self, cut: Cut) -> float:
+        return sum(self.traffic(cut))
+
+    def traffic(self, cut: Cut) -> Traffic:
+        computed, done = self.computed(cut), self.done(cut)
+        ours = set().union(*(self.loads[node] for node in self.work if node in computed))
+        theirs = set().union(*(self.loads[node] for node in self.work if node not in done))
+        partials = self.partial_bytes * cut.with_partials
+        inside = partials + sum(self.cost_to_us[node] for node in ours)
+        outside = (partials or self.softmax_bytes) + sum(self.cost_to_inductor[node] for node in theirs)
+        outside += self.product_bytes * sum(node not in done for node in self.wanted)
+        for node in self.work:
+            others = [user for user in self.consumers[node] if user not in done]
+            if node in cut.kept:
+                inside += self.bytes[node] * bool(others)
+                outside += self.bytes[node] * any(map(self._joins_tail, others))
+            else:
+                outside += self.bytes[node] * (not all(map(self._joins_tail, others)))
+        return Traffic(inside, outside)
+
+    def _without(self, dropped: Node, cut: Cut) -> Cut:
+        gone = {dropped}
+        for node in self.region.members:
+            if not gone.isdisjoint(node.all_input_nodes):
+                gone.add(node)
+        return self.storable(cut._replace(kept=cut.kept - gone))
+
+    def _joins_tail(self, user: Node) -> bool:
+        """Whether `user` would share a kernel of Inductor's with the part of the region that we leave."""
+        stop = self.region.stops.get(user)
+        return inductor_fuses(user) and not (isinstance(stop, Waits) and stop.blocker.target in MATMULS)
+
+    def _read_anyway(self, loaded: Node) -> bool:
+        """Whether a later reduction's kernel reads `loaded` too, as in a norm's backward."""
+        stops = self.region.stops.items()
+        waiting = [node for node, stop in stops if isinstance(stop, Waits) and stop.blocker in self.region.members]
+        return any(base_of(each) is base_of(loaded) for node in waiting for each in node.all_input_nodes)
+
+
+def _reaches_memory(node: Node) -> bool:
+    """Whether Inductor stores `node`, or an elementwise function of it."""
+    return any(not inductor_fuses(user) or (is_elementwise(user) and _reaches_memory(user)) for user in consumers(node))

@@ -1,0 +1,83 @@
+"""Every pass, in the order in which it runs. `bufops.skip`, the logs and the ablation benchmark go by this list."""
+
+import enum
+import logging
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from .options import Options
+from .passes import move_norm_scales, patches_as_matmuls
+from .passes.dropout import make_seeds_early
+from .passes.epilogues import fuse_epilogues
+from .passes.epilogues.padding import share_padded_copies
+from .passes.epilogues.regions.reductions import drop_second_softmax
+from .passes.epilogues.regions.sums import scale_thin_summands_first
+from .passes.inline_ops import inline_ops
+from .passes.loss import account_for_losses
+from .passes.moments import spell_moments_as_means
+from .passes.split_projections import split_projections
+from .passes.tables import store_tables
+
+log = logging.getLogger(__name__)
+
+
+class Stage(enum.Enum):
+    """Which graph a pass is handed."""
+
+    DYNAMO = "Dynamo's graph, before autograd, through a `dynamo.Editor`"
+    JOINT = "forward and backward as one ATen graph, before it is decided what to save"
+    POST_GRAD = "the forward or the backward ATen graph, before Inductor's own passes"
+
+
+@dataclass(frozen=True)
+class Pass:
+    name: str
+    stage: Stage
+    run: Callable[[Any, Options], None] | None  # None for a part of another pass that can be skipped alone
+    serves: tuple[str, ...] = ()  # skipping one of these skips this pass too
+    required: bool = False  # results would be wrong without it, so it cannot be skipped
+
+
+def _beside_kernels(run: Callable[[Any], None]) -> Callable[[Any, Options], None]:
+    """For a pass that only prepares for `fuse_epilogues`."""
+    return lambda graph, options: run(graph) if fuse_epilogues.has_matmuls(graph, options) else None
+
+
+_EPILOGUES = ("fuse_epilogues",)
+
+PASSES = (
+    Pass("recover_masks", Stage.DYNAMO, None),
+    Pass("fuse_attention", Stage.DYNAMO, None),
+    Pass("fuse_losses", Stage.DYNAMO, None),
+    Pass("returned_logits", Stage.DYNAMO, None, serves=("fuse_losses",)),
+    Pass("inline_ops", Stage.POST_GRAD, inline_ops, required=True),
+    Pass("account_for_losses", Stage.POST_GRAD, account_for_losses, required=True),
+    Pass("patches_as_matmuls", Stage.POST_GRAD, patches_as_matmuls.rewrite, _EPILOGUES),
+    Pass("move_norm_scales", Stage.POST_GRAD, move_norm_scales.rewrite, _EPILOGUES),
+    Pass("drop_second_softmax", Stage.POST_GRAD, _beside_kernels(drop_second_softmax), _EPILOGUES),
+    Pass("spell_moments_as_means", Stage.POST_GRAD, spell_moments_as_means, _EPILOGUES),
+    Pass("make_seeds_early", Stage.POST_GRAD, _beside_kernels(make_seeds_early), _EPILOGUES),
+    Pass("share_padded_copies", Stage.POST_GRAD, _beside_kernels(share_padded_copies), _EPILOGUES),
+    Pass("scale_thin_summands_first", Stage.POST_GRAD, _beside_kernels(scale_thin_summands_first), _EPILOGUES),
+    Pass("split_projections", Stage.POST_GRAD, split_projections, (*_EPILOGUES, "join_siblings")),
+    Pass("fuse_epilogues", Stage.POST_GRAD, fuse_epilogues.rewrite),
+    Pass("join_siblings", Stage.POST_GRAD, None, _EPILOGUES),
+    Pass("store_tables", Stage.POST_GRAD, store_tables, _EPILOGUES),
+)
+SKIPPABLE = tuple(each.name for each in PASSES if not each.required)
+
+
+def check_skips(options: Options) -> None:
+    if unknown := [name for name in options.skip if name not in SKIPPABLE]:
+        known = ", ".join(SKIPPABLE)
+        raise ValueError(f"the option 'bufops.skip' holds {unknown[0]!r}; pass a list of names from {known}")
+
+
+def run_stage(stage: Stage, graph: Any, options: Options) -> None:
+    for each in PASSES:
+        if each.stage is stage and each.run and {each.name, *each.serves}.isdisjoint(options.skip):
+            start = time.perf_counter()
+            each.run(graph, options)
+            log.debug("%s took %.0f ms", each.name, 1e3 * (time.perf_counter() - start))

@@ -1,0 +1,1 @@
+"""What the passes decided, and `explain`, which shows it."""
