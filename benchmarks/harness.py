@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 from statistics import median
 
+import gpu_lock
 import timing
 import torch
 
@@ -38,12 +39,21 @@ def saved_ratios(card):
     return json.loads(ratios_file(card).read_text()) if ratios_file(card).exists() else {}
 
 
+def save_ratio(card, name, result):
+    """One entry to a line, with four digits, so that the file's history reads well."""
+    rounded = json.loads(json.dumps(result), parse_float=lambda text: float(f"{float(text):.4g}"))
+    entries = sorted({**saved_ratios(card), name: rounded}.items())
+    lines = ",\n".join(f" {json.dumps(key)}: {json.dumps(value)}" for key, value in entries)
+    ratios_file(card).write_text(f"{{\n{lines}\n}}\n")
+
+
 class Contest:
     """The `contest` fixture. A ratio is a peer's time over ours, so above 1 we are faster."""
 
     def __init__(self, request, benchmark):
         self.node, self.benchmark = request.node, benchmark
         self.saving = request.config.getoption("--save-ratios")
+        self.races = request.config.getoption("--races")
 
     def __call__(self, ours, peers, target, repeats=4, **details):
         """Race functions as CUDA graphs of `repeats` calls. `target` is the ratio wanted against the fastest peer."""
@@ -54,26 +64,30 @@ class Contest:
         """Figures that are no ratio of times, for the summary."""
         self.node.user_properties.append(("note", figures))
 
-    def race(self, contenders, target, repeats=1, races=3, details=None, **method):
+    def race(self, contenders, target, repeats=1, details=None, clock=timing.device_ms, turn_ms=timing.TURN_MS):
         """Race `contenders`, ours among them as "bufops", as they are.
 
-        A race that misses the target or the saved ratio is run `races` times in all, and the median counts.
+        A race that misses the target or the saved ratio is run `--races` times in all, and the median counts.
         """
         entered = {**contenders, "again": contenders["bufops"]}
         peers = [name for name in contenders if name != "bufops"]
         card = torch.cuda.get_device_name()
         saved = {} if self.saving else saved_ratios(card).get(self.node.name, {})
+        if saved.get("turn_ms") != turn_ms:
+            saved = {}  # ratios from turns of different lengths do not compare
 
         def ratio_in(run):
             return min(median(run[peer]) for peer in peers) / median(run["bufops"])
 
-        runs = [timing.race(entered, 0, **method)]
-        if ratio_in(runs[0]) < max(target, saved.get("ratio", 0) * (1 - NOISE)):
-            runs += [timing.race(entered, seed, **method) for seed in range(1, races)]
+        with gpu_lock.alone():
+            runs = [timing.race(entered, 0, clock, turn_ms)]
+            if ratio_in(runs[0]) < max(target, saved.get("ratio", 0) * (1 - NOISE)):
+                runs += [timing.race(entered, seed, clock, turn_ms) for seed in range(1, self.races)]
         ms = {name: median(median(run[name]) for run in runs) / repeats for name in entered}
         ratio = median(map(ratio_in, runs))
         spread = abs(ms.pop("again") / ms["bufops"] - 1)
-        result = {"card": card, "ratio": ratio, "target": target, "spread": spread, "ms": ms, **(details or {})}
+        result = {"card": card, "ratio": ratio, "target": target, "spread": spread, "turn_ms": turn_ms, "ms": ms}
+        result |= details or {}
         self.node.user_properties.append(("contest", result))
         self.benchmark.extra_info.update(result)
         samples = [sample / repeats for run in runs for sample in run["bufops"]]

@@ -10,10 +10,9 @@ from unittest import mock
 
 import pytest
 import torch
-from model_worker import Step
+from jobs import JOBS, MAIN_JOBS
 from support import models
 from support.graphs import rewrites_only, specs_of
-from test_models import ROWS, SIZES, STEPS
 
 from torch_bufops import backend
 from torch_bufops.runtime.native import library_path
@@ -27,15 +26,15 @@ def import_this_module():
     """A new process does that to find this function."""
 
 
-def first_step_seconds(row, compiler):
-    step = Step(row, compiler, compiler)
+def first_step_seconds(job, compiler):
+    step = job.start(compiler)
     start = time.perf_counter()
     step()
     torch.cuda.synchronize()
     return time.perf_counter() - start
 
 
-@pytest.mark.parametrize("name", [f"{family}-{step}" for family in SIZES for step in STEPS])
+@pytest.mark.parametrize("name", MAIN_JOBS)
 def test_cold_and_warm_start(contest, name, monkeypatch, tmp_path):
     def two_starts():
         """Each compiler's seconds in each. The processes import side by side, untimed, and then take turns."""
@@ -48,7 +47,7 @@ def test_cold_and_warm_start(contest, name, monkeypatch, tmp_path):
         wait(imported)
         for compiler, process in zip(compilers, processes, strict=True):
             with process:  # one that is still exiting would slow the next
-                seconds.append(process.submit(first_step_seconds, ROWS[name][0], compiler).result())
+                seconds.append(process.submit(first_step_seconds, JOBS[name], compiler).result())
         return seconds[:2], seconds[2:]
 
     shutil.copytree(library_path().parent, tmp_path / "native")  # built once, on first import

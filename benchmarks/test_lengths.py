@@ -1,14 +1,14 @@
 """Fifty sequence lengths through one model with `dynamic=True`: graphs, tuning and speed beside Inductor's."""
 
+from dataclasses import replace
 from functools import partial
 from random import Random
 
 import pytest
 import torch
-from model_worker import Row, Step
+from jobs import JOBS, Step
 from support import models
 from support.kernels import kernels_run
-from test_models import STEPS
 from torch._dynamo.utils import counters
 
 from torch_bufops.runtime import cache
@@ -29,12 +29,11 @@ def graphs_made():
     return counters["stats"]["unique_graphs"]
 
 
-@pytest.mark.parametrize("kind", STEPS)
-@pytest.mark.parametrize("family", ["llama", "bert"])
-def test_fifty_lengths(contest, family, kind, monkeypatch, tmp_path):
-    row = Row(family, BATCH, LENGTHS[0], STEPS[kind], layers=2)
-    ours, theirs = (Step(row, backend, backend, dynamic=True) for backend in ("bufops", "inductor"))
-    batches = {length: models.inputs_for(ours.model, BATCH, length, row.training) for length in LENGTHS}
+@pytest.mark.parametrize("name", ["llama1b:infer", "llama1b:train", "bert:infer", "bert:train"])
+def test_fifty_lengths(contest, name, monkeypatch, tmp_path):
+    job = replace(JOBS[name].resized(num_hidden_layers=2), batch=BATCH)
+    ours, theirs = (Step(job, backend, dynamic=True) for backend in ("bufops", "inductor"))
+    batches = {length: models.inputs_for(ours.model, BATCH, length, job.trains) for length in LENGTHS}
     tuned_at, shared = set(), []
     monkeypatch.setenv("BUFOPS_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(cache, "_entries", {})

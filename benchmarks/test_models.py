@@ -1,87 +1,99 @@
-"""Whole, unmodified models: one step, with no CUDA graphs and no optimizer.
+"""The jobs of `jobs.py` under our backend, against their peers. Select fewer with -k on a smaller machine."""
 
-Every contender lives in a process of its own: about 3 GB of host memory and 4 GB of GPU memory each. Select fewer
-rows or peers with -k on a smaller machine.
-"""
+from dataclasses import replace
 
-import multiprocessing
-from concurrent.futures import ProcessPoolExecutor, wait
-from functools import partial
-from typing import NamedTuple
-
-import model_worker
+import gpu_lock
 import pytest
 import torch
-from model_worker import Row
+from jobs import JOBS, MAIN_JOBS, DecodingStep
+from model_worker import Worker, all_prepared, race_workers, selected_cases
 from support import judge
 
-SIZES = {"llama": (4, 2048), "gpt2": (16, 1024), "bert": (32, 512), "vit": (128, 197)}
-STEPS = {"inference": False, "training": True}
-# Each row, and its target against each peer.
-ROWS = {
-    **{
-        f"{family}-{step}": (Row(family, *size, training), {"inductor": 1.0, "unmasked": 1.05})
-        for step, training in STEPS.items()
-        for family, size in SIZES.items()
-    },
-    **{
-        f"{family}-padded": (Row(family, *SIZES[family], training=False, padded=True), {"inductor": 1.0, "eager": 1.0})
-        for family in ("bert", "llama")
-    },
-    **{
-        name: (Row("gemma2", 4, 2048, False, attention="eager", layers=2, last_token=last), {"inductor": 1.3})
-        for name, last in (("gemma2-written-out", False), ("gemma2-last-token", True))
-    },
+TARGETS = {
+    **{name: {"inductor": 1.0} for name in JOBS},
+    **{name: {"unmasked": 1.0} for name in JOBS if "_body" in name},
+    **{name: {"inductor": 1.0, "unmasked": 1.05} for name in MAIN_JOBS},
+    **{name: {"inductor": 1.0, "eager": 1.0} for name in ("bert:padded", "llama1b:padded")},
+    **{name: {"inductor": 1.3} for name in ("gemma2:infer", "gemma2:prefill")},
 }
+OTHER_TRITON = "other_triton"
 
 
-class Worker(NamedTuple):
-    pool: ProcessPoolExecutor
-    prepared: object  # the future of `prepare`
+def start(name, contender, triton_folder):
+    job = JOBS[name]
+    match contender:
+        case "unmasked":
+            return Worker(replace(job, attention="unmasked"), "inductor")
+        case "eager":
+            return Worker(job, None)
+        case "other_triton":
+            return Worker(job, "bufops", triton_folder=triton_folder)
+    return Worker(job, contender)
 
-    def call(self, *arguments):
-        return self.pool.submit(model_worker.call, *arguments).result()
+
+def references(job):
+    """Eager's result and, where it can be held to the numerics rule, that of the last example in float64."""
+    eager = job.start()
+    with gpu_lock.alone():
+        results = [eager.result()]
+        if not (job.trains or job.step is DecodingStep or job.family == "qwen3_moe"):
+            eager.model.double()
+            eager.inputs = {key: last_example(each) for key, each in eager.inputs.items()}
+            results.append(eager.result())
+        del eager
+        torch.cuda.empty_cache()
+    return results
+
+
+def last_example(value):
+    if not torch.is_tensor(value):
+        return value
+    return value[-1:].double() if value.is_floating_point() else value[-1:]
 
 
 @pytest.fixture(scope="module")
-def field(request, tmp_path_factory):
-    """The workers, by row and variant, for the selected tests; and each row's references."""
-    lock, context = tmp_path_factory.mktemp("gpu") / "lock", multiprocessing.get_context("spawn")
-    selected = [item.callspec.params for item in request.session.items if item.module is request.module]
-    workers = {}
-    for name, variant in dict.fromkeys((each["name"], who) for each in selected for who in ("bufops", each["peer"])):
-        pool = ProcessPoolExecutor(1, context)
-        workers[name, variant] = Worker(pool, pool.submit(model_worker.prepare, ROWS[name][0], variant, lock))
-    references = {name: model_worker.references(ROWS[name][0], lock) for name, who in workers if who == "bufops"}
-    wait([worker.prepared for worker in workers.values()])
-    yield workers, references
-    for worker in workers.values():
-        worker.pool.shutdown(wait=False)
+def prepared(request):
+    """The workers of the selected tests, by job and contender; and each job's references."""
+    folder = request.config.getoption("--other-triton")
+    cases = [(case["name"], case.get("peer", OTHER_TRITON)) for case in selected_cases(request)]
+    wanted = [(name, who) for name, peer in cases if folder or peer != OTHER_TRITON for who in ("bufops", peer)]
+    workers = {key: start(*key, folder) for key in dict.fromkeys(wanted)}
+    expected = {name: references(JOBS[name]) for name, who in workers if who == "bufops"}
+    with all_prepared(workers.values()):
+        yield workers, expected
 
 
-@pytest.mark.parametrize(("name", "peer"), [(name, peer) for name, (_, peers) in ROWS.items() for peer in peers])
-def test_model(contest, field, name, peer):
-    (row, targets), (workers, references) = ROWS[name], field
-    pair = {variant: workers[name, variant] for variant in ("bufops", peer)}
-    facts = {variant: worker.prepared.result() for variant, worker in pair.items()}
-    turns = {variant: partial(worker.call, "turn") for variant, worker in pair.items()}
-    try:
-        for turn in turns.values():
-            turn(1)  # refills the allocator
-        details = {"peak_mb": {variant: each["peak_mb"] for variant, each in facts.items()}}
-        contest.race(turns, targets[peer], races=1, details=details, clock=lambda turn, calls: turn(calls), turn_ms=60)
-        kernel_ms = pair["bufops"].call("kernel_ms")
-    finally:
-        for worker in pair.values():
-            worker.call("rest")
+def race_and_check(contest, name, workers, target, expected, **details):
+    kernel_ms = race_workers(contest, workers, target, **details)["bufops"]
     ours = sum(ms for kernel, ms in kernel_ms.items() if kernel.startswith("bufops_"))
     others = [f"{ms:.2f} {kernel[:60]}" for kernel, ms in kernel_ms.most_common() if not kernel.startswith("bufops_")]
     contest.note(
         f"{ours:.1f} of {kernel_ms.total():.1f} ms in our kernels; the largest others: {'; '.join(others[:5])}"
     )
-    assert ours, "no kernel of ours ran"
-    if row.training:
+    assert ours or JOBS[name].step is DecodingStep, "no kernel of ours ran"  # so few rows may all stay with cuBLAS
+    result = workers["bufops"].facts["result"]
+    if JOBS[name].trains:
         # Each compiler draws its own dropout masks. The tests judge every gradient, without dropout.
-        torch.testing.assert_close(facts["bufops"]["result"], references[name][0], rtol=0.05, atol=0)
+        torch.testing.assert_close(result, expected[0], rtol=0.05, atol=0)
+    elif len(expected) == 1:
+        assert torch.dist(result.float(), expected[0].float()) <= 0.1 * expected[0].float().norm()
     else:
-        judge.compare(name, facts["bufops"]["result"], *references[name])
+        judge.compare(name, result, *expected)
+
+
+@pytest.mark.parametrize(("name", "peer"), [(name, peer) for name, peers in TARGETS.items() for peer in peers])
+def test_model(contest, prepared, name, peer):
+    workers, expected = prepared
+    pair = {who: workers[name, who] for who in ("bufops", peer)}
+    race_and_check(contest, name, pair, TARGETS[name][peer], expected[name])
+
+
+@pytest.mark.skipif("not config.getoption('--other-triton')", reason="needs --other-triton")
+@pytest.mark.parametrize("name", ["llama1b:train", "gpt2:train"])
+def test_other_triton(contest, prepared, name):
+    """Our backend on that release, against our backend on the installed one."""
+    workers, expected = prepared
+    pair = {"bufops": workers[name, OTHER_TRITON], "installed": workers[name, "bufops"]}
+    versions = {who: worker.facts["triton"] for who, worker in pair.items()}
+    assert len(set(versions.values())) == 2, versions
+    race_and_check(contest, name, pair, 0.98, expected[name], triton=versions)

@@ -1,5 +1,6 @@
 """Softmax epilogues and the language-model loss, with default settings, against Inductor."""
 
+import gpu_lock
 import pytest
 import timing
 import torch
@@ -74,7 +75,8 @@ def test_loss_at_ten_times_the_tokens(contest, model):
         args = classifier(factor * tokens, *sizes)
         step = with_backward(compiled(loss, *args, backend="bufops"))
         working.append(peak_mb(step) - args[0].nbytes / 2**20)
-        times.append(timing.device_ms(step, 40 // factor))
+        with gpu_lock.alone():
+            times.append(timing.device_ms(step, 40 // factor))
     contest.note(
         f"time {times[1] / times[0]:.2f}x (target 11), working memory {working[1] / working[0]:.2f}x (target 1.2)"
     )

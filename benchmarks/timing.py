@@ -5,8 +5,8 @@ import time
 
 import torch
 
-ROUNDS = 11
-TURN_MS = 30
+ROUNDS = 5
+TURN_MS = 200  # long enough for the clock to follow the power that a contender draws
 
 
 def graphed(fn, repeats=1):
@@ -44,11 +44,12 @@ def host_ms(fn, calls):
 
 
 def race(contenders, seed=0, clock=device_ms, turn_ms=TURN_MS):
-    """For each name, the milliseconds a call in every round."""
-    calls = {name: max(1, round(turn_ms / clock(fn, 2))) for name, fn in contenders.items()}
-    samples = {name: [] for name in contenders}
+    """For each name, the milliseconds a call in every round. Each turn is sized by the contender's last one."""
+    for fn in contenders.values():
+        clock(fn, 1)  # a first call uploads a graph, or refills the allocator
+    samples = {name: [clock(fn, 2)] for name, fn in contenders.items()}
     order = random.Random(seed)
     for _ in range(ROUNDS):
         for name in order.sample(list(contenders), len(contenders)):
-            samples[name].append(clock(contenders[name], calls[name]))
-    return samples
+            samples[name].append(clock(contenders[name], max(1, round(turn_ms / samples[name][-1]))))
+    return {name: times[1:] for name, times in samples.items()}

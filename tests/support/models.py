@@ -18,6 +18,8 @@ FAMILIES = {
     "bert": ("BertConfig", "AutoModelForMaskedLM", {}),
     "vit": ("ViTConfig", "AutoModelForImageClassification", {"num_labels": 1000}),
     "gemma2": ("Gemma2Config", "AutoModelForCausalLM", {}),
+    "phi3": ("Phi3Config", "AutoModelForCausalLM", {}),
+    "qwen3_moe": ("Qwen3MoeConfig", "AutoModelForCausalLM", {"head_dim": 128, "norm_topk_prob": True}),
 }
 
 

@@ -1,0 +1,60 @@
+"""What each pass earns: a two-layer model that it acts on, compiled with it and with `bufops.skip` naming it.
+
+A vocabulary shrinks with its model, so that the classifier keeps its share of the step.
+"""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from jobs import JOBS, Job
+from model_worker import Worker, all_prepared, race_workers, selected_cases
+
+from torch_bufops.backend.options import REWRITES
+
+LLAMA = {"num_hidden_layers": 2, "vocab_size": 16032}
+GPT2 = {"num_hidden_layers": 2, "vocab_size": 8377}
+PACKED_QKV = LLAMA | {"hidden_size": 2048, "num_key_value_heads": 8, "pad_token_id": 0}
+WORKLOADS = {
+    **{f"llama:{mode}": JOBS[f"llama1b:{mode}"].resized(**LLAMA) for mode in ("infer", "train", "decode1", "decode32")},
+    "llama:lora": replace(JOBS["llama1b:train"].resized(**LLAMA), lora=torch.bfloat16),
+    "gpt2:train": JOBS["gpt2:train"].resized(**GPT2),
+    "gpt2:loss": replace(JOBS["gpt2:train"].resized(**GPT2), output="loss"),
+    "phi3:infer": Job("phi3", 4, 2048, PACKED_QKV),
+    "vit:infer": JOBS["vit:infer"].resized(num_hidden_layers=2),
+}
+# A pass that is not named here is tried on "llama:infer".
+ACTS_ON = {
+    "fuse_losses": ["gpt2:loss"],
+    "move_norm_scales": ["llama:infer", "llama:decode1", "llama:decode32"],
+    "patches_as_matmuls": ["vit:infer"],
+    "returned_logits": ["gpt2:train"],
+    "scale_thin_summands_first": ["llama:lora"],
+    "split_projections": ["phi3:infer"],
+    "tables": ["llama:infer", "llama:train"],
+}
+FORCED = ("llama:decode1", "llama:decode32")  # on both sides, since these are below the passes' size thresholds
+
+
+@pytest.fixture(scope="module")
+def workers(request):
+    """By workload and skipped pass."""
+    wanted = [(case["workload"], skip) for case in selected_cases(request) for skip in ("", case["name"])]
+    started = {}
+    for workload, skip in dict.fromkeys(wanted):
+        options = {"bufops.skip": skip, "bufops.force": workload in FORCED}
+        started[workload, skip] = Worker(WORKLOADS[workload], "bufops", options, is_small=True)
+    with all_prepared(started.values()):
+        yield started
+
+
+@pytest.mark.parametrize(
+    ("name", "workload"), [(name, workload) for name in REWRITES for workload in ACTS_ON.get(name, ["llama:infer"])]
+)
+def test_pass(contest, workers, name, workload):
+    pair = {"bufops": workers[workload, ""], "without": workers[workload, name]}
+    kernels_with, kernels_without = race_workers(contest, pair, 1.01).values()
+    contest.note(f"kernels take {kernels_with.total():.3f} ms with it and {kernels_without.total():.3f} ms without")
+    ours, theirs = (worker.facts["result"].float() for worker in pair.values())
+    assert torch.dist(ours, theirs) <= 0.05 * theirs.norm()
+    assert kernels_with.keys() != kernels_without.keys(), f"{name} changes no kernel of {workload}"
