@@ -35,6 +35,14 @@ def _gpus() -> str:
     )
 
 
+def _driver() -> str:
+    import torch
+
+    from .toolchain.driver import check_driver
+
+    return check_driver() if torch.version.cuda and torch.cuda.is_available() else "none in use"
+
+
 def _settings() -> str:
     from .ops import switches
 
@@ -95,7 +103,8 @@ def _report(title: str, examine: Callable[[], str]) -> bool:
 
 def doctor() -> bool:
     """Print the report. Returns whether everything works."""
-    independent = {"Versions": _versions, "GPU": _gpus, "Compiler": _compiler, "Cache": _cache, "Backend": _backend}
+    independent = {"Versions": _versions, "GPU": _gpus, "Driver": _driver}
+    independent |= {"Compiler": _compiler, "Cache": _cache, "Backend": _backend}
     healthy = all([_report(title, examine) for title, examine in independent.items()])
     needing_the_last = {"Library": _library, "Settings": _settings, "Kernel": _kernel}
     return all(_report(title, examine) for title, examine in needing_the_last.items()) and healthy

@@ -2,7 +2,7 @@
 
 import re
 import shutil
-from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
 from unittest import mock
 
@@ -15,9 +15,8 @@ from torch._inductor.compile_worker.subproc_pool import SubprocPool
 
 from torch_bufops.backend import workers
 from torch_bufops.runtime import launch, progress
-from torch_bufops.toolchain.checked_cache import CheckedCache
+from torch_bufops.toolchain.checked_cache import CheckedCache, kernel_cache
 from torch_bufops.toolchain.inductor import every_pass_runs
-from torch_bufops.toolchain.settings import kernel_cache, own_settings
 
 
 def test_workers_leave_this_process_nothing_to_compile(device, monkeypatch, tmp_path):
@@ -80,9 +79,9 @@ def test_a_kernel_cache_may_move_but_a_kernel_serves_only_its_own_key(start_anew
     assert not start_anew()
     (folder,) = (tmp_path / "moved").iterdir()
     shutil.copytree(folder, folder.with_name("OTHER"))
-    with own_settings(folder.parent):
-        assert CheckedCache(folder.name).get_group("bufops_gemm.json")
-        assert not CheckedCache("OTHER").get_group("bufops_gemm.json")
+    with ExitStack() as locks:
+        assert CheckedCache(folder.parent, folder.name, locks).get_group("bufops_gemm.json")
+        assert not CheckedCache(folder.parent, "OTHER", locks).get_group("bufops_gemm.json")
 
 
 def test_long_work_shows_progress_and_short_work_is_quiet(start_anew, monkeypatch, caplog):
@@ -109,20 +108,3 @@ def test_the_kernel_cache_stays_put_when_inductor_names_its_own(monkeypatch, tmp
     assert kernel_cache() == before and before.is_relative_to(tmp_path)
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "users"))
     assert kernel_cache() == tmp_path / "users"
-
-
-def test_our_settings_end_with_their_last_user_and_leave_the_environment_alone(monkeypatch, tmp_path):
-    def settings():
-        return triton.knobs.cache.dir, triton.knobs.compilation.disable_line_info
-
-    def inside(_):
-        with own_settings(tmp_path):
-            return settings()
-
-    monkeypatch.delenv("TRITON_DISABLE_LINE_INFO", raising=False)
-    before = settings()
-    with mock.patch("os.putenv", side_effect=AssertionError), ThreadPoolExecutor(4) as pool:
-        assert set(pool.map(inside, range(200))) == {(str(tmp_path), True)}
-    assert settings() == before
-    monkeypatch.setenv("TRITON_DISABLE_LINE_INFO", "0")
-    assert inside(0) == (str(tmp_path), False)

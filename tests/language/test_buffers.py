@@ -106,6 +106,22 @@ def test_control_flow_cannot_change_what_is_compiled_in(change, message):
     assert message in refusal(f"stack = bl.alloc(bl.int16, (2, 8, 128))\n{views}\npair = (right, left)\n{change}")
 
 
+def test_loops_are_guarded_in_a_function_that_only_receives_buffers():
+    helpers = """
+    @bl.jit
+    def halves():
+        stack = bl.alloc(bl.int16, (2, 8, 128))
+        return stack.subview((0, 0, 0), (2, 8, 64)), stack.subview((0, 0, 64), (2, 8, 64))
+
+    @bl.jit
+    def swap(pair, n):
+        for _ in range(n):
+            pair = (pair[1], pair[0])
+    """
+    for body in ("swap(halves(), n)", "pair = halves()\nfor _ in range(n):\n    pair = (pair[1], pair[0])"):
+        assert "a loop must keep its type" in refusal(body, helpers)
+
+
 def test_types_print_and_compare(capsys):
     kind = bl.buffer_type(bl.float16, (2, 64, 64), (4096, 64, 1), bl.SWIZZLED)
     assert str(kind) == "buffer<2x64x64xfp16, strides=[4096, 64, 1], swizzled>"

@@ -7,9 +7,9 @@ from typing import Any
 
 from ..runtime.launch import Launch, compile_all, compile_into_cache
 from ..runtime.progress import progress
+from ..toolchain.checked_cache import kernel_cache
 from ..toolchain.frontend import reference_to
 from ..toolchain.inductor import ready_workers
-from ..toolchain.settings import kernel_cache
 
 log = logging.getLogger(__name__)
 

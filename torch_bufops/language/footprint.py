@@ -25,7 +25,7 @@ class _Lifetime:
 
     def describe(self) -> tuple[str, int]:
         for name, value in local_variables().items():
-            if getattr(value, "kind", None) == self.kind and value.memory.handle is self.handle:
+            if getattr(value, "kind", None) == self.kind and ir_values(value.memory)[0] is self.handle:
                 return f"{name}: {self.kind}", self.kind.nbytes
         return str(self.kind), self.kind.nbytes
 
@@ -40,7 +40,7 @@ class _Lifetimes(list[_Lifetime]):
 
 def note_allocation(memory: Any, kind: buffer_type, exclusive: bool) -> None:
     now, lifetimes = next(_clock), function_state(_Lifetimes)
-    lifetimes.append(_Lifetime(memory.handle, kind, *((-math.inf, math.inf) if exclusive else (now, now))))
+    lifetimes.append(_Lifetime(ir_values(memory)[0], kind, *((-math.inf, math.inf) if exclusive else (now, now))))
     lifetimes.check()
 
 

@@ -4,7 +4,6 @@ from typing import Any
 
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper.tma import tensor_descriptor
-from triton.runtime.jit import JITFunction
 
 from ..toolchain.capacity import REGISTERS, WARPS
 from ..toolchain.frontend import (
@@ -13,6 +12,7 @@ from ..toolchain.frontend import (
     emit,
     emit_partitions,
     function_state,
+    is_jit_function,
     launch_options,
     parameter_symbol,
     side_effect,
@@ -31,7 +31,7 @@ class Role(Record):
 @builtin
 def role(function: Any, arguments: tuple[Any, ...], warps: int, registers: int) -> Role:
     """`registers` is the budget of each thread."""
-    if not isinstance(function, JITFunction) or not isinstance(arguments, (tuple, gl.tuple)):
+    if not is_jit_function(function) or not isinstance(arguments, (tuple, gl.tuple)):
         raise TypeError("role: takes a @bl.jit function and a tuple of its arguments")
     if not isinstance(warps, int) or not is_power_of_two(warps):
         raise ValueError(f"role: {warps} warps for {function.__name__}; use a power of two")

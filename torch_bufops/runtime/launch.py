@@ -19,10 +19,11 @@ import torch
 
 from .. import check
 from ..kernels.hopper import LAUNCH_REGISTERS
+from ..toolchain.checked_cache import kernel_cache
 from ..toolchain.compiler import Binary, compile_kernel
 from ..toolchain.descriptors import descriptor
+from ..toolchain.driver import check_driver
 from ..toolchain.frontend import Constants, with_stable_key
-from ..toolchain.settings import kernel_cache, own_settings
 from ..toolchain.torch_private import real_tensors
 from .native import operators
 from .progress import progress
@@ -188,14 +189,18 @@ def _compile(kernel: Any, *rest: Any) -> Binary:
 
 def _compile_in(folder: Path, kernel: Any, types: tuple[Any, ...], config: Any, registers: int) -> Binary:
     options = {"num_warps": 4, "maxnreg": registers, "sanitize_overflow": False}  # unused checks slow the front end
-    with real_tensors(_CPU), own_settings(folder):
-        return compile_kernel(kernel, *_map(_example, types), Constants(config), **options)[0]
+    with real_tensors(_CPU):
+        return compile_kernel(kernel, *_map(_example, types), Constants(config), cache_folder=folder, **options)[0]
 
 
 @cache
 def _load(binary: Binary, device: int) -> int:
     address = ctypes.cast(binary.cubin, ctypes.c_void_p).value  # type: ignore[arg-type]
-    return operators._load_kernel(address, binary.name, binary.shared_bytes, device)
+    try:
+        return operators._load_kernel(address, binary.name, binary.shared_bytes, device)
+    except RuntimeError:
+        check_driver()  # the driver's own message does not name this cause
+        raise
 
 
 # Triton 3.9 prints a leak report if compiled kernels outlive its bindings.

@@ -1,8 +1,6 @@
 """Compile a Triton or Gluon kernel for a named GPU, on any machine."""
 
 import re
-import subprocess
-import tempfile
 import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -12,10 +10,12 @@ from typing import Any
 
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.backends.nvidia.compiler import get_ptxas
-from triton.compiler import ASTSource, make_backend
+from triton.compiler import ASTSource
 from triton.experimental.gluon._runtime import GluonASTSource
 from triton.runtime.jit import create_function_from_signature
+
+from .checked_cache import kernel_cache
+from .isolated import Backend, compile_source
 
 HOPPER_CAPABILITY = 90
 CUDA_HEADERS = Path(triton.__file__).parent / "backends" / "nvidia" / "include"
@@ -27,7 +27,6 @@ class Binary:
 
     compiled: Any  # Triton's CompiledKernel
     signature: tuple[Any, ...]  # a type name for each parameter, nested as the arguments are
-    assembler: str  # the path of the ptxas that made it
 
     @property
     def name(self) -> str:
@@ -70,25 +69,21 @@ class Binary:
         declared = re.findall(r"\.param (?:\.align \d+ )?\.[a-z]+(\d+) [^\[\n]*(?:\[(\d+)\])?", entry)
         return [int(bits) // 8 * int(count or 1) for bits, count in declared]
 
-    @cached_property
+    @property
     def assembler_log(self) -> str:
-        """What `ptxas -v` says: registers, spills and warnings about serialized MMAs."""
-        with tempfile.NamedTemporaryFile("w", suffix=".ptx") as ptx:
-            ptx.write(self.text("ptx"))
-            ptx.flush()
-            arch = self.compiled.metadata.target.arch
-            return _run(self.assembler, "-v", f"--gpu-name=sm_{arch}a", ptx.name, "-o", "/dev/null").stderr
+        """What ptxas said as it made this very cubin: registers, spills and warnings about serialized MMAs."""
+        return self.compiled.metadata.assembler_log
 
     @cached_property
+    def spilled_bytes(self) -> int:
+        """What a thread stores to its stack for want of registers, over all such instructions in the cubin."""
+        if self.compiled.metadata.instrumentation_mode:
+            return 0  # a sanitizer's own spills must not rule out the kernel that it is to check
+        return max(map(int, re.findall(r"(\d+) bytes spill stores", self.assembler_log)))
+
+    @property
     def spills(self) -> bool:
-        if triton.knobs.compilation.instrumentation_mode:
-            return False  # a sanitizer's own spills must not rule out the kernel that it is to check
-        with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
-            cubin.write(self.cubin)
-            cubin.flush()
-            usage = _run(triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", cubin.name).stdout
-        # A stack frame may also be a library function's array, which only the slower assembler can tell.
-        return "STACK:0 " not in usage and re.search(r"\b[1-9]\d* bytes spill", self.assembler_log) is not None
+        return self.spilled_bytes > 0
 
 
 class _OneFrontEndAtATime:
@@ -114,22 +109,21 @@ class _TritonSource(_OneFrontEndAtATime, ASTSource):
 
 
 def compile_kernel(
-    kernel: Any, /, *args: Any, capability: int = HOPPER_CAPABILITY, **kwargs: Any
+    kernel: Any, /, *args: Any, capability: int = HOPPER_CAPABILITY, cache_folder: Path | None = None, **kwargs: Any
 ) -> tuple[Binary, tuple[Any, ...]]:
     """Compile as `kernel[grid](*args, **kwargs)` would. Also returns the arguments in parameter order.
 
     Tensors may be on any device: only their types and alignment count.
     """
-    target = GPUTarget("cuda", capability, 32)
-    backend = make_backend(target)
+    backend = Backend(GPUTarget("cuda", capability, 32))
     kwargs = {"enable_fp_fusion": True, **kwargs}  # Triton's default changes between releases
     kwargs["instrumentation_mode"] = triton.knobs.compilation.instrumentation_mode  # so that its cache tells them apart
     bind = create_function_from_signature(kernel.signature, kernel.params, backend)
     bound, specialization, extra = bind(*args, **kwargs)
     options, signature, constants, attributes = kernel._pack_args(backend, kwargs, bound, specialization, extra)
     source = (_GluonSource if kernel.is_gluon() else _TritonSource)(kernel, signature, constants, attributes)
-    compiled = triton.compile(source, target=target, options=options.__dict__)
-    return Binary(compiled, tuple(signature.values()), get_ptxas(capability).path), tuple(bound.values())
+    compiled = compile_source(source, backend, vars(options), cache_folder or kernel_cache())
+    return Binary(compiled, tuple(signature.values())), tuple(bound.values())
 
 
 def _flatten(types: tuple[Any, ...], values: tuple[Any, ...]) -> Iterator[tuple[str, Any]]:
@@ -138,7 +132,3 @@ def _flatten(types: tuple[Any, ...], values: tuple[Any, ...]) -> Iterator[tuple[
             yield from _flatten(type_name, value)
         elif type_name != "constexpr":
             yield type_name, value
-
-
-def _run(*command: str) -> subprocess.CompletedProcess[str]:
-    return subprocess.run(command, capture_output=True, text=True, check=True)

@@ -17,7 +17,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.runtime.jit import JITFunction
 
-from .carries import guard_loops
+from .carries import Guarded, guard_current_function
 from .fingerprint import fingerprint
 
 _generated: dict[str, str] = {}  # the text of each generated module
@@ -101,6 +101,10 @@ def ir_values(value: Any) -> list[Any]:
     return handles
 
 
+def is_jit_function(value: Any) -> bool:
+    return isinstance(value, JITFunction)
+
+
 def allocate_for_whole_kernel(*arguments: Any) -> Any:
     """Shared memory that is live from the kernel's first instruction to its last, so that nothing overlaps it."""
     generator = _compiling.get()["_generator"]
@@ -153,10 +157,11 @@ class _AnnouncingGenerator:
         return getattr(self.generator, name)
 
 
-class Record(gl.base_value):
+class Record(Guarded):
     """An immutable kernel value with named fields. Fields that hold no IR value are part of its type."""
 
     def __init__(self, **fields: Any) -> None:
+        guard_current_function()
         for name, value in fields.items():
             setattr(self, name, _to_kernel(value) if _holds_ir(value) else value)
 
@@ -181,9 +186,6 @@ class Record(gl.base_value):
         """Naming IR values after variables is optional."""
 
 
-guard_loops(Record)
-
-
 class _RecordType(gl.base_type):
     def __init__(self, record: type[Record], constants: dict[str, Any], types: dict[str, Any]) -> None:
         self.record, self.constants, self.types = record, constants, types
@@ -200,6 +202,7 @@ class _RecordType(gl.base_type):
             kind._flatten_ir_types(builder, out)
 
     def _unflatten_ir(self, handles: list[Any], cursor: int) -> tuple[Record, int]:
+        guard_current_function()  # which receives the record as an argument or as a call's result
         value = object.__new__(self.record)
         value.__dict__.update(self.constants)
         for name, kind in self.types.items():
