@@ -1,54 +1,31 @@
 // Schemas, argument checks and meta kernels of the attention operators. Sizes stay symbolic.
 
-#include <ATen/core/Tensor.h>
 #include <ATen/ops/empty.h>
 #include <ATen/ops/empty_strided.h>
 #include <torch/library.h>
 
+#include "checks.h"
+
 namespace bufops {
 namespace {
 
-using at::Tensor;
-using MaybeTensor = std::optional<Tensor>;
+using namespace checks;
 
+constexpr const char* kOp = "bufops.attention";
 constexpr int64_t kBand = 64, kSummaryFields = 4;  // as in kernels/attention/
 
-std::string name_of(const Tensor& tensor) {
-  return "torch." + std::string(c10::getDtypeNames(tensor.scalar_type()).first);
-}
-
-void check_operand(const char* name, const Tensor& tensor, const Tensor& query) {
-  TORCH_CHECK(tensor.device() == query.device(), "bufops.attention: ", name, " is on ", tensor.device(),
-              " but query is on ", query.device(), "; move them to one device");
-}
-
 void check_mask(const Tensor& mask, const Tensor& query, const Tensor& key) {
-  check_operand("attn_mask", mask, query);
+  dense_on_same_device(kOp, {"attn_mask", mask}, {"query", query});
   const at::ScalarType dtype = mask.scalar_type();
-  TORCH_CHECK(dtype == at::kBool || dtype == at::kFloat || dtype == query.scalar_type(),
-              "bufops.attention: attn_mask is ", name_of(mask), "; use torch.bool, torch.float32 or the dtype of query");
-  std::vector<c10::SymInt> scores = query.sym_sizes().vec();
-  scores.back() = key.sym_size(2);
-  auto complaint = [&] {
-    return c10::str("bufops.attention: attn_mask of shape ", mask.sym_sizes(), " must broadcast to the scores' shape ",
-                    c10::SymIntArrayRef(scores));
-  };
-  TORCH_CHECK(mask.dim() <= 4, complaint());
-  for (int64_t back = 1; back <= mask.dim(); ++back) {
-    const c10::SymInt size = mask.sym_size(-back);
-    TORCH_SYM_CHECK(size.sym_eq(1).sym_or(size.sym_eq(scores[4 - back])), complaint());
-  }
+  TORCH_CHECK(dtype == at::kBool || dtype == at::kFloat || dtype == query.scalar_type(), kOp, ": attn_mask is ",
+              name_of(dtype), "; use torch.bool, torch.float32 or the dtype of query");
+  broadcasts(kOp, {"attn_mask", mask}, with_last_size(query, key.sym_size(2)), "the scores'");
 }
 
 void check_attention(const Tensor& query, const Tensor& key, const Tensor& value, const MaybeTensor& mask,
-                     std::optional<double> softcap, at::OptionalIntArrayRef window) {
-  check_operand("key", key, query);
-  check_operand("value", value, query);
-  const at::ScalarType dtype = query.scalar_type();
-  TORCH_CHECK(key.scalar_type() == dtype && value.scalar_type() == dtype && at::isFloatingType(dtype) &&
-                  query.element_size() > 1,
-              "bufops.attention: query is ", name_of(query), ", key is ", name_of(key), " and value is ", name_of(value),
-              "; cast all to one of bfloat16, float16, float32 and float64");
+                     std::optional<double> scale, std::optional<double> softcap, at::OptionalIntArrayRef window) {
+  same_device_and_float(kOp, {"key", key}, {"query", query});
+  same_device_and_float(kOp, {"value", value}, {"query", query});
   auto complaint = [&](const char* problem) {
     return c10::str("bufops.attention: ", problem, ": query has shape ", query.sym_sizes(), ", key ", key.sym_sizes(),
                     " and value ", value.sym_sizes(), "; pass each as [batch, heads, length, head size]");
@@ -63,8 +40,8 @@ void check_attention(const Tensor& query, const Tensor& key, const Tensor& value
   TORCH_SYM_CHECK((query.sym_size(1) % key.sym_size(1)).sym_eq(0),
                   complaint("query heads are not a multiple of key heads"));
   if (mask) check_mask(*mask, query, key);
-  TORCH_CHECK(!softcap || (*softcap > 0 && std::isfinite(*softcap)), "bufops.attention: softcap is ", *softcap,
-              "; pass a positive number, or None");
+  finite_factor(kOp, "scale", scale.value_or(1), query);
+  usable_softcap(kOp, softcap);
   TORCH_CHECK(!window || (window->size() == 2 && (*window)[0] >= -1 && (*window)[1] >= -1),
               "bufops.attention: window is ", *window, "; pass (left, right), each a count of keys or -1 for no limit");
 }
@@ -85,9 +62,9 @@ bool has_heads_inner(const Tensor& query) {
 }
 
 Tensor attention(const Tensor& query, const Tensor& key, const Tensor& value, const MaybeTensor& mask,
-                 bool /*is_causal*/, std::optional<double> /*scale*/, std::optional<double> softcap,
+                 bool /*is_causal*/, std::optional<double> scale, std::optional<double> softcap,
                  at::OptionalIntArrayRef window) {
-  check_attention(query, key, value, mask, softcap, window);
+  check_attention(query, key, value, mask, scale, softcap, window);
   return allocate(query, value.sym_size(3), has_heads_inner(query));
 }
 
@@ -124,7 +101,8 @@ TORCH_LIBRARY_FRAGMENT(bufops, library) {
       "float? scale=None, float? softcap=None, int[]? window=None) -> Tensor",
       {at::Tag::pt2_compliant_tag});
   library.def(
-      "_check_attention(Tensor query, Tensor key, Tensor value, Tensor? attn_mask, float? softcap, int[]? window) -> ()",
+      "_check_attention(Tensor query, Tensor key, Tensor value, Tensor? attn_mask, float? scale, float? softcap, "
+      "int[]? window) -> ()",
       &check_attention);
   library.def(
       "_fused_attention(Tensor query, Tensor key, Tensor value, Tensor? mask, Tensor? summary, Tensor[] inputs, "

@@ -13,6 +13,8 @@ namespace {
 
 using namespace checks;
 
+constexpr int64_t kLogitPadding = 64;  // as in ops/loss_steps.py
+
 Tensor empty(const Tensor& like, const Shape& shape, at::ScalarType dtype) {
   return at::empty_symint(shape, like.options().dtype(dtype));
 }
@@ -23,16 +25,17 @@ struct Result {
 };
 
 Result gemm(const Tensor& a, const Tensor& b, const MaybeTensor& bias, const MaybeTensor& residual,
-            std::string_view activation, double /*alpha*/, std::optional<at::ScalarType> out_dtype) {
+            std::string_view activation, double alpha, std::optional<at::ScalarType> out_dtype) {
   const char* op = "bufops.gemm";
   TORCH_CHECK(activation == "none" || activation == "relu" || activation == "gelu" || activation == "gelu_tanh" ||
                   activation == "silu",
               op, ": unknown activation '", activation, "'; use none, relu, gelu, gelu_tanh or silu");
   Result result{product(op, a, b), out_dtype.value_or(a.scalar_type())};
+  finite_factor(op, "alpha", alpha, a);
   TORCH_CHECK(is_real_float(result.dtype), op, ": out_dtype is ", name_of(result.dtype),
               "; use bfloat16, float16, float32 or float64");
   auto check_addend = [&](Named addend) {
-    same_device(op, addend, {"a", a});
+    dense_on_same_device(op, addend, {"a", a});
     const at::ScalarType dtype = addend.tensor.scalar_type();
     TORCH_CHECK(dtype == a.scalar_type() || dtype == result.dtype, op, ": ", addend.name, " is ", name_of(dtype),
                 " but a is ", name_of(a.scalar_type()), "; cast it to the dtype of a, or to out_dtype");
@@ -43,9 +46,10 @@ Result gemm(const Tensor& a, const Tensor& b, const MaybeTensor& bias, const May
   return result;
 }
 
-Result gemm_softmax(const Tensor& a, const Tensor& b, const MaybeTensor& bias, double /*scale*/, bool /*log*/) {
+Result gemm_softmax(const Tensor& a, const Tensor& b, const MaybeTensor& bias, double scale, bool /*log*/) {
   const char* op = "bufops.gemm_softmax";
   Result result{product(op, a, b), a.scalar_type()};
+  finite_factor(op, "scale", scale, a);
   if (bias) {
     same_device_and_float(op, {"bias", *bias}, {"a", a});
     broadcasts(op, {"bias", *bias}, result.shape);
@@ -65,10 +69,9 @@ Result linear_cross_entropy(const Tensor& input, const Tensor& weight, const Ten
               "'; use mean, sum or none");
   TORCH_CHECK(0 <= label_smoothing && label_smoothing <= 1, op, ": label_smoothing is ", label_smoothing,
               "; use a number from 0 to 1");
-  TORCH_CHECK(!softcap || (*softcap > 0 && std::isfinite(*softcap)), op, ": softcap is ", softcap.value_or(0),
-              "; use a finite, positive number, or None");
+  usable_softcap(op, softcap);
   same_device_and_float(op, {"linear_weight", weight}, {"input", input});
-  same_device(op, {"target", target}, {"input", input});
+  dense_on_same_device(op, {"target", target}, {"input", input});
   TORCH_CHECK(target.scalar_type() == at::kLong, op, ": target is ", name_of(target.scalar_type()),
               "; pass class indices as torch.int64");
   auto complaint = [&] {
@@ -77,6 +80,7 @@ Result linear_cross_entropy(const Tensor& input, const Tensor& weight, const Ten
   };
   TORCH_CHECK(input.dim() == target.dim() + 1 && weight.dim() == 2, complaint());
   TORCH_SYM_CHECK(input.sym_size(-1).sym_eq(weight.sym_size(1)), complaint());
+  TORCH_SYM_CHECK(weight.sym_size(0).sym_gt(0), complaint(), ", with at least one class");
   for (int64_t axis = 0; axis < target.dim(); ++axis) {
     TORCH_SYM_CHECK(input.sym_size(axis).sym_eq(target.sym_size(axis)), complaint());
   }
@@ -104,17 +108,30 @@ struct Kernels<describe> {
   }
 };
 
-// A gradient that is not wanted is empty.
-std::tuple<Tensor, Tensor, Tensor, Tensor> token_losses(const Tensor& input, const Tensor& weight,
-                                                        const Tensor& /*target*/, const MaybeTensor& /*bias*/,
-                                                        const MaybeTensor& /*token_weights*/, std::array<bool, 3> wanted,
-                                                        int64_t /*ignore_index*/, double /*label_smoothing*/,
-                                                        std::optional<double> /*softcap*/, bool /*simulate*/) {
-  const at::ScalarType wide = loss_dtype(input), of_input = input.scalar_type() == at::kBFloat16 ? at::kBFloat16 : wide;
-  const Shape none{0};
-  return {empty(input, {input.sym_size(0)}, wide), empty(input, wanted[0] ? input.sym_sizes().vec() : none, of_input),
-          empty(input, wanted[1] ? weight.sym_sizes().vec() : none, wide),
-          empty(input, wanted[2] ? Shape{weight.sym_size(0)} : none, wide)};
+// The losses; the gradients of input, weight and bias; the logits and their rows' statistics. What is not wanted is empty.
+std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor> token_losses(
+    const Tensor& input, const Tensor& weight, const Tensor& /*target*/, const MaybeTensor& /*bias*/,
+    const MaybeTensor& /*token_weights*/, std::array<bool, 3> wanted, int64_t /*ignore_index*/,
+    double /*label_smoothing*/, std::optional<double> /*softcap*/, std::array<bool, 2> wide, bool keep_logits,
+    bool /*simulate*/) {
+  const c10::SymInt tokens = input.sym_size(0), classes = weight.sym_size(0);
+  auto result = [&](bool is_wanted, const Shape& shape, bool is_wide) {
+    return empty(input, is_wanted ? shape : Shape{0}, is_wide ? loss_dtype(input) : input.scalar_type());
+  };
+  return {result(true, {tokens}, true),
+          result(wanted[0], input.sym_sizes().vec(), wide[0]),
+          result(wanted[1], weight.sym_sizes().vec(), wide[1]),
+          result(wanted[2], {classes}, true),
+          result(keep_logits, {tokens, (classes + (kLogitPadding - 1)) / kLogitPadding * kLogitPadding}, false),
+          result(keep_logits, {2, tokens}, true)};
+}
+
+Tensor snapshot(const Tensor& tensor) { return tensor.clone(); }
+
+Tensor logit_slopes(const Tensor& logits, const Tensor& /*statistics*/, const Tensor& /*labels*/,
+                    const Tensor& /*weights*/, c10::SymInt /*classes*/, double /*label_smoothing*/,
+                    std::optional<double> /*softcap*/) {
+  return empty(logits, logits.sym_sizes().vec(), logits.scalar_type());
 }
 
 std::tuple<Tensor, Tensor, Tensor> logit_gradients(const Tensor& input, const Tensor& weight, const Tensor& /*logits*/,
@@ -179,9 +196,14 @@ TORCH_LIBRARY_FRAGMENT(bufops, library) {
   define(library, "_gemm_with_preactivation", gemm_arguments + " -> (Tensor, Tensor)", &Kernels<gemm>::meta_twice);
   define(library, "_token_losses",
          "(Tensor input, Tensor weight, Tensor target, Tensor? bias, Tensor? token_weights, bool[3] wanted, "
-         "int ignore_index, float label_smoothing, float? softcap, *, bool simulate=False) "
-         "-> (Tensor, Tensor, Tensor, Tensor)",
+         "int ignore_index, float label_smoothing, float? softcap, bool[2] wide, bool keep_logits, *, "
+         "bool simulate=False) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
          &token_losses);
+  define(library, "_logit_slopes",
+         "(Tensor logits, Tensor statistics, Tensor labels, Tensor weights, SymInt classes, float label_smoothing, "
+         "float? softcap) -> Tensor",
+         &logit_slopes);
+  define(library, "_snapshot", "(Tensor tensor) -> Tensor", &snapshot);
   define(library, "_logit_gradients",
          "(Tensor input, Tensor weight, Tensor logits, Tensor[] rows, Tensor? addend, bool[3] wanted, bool dynamic) "
          "-> (Tensor, Tensor, Tensor)",

@@ -68,8 +68,10 @@ def case(op, by_hand, *shapes, kernel, **options):
 gemm = partial(case, bufops.gemm, gemm_by_hand, kernel="bufops_gemm")
 softmax = partial(case, bufops.gemm_softmax, softmax_by_hand, kernel="bufops_gemm_softmax", scale=0.25)
 attention = partial(case, bufops.attention, attention_by_hand, kernel="bufops_attention")
-LAYER = (2, 6, 32), (CLASSES, 32), (labels, 2, 6), (CLASSES,)
+LAYER = (2, 6, 32), (CLASSES, 32), (labels, 2, 6), (CLASSES,)  # so few tokens that the logits are kept
+MANY_TOKENS = (2, 20, 32), (CLASSES, 32), (labels, 2, 20), (CLASSES,)
 loss = partial(case, bufops.linear_cross_entropy, loss_by_hand, *LAYER, kernel="bufops_cross_entropy_logits")
+long_loss = partial(case, *loss.args[:2], *MANY_TOKENS, **loss.keywords)
 QKV = (2, 4, 10, 64), (2, 2, 12, 64), (2, 2, 12, 64)
 
 # The first four are of the kernels that the operators' own tests compile.
@@ -82,7 +84,8 @@ CASES = {
     "gemm of batches": gemm((2, 20, 32), (2, 32, 48), (2, 1, 48), (20, 48)),
     "gemm_softmax with one matrix": softmax((2, 6, 32), (32, 40), (6, 40)),
     "summed loss": loss(reduction="sum", label_smoothing=0.1),
-    "loss for each token": loss(reduction="none"),
+    "loss for each token": long_loss(reduction="none"),
+    "loss of many tokens": long_loss(),
     "attention with padding": attention(*QKV, (visible, 2, 1, 1, 12)),
     "attention with one mask": attention(*QKV, (visible, 10, 12)),
 }

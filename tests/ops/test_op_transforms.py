@@ -158,7 +158,9 @@ def flops(function, args):
 
 
 @pytest.mark.parametrize("wanted", [(), (0,), (1,), (0, 1)], ids=str)
-@pytest.mark.parametrize("name", ["gemm", "gemm of batches", "gemm_softmax", "linear_cross_entropy"])
+@pytest.mark.parametrize(
+    "name", ["gemm", "gemm of batches", "gemm_softmax", "linear_cross_entropy", "loss of many tokens"]
+)
 def test_flops_are_those_of_plain_code(name, wanted):
     case = CASES[name]
     args = [each.requires_grad_(index in wanted) for index, each in enumerate(case.arguments())]

@@ -72,13 +72,68 @@ def test_backend_fuses_gemm_softmax_like_plain_code(device):
 )
 def test_loss_over_several_chunks(device, options, monkeypatch):
     monkeypatch.setattr(token_losses, "CHUNK_TOKENS", 32)
-    names = judge_op(linear_cross_entropy, loss_by_hand, classifier(device), **options)
+    names = judge_op(linear_cross_entropy, loss_by_hand, classifier(device, (2, 45)), **options)
     assert names.count("bufops_cross_entropy_logits") == (9 if options.get("reduction") == "none" else 3)
     assert "bufops_cross_entropy_mm_add" in names
 
 
-def test_loss_with_nothing_to_count(device):
-    args = classifier(device)
+# The ways of the operator: tokens, reduction, and whether its own kernel multiplies the gradient of the logits.
+WAYS = {
+    "gradients in forward": ((2, 35), "mean", True),
+    "logits again": ((2, 35), "none", True),
+    "kept logits": ((2, 8), "mean", False),
+    "kept logits by token": ((2, 8), "none", False),
+}
+
+
+@pytest.fixture(params=WAYS)
+def way(request):
+    return WAYS[request.param]
+
+
+def assert_way(names, product):
+    assert {"bufops_cross_entropy_logits", "bufops_cross_entropy_gradient_epilogue"} <= set(names)
+    assert ("bufops_cross_entropy_mm" in names) == product
+
+
+@pytest.mark.parametrize(("cap", "spread"), [(15.0, 10), (3.0, 40), (1e30, 3)])
+def test_a_cap_is_applied_in_float32(device, way, cap, spread):
+    """The labels are likely ones, whose logits a cap squeezes together. Rounding them again would show."""
+    tokens, reduction, product = way
+    x, _, _, bias = classifier(device, tokens)
+    weight = random(203, 32, scale=spread / 32**0.5, device=device, grad=True)
+    args = x, weight, F.linear(x, weight).topk(2).indices[..., 1].clone(), bias
+    assert_way(judge_op(linear_cross_entropy, loss_by_hand, args, softcap=cap, reduction=reduction), product)
+
+
+@pytest.mark.parametrize("extreme", [torch.inf, torch.nan, 2.0**120])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_an_extreme_upstream_gradient_spoils_only_eagers_rows(device, way, dtype, extreme):
+    tokens, reduction, _ = way
+    if dtype == torch.float16 and extreme == 2.0**120:
+        extreme = -torch.inf  # fp32 may avoid an overflow of eager's
+    args, upstream = classifier(device, tokens, dtype=dtype), torch.ones(tokens, device=device)
+    upstream[1, 3] = extreme
+
+    def gradients(loss, dtype):
+        leaves = [each.detach().to(dtype).requires_grad_() for each in args[:2]]
+        result = loss(*leaves, args[2], args[3].detach().to(dtype), reduction=reduction)
+        of_x, of_weight = torch.autograd.grad(result, leaves, (upstream if result.dim() else upstream[1, 3]).to(result))
+        return *of_x.flatten(0, 1), of_weight
+
+    with kernels_run(device) as names:
+        got = gradients(linear_cross_entropy, dtype)
+    for ours, eager, exact in zip(
+        got, gradients(loss_by_hand, dtype), gradients(loss_by_hand, torch.float64), strict=True
+    ):
+        assert torch.equal(ours.isfinite(), eager.isfinite())
+        if reduction == "none":
+            judge.compare("a row of the gradients", ours, eager, exact)
+    assert "bufops_cross_entropy_logits" in names
+
+
+def test_loss_with_nothing_to_count(device, way):
+    args = classifier(device, way[0])
     args[2].fill_(-100)
     assert judge_op(linear_cross_entropy, loss_by_hand, args)
     judge_op(linear_cross_entropy, loss_by_hand, classifier(device, tokens=(0,)), reduction="sum")
@@ -95,13 +150,15 @@ def test_label_out_of_range(label, monkeypatch):
     monkeypatch.setenv("BUFOPS_SIMULATE", "1")
     args = classifier("cpu")
     args[2][1, 1] = label
-    with pytest.raises(IndexError, match="out of bounds"):
+    with pytest.raises(IndexError, match=f"target {label} is out of bounds"):
         linear_cross_entropy(*args)
 
 
 @pytest.mark.parametrize("reduction", ["mean", "none"])
-def test_gradients_through_aten(reduction):
+@pytest.mark.parametrize("width", [2, 32], ids=["gradients are smaller", "logits are smaller"])
+def test_gradients_through_aten(reduction, width):
     x, weight, target, bias = classifier("cpu", (2, 3), 5, dtype=torch.float64)
+    x, weight = x[..., :width], weight[:, :width]
     options = {"reduction": reduction, "label_smoothing": 0.2, "softcap": 2.0}
     assert torch.autograd.gradcheck(lambda x, w, b: linear_cross_entropy(x, w, target, b, **options), (x, weight, bias))
     assert torch.autograd.gradgradcheck(partial(gemm_softmax, scale=0.5, log=reduction == "none"), (x, weight.T, bias))
@@ -111,6 +168,7 @@ def test_opcheck():
     x, weight, target, bias = classifier("cpu")
     cases = [(gemm_softmax, (x, weight.T.detach().requires_grad_(), bias), {"scale": 0.5})]
     cases += [(linear_cross_entropy, (x, weight, target, bias), {"reduction": each}) for each in ("mean", "none")]
+    cases += [(linear_cross_entropy, classifier("cpu", (2, 8)), {})]
     for op, args, options in cases:
         assert set(torch.library.opcheck(op.default, args, options).values()) == {"SUCCESS"}
 

@@ -18,8 +18,10 @@ from ..runtime.native import operators
 from . import switches
 from .attention_fused import fused_attention, in_order, summarize_mask
 from .batching import batched_attention
+from .derivatives import needs_derivative
 from .registration import register
 from .sharding import Split, broadcast_axis, choose, on_shards
+from .snapshots import snapshot
 
 Tensor = torch.Tensor
 Sides = tuple[int | None, int | None]
@@ -64,6 +66,8 @@ def _run(
             raise RuntimeError(f"bufops.attention: BUFOPS_STRICT is set, and {obstacle}")
         result = _through_aten(q, k, v, mask, scale, softcap, sides)
         return in_order(result, (0, 2, 1, 3) if heads_inner else (0, 1, 2, 3))
+    if mask is not None and mask.dtype == torch.bool and needs_derivative(q, k, v):
+        mask = snapshot(mask)  # PyTorch's attention saves a converted copy, so callers may refill theirs
     recipe, text = standard_recipe(q.dtype, scale, softcap, sides, None if mask is None else mask.dtype)
     rule = None if mask is None else recipe.summary_rule(mask.dtype)
     summary = rule and summarize_mask(mask, q.shape[2], k.shape[2], *rule)
@@ -100,7 +104,7 @@ def _through_aten(
 
 
 def _check(q: Tensor, k: Tensor, v: Tensor, attn_mask: Tensor | None = None, **options: Any) -> None:
-    operators._check_attention.default(q, k, v, attn_mask, options.get("softcap"), options.get("window"))
+    operators._check_attention.default(q, k, v, attn_mask, *map(options.get, ("scale", "softcap", "window")))
 
 
 def _sharded(q: Tensor, k: Tensor, v: Tensor, attn_mask: Tensor | None = None, **options: Any) -> Tensor:

@@ -10,7 +10,7 @@ from ..epilogue.builder import Builder
 from ..epilogue.spec import Operand
 from ..runtime.native import operators
 from ..runtime.tuning import Policy
-from ..toolchain.torch_private import below_autograd
+from ..toolchain.torch_private import below_autograd, reshaped
 from .activations import ACTIVATIONS
 from .batching import batched_product, register_batching
 from .derivatives import Derivative, needs_derivative, redispatch
@@ -66,7 +66,7 @@ def _run(
     if out_dtype != torch.float64 and runs_kernels("gemm", a):
         product = Product(a, b, bias, residual)
         form = (a.dtype, product.batch, *product.addends, activation, alpha, out_dtype, keep_preactivation, policy())
-        results: Any = [each.view(product.shape) for each in fused_gemm(product.operands, *_describe(*form))]
+        results: Any = [reshaped(each, product.shape) for each in fused_gemm(product.operands, *_describe(*form))]
     else:
         results = through_aten(a, b, bias, residual, activation=activation, alpha=alpha, out_dtype=out_dtype)
     return tuple(results) if keep_preactivation else results[0]

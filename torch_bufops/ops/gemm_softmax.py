@@ -9,6 +9,7 @@ from ..epilogue.builder import Builder
 from ..epilogue.spec import SPANS, Operand, Spec, span_for
 from ..runtime.native import operators
 from ..runtime.tuning import TooLarge
+from ..toolchain.torch_private import reshaped
 from .batching import batched_product
 from .derivatives import Derivative, redispatch
 from .fused import describe, fused_gemm, run_epilogue
@@ -44,7 +45,7 @@ def _run(a: Tensor, b: Tensor, bias: Tensor | None = None, *, scale: float = 1.0
             (corrections if log else corrections.exp()).mT.unsqueeze(-1).expand(*result.shape[:-1], -1, min(SPANS))
         )
         run_epilogue(_correcting_spec(a.dtype, product.batch, log), policy(), result, per_column, result)
-    return result.view(product.shape)
+    return reshaped(result, product.shape)
 
 
 @lru_cache(maxsize=1024)

@@ -2,8 +2,10 @@
 
 For a scalar loss the gradients are formed in the forward pass and only scaled in backward, so there are three matmuls,
 as in eager. With `reduction="none"` each token's upstream gradient is unknown until backward, which takes a fourth.
+Where the gradients would take more memory than the logits, the logits are kept.
 """
 
+import math
 from functools import partial
 from typing import Any
 
@@ -11,13 +13,15 @@ import torch
 from torch.distributed.tensor import DTensor, Partial, Shard
 
 from ..runtime.native import operators
-from ..toolchain.torch_private import below_autograd
+from ..toolchain.torch_private import below_autograd, size_hint
 from .batching import Batch, register_batching
 from .derivatives import Derivative, final_derivative, no_second_derivative, redispatch, under_torch_func
 from .fused import library
+from .kept_losses import KeptLosses
 from .registration import register
 from .sharding import Split, choose, on_shards, summed
-from .token_losses import by_columns, is_column_major, token_losses
+from .snapshots import snapshot
+from .token_losses import by_columns, chunks_save_memory, is_column_major, token_losses
 
 Tensor = torch.Tensor
 linear_cross_entropy = operators.linear_cross_entropy.default
@@ -25,30 +29,33 @@ _NO_GRADIENTS = (False, False, False)
 _IGNORE_INDEX = -100
 
 
-def _loss_and_gradients(
-    wanted: Any,
-    token_weights: Tensor | None,
-    x: Tensor,
-    weight: Tensor,
-    target: Tensor,
-    bias: Tensor | None = None,
-    *,
-    ignore_index: int = _IGNORE_INDEX,
-    reduction: str = "mean",
-    label_smoothing: float = 0.0,
-    softcap: float | None = None,
-) -> tuple[Tensor, Tensor, list[Tensor]]:
-    """The loss, what its sum was divided by, and the gradients of that sum."""
-    rows = x.reshape(target.numel(), x.shape[-1])
-    form = list(wanted), ignore_index, label_smoothing, softcap
-    losses, of_x, *others = token_losses(rows, weight, target.reshape(-1), bias, token_weights, *form)
-    count = (target != ignore_index).sum() if reduction == "mean" else target.new_ones(())
-    loss = losses.view(target.shape) if reduction == "none" else losses.sum() / count
-    return loss, count, [of_x.view(x.shape) if wanted[0] else of_x, *others]
+def _sizes(x: Tensor, weight: Tensor) -> list[int]:
+    """Tokens, width and classes. They only choose among right ways, so sizes that vary add no guard."""
+    return [size_hint(size, unknown=2**20) for size in (math.prod(x.shape[:-1]), x.shape[-1], weight.shape[0])]
 
 
-def loss_only(*tensors: Any, **options: Any) -> Tensor:
-    return _loss_and_gradients(_NO_GRADIENTS, None, *tensors, **options)[0]
+def _as_rows(x: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+    return x.reshape(target.numel(), x.shape[-1]), target.reshape(-1)
+
+
+def _settings(options: Any) -> tuple[int, float, float | None]:
+    return options.get("ignore_index", _IGNORE_INDEX), options.get("label_smoothing", 0.0), options.get("softcap")
+
+
+def _losses_and_gradients(
+    wanted: Any, token_weights: Tensor | None, tensors: Any, options: Any, unscaled: bool = False
+) -> tuple[Tensor, list[Tensor]]:
+    """Each token's loss, and the gradients of their weighted sum. `unscaled` ones still await an upstream gradient."""
+    x, weight, target, bias = tensors
+    rows, labels = _as_rows(x, target)
+    lacks_range = unscaled and x.dtype == torch.float16
+    wide = [lacks_range, lacks_range or (unscaled and chunks_save_memory(*_sizes(x, weight)[:2]))]
+    results = token_losses(rows, weight, labels, bias, token_weights, list(wanted), *_settings(options), wide, False)
+    return results[0].view(target.shape), [results[1].view(x.shape) if wanted[0] else results[1], *results[2:4]]
+
+
+def loss_only(x: Tensor, weight: Tensor, target: Tensor, bias: Tensor | None = None, **options: Any) -> Tensor:
+    return _reduced(_losses_and_gradients(_NO_GRADIENTS, None, (x, weight, target, bias), options)[0], target, options)
 
 
 class _ScalarLoss(Derivative):
@@ -56,23 +63,29 @@ class _ScalarLoss(Derivative):
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, options: Any) -> Tensor:
         wanted, ctx.dtype, ctx.column_major = ctx.needs_input_grad[:3], x.dtype, is_column_major(weight)
         with below_autograd():
-            loss, count, gradients = _loss_and_gradients(wanted, None, x, weight, target, bias, **options)
-        ctx.save_for_backward(count, *gradients)
+            counted, share = _counted(target, options), None
+            if options.get("reduction") != "sum":  # dividing now spares 16-bit gradients a second rounding
+                wide = torch.promote_types(x.dtype, torch.float32)
+                share = counted.sum(dtype=wide).reciprocal().expand(target.numel())
+            losses, gradients = _losses_and_gradients(wanted, share, (x, weight, target, bias), options, unscaled=True)
+            loss = _reduced(losses, target, options)
+        ctx.save_for_backward(counted, *gradients)
         return loss
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled():
             raise no_second_derivative("linear_cross_entropy")
-        count, *gradients = ctx.saved_tensors
-        gradients[1] = by_columns(gradients[1], ctx.column_major)
-        scale = upstream / count.clamp_min(1)  # with no label that counts, the loss is NaN but the gradients are 0
+        counted, of_x, of_weight, of_bias = ctx.saved_tensors
+        # As in eager, an infinite upstream gradient gives NaN, except through tokens that are ignored.
+        scale = upstream + upstream * 0
+        of_layer = torch.where(counted.any(), scale, 0)
+        gradients = of_x, by_columns(of_weight, ctx.column_major), of_bias
+        scales = torch.where(counted, scale, 0)[..., None], of_layer.view(1, 1), of_layer.view(1)
         # Nothing that was saved is changed, so backward can run again.
         scaled = [
-            torch.mul(each, scale.view([1] * each.dim()), out=torch.empty_like(each, dtype=ctx.dtype))
-            if wants
-            else None
-            for each, wants in zip(gradients, ctx.needs_input_grad[:3], strict=True)
+            torch.mul(each, factor, out=torch.empty_like(each, dtype=ctx.dtype)) if wants else None
+            for each, factor, wants in zip(gradients, scales, ctx.needs_input_grad[:3], strict=True)
         ]
         return *scaled, None, None
 
@@ -88,21 +101,42 @@ class _TokenLosses(Derivative):
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         wanted, saved = ctx.needs_input_grad[:3], ctx.saved_tensors
-        *_, gradients = _loss_and_gradients(wanted, upstream.reshape(-1), *saved, **ctx.options)
+        _, gradients = _losses_and_gradients(wanted, upstream.reshape(-1), saved, ctx.options)
         gradients[1] = by_columns(gradients[1], is_column_major(saved[1]))
-        return (
-            *(each.to(ctx.dtype) if wants else None for each, wants in zip(gradients, wanted, strict=True)),
-            None,
-            None,
-        )
+        pairs = zip(gradients, wanted, strict=True)
+        return *(each.to(ctx.dtype) if wants else None for each, wants in pairs), None, None
+
+
+def _logits_are_smaller(x: Tensor, weight: Tensor) -> bool:
+    """Whether keeping the logits takes less memory than keeping the gradients, or the operands to compute them from."""
+    tokens, width, classes = _sizes(x, weight)
+    holds_weight = weight.requires_grad or not x.requires_grad
+    if x.dtype == torch.float16:  # its gradients wait in fp32
+        if weight.requires_grad and not chunks_save_memory(tokens, width):
+            return True
+        width *= 2
+    return tokens * classes < width * (classes if holds_weight else tokens)
 
 
 def _differentiate(x: Tensor, weight: Tensor, target: Tensor, bias: Tensor | None = None, **options: Any) -> Tensor:
     is_scalar = options.get("reduction") != "none"
-    if is_scalar and not under_torch_func():
+    if not under_torch_func() and _logits_are_smaller(x, weight):
+        rows, labels = _as_rows(x, target)
+        losses = KeptLosses.apply(rows, weight, bias, labels, _settings(options))[0].view(target.shape)
+    elif is_scalar and not under_torch_func():
         return _ScalarLoss.apply(x, weight, bias, target, options)
-    losses = _TokenLosses.apply(x, weight, bias, target, options | {"reduction": "none"})
-    return _from_sum(losses.sum(), _counted(target, options).sum(), options) if is_scalar else losses
+    else:
+        # Backward computes the logits again. The caller may by then have overwritten what eager does not save.
+        layer = x if weight.requires_grad else snapshot(x), weight if x.requires_grad else snapshot(weight)
+        bias = None if bias is None else snapshot(bias)
+        losses = _TokenLosses.apply(*layer, bias, target, options | {"reduction": "none"})
+    return _reduced(losses, target, options)
+
+
+def _reduced(losses: Tensor, target: Tensor, options: Any) -> Tensor:
+    if options.get("reduction") == "none":
+        return losses
+    return _from_sum(losses.sum(), _counted(target, options).sum(), options)
 
 
 def _counted(target: Tensor, options: Any) -> Tensor:
@@ -110,10 +144,8 @@ def _counted(target: Tensor, options: Any) -> Tensor:
 
 
 def _from_sum(total: Tensor, count: Tensor, options: Any) -> Tensor:
-    """The scalar loss. The mean of no labels is NaN, and its gradients are 0."""
-    if options.get("reduction") == "sum":
-        return total
-    return (total / count.clamp_min(1)).masked_fill(count == 0, torch.nan)
+    """The scalar loss. The mean of no labels is NaN; its gradients are 0, since ignored tokens pass none on."""
+    return total if options.get("reduction") == "sum" else total / count
 
 
 def _batched(op: Any, batch: Batch, **options: Any) -> Tensor:

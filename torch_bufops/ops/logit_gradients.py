@@ -7,11 +7,12 @@ import torch
 
 from ..runtime.call import kernel_for
 from ..runtime.native import operators
-from ..runtime.views import ALIGNED_COLUMNS, round_up
+from ..runtime.views import ALIGNED_COLUMNS
 from .derivatives import final_derivative
 from .fused import library, run_epilogue
+from .loss_steps import Form, gradient_spec, padded_logits, product_spec
 from .products import policy
-from .token_losses import Form, by_columns, gradient_spec, is_column_major, product_spec
+from .token_losses import by_columns, is_column_major
 
 Tensor = torch.Tensor
 logit_gradients = operators._logit_gradients.default
@@ -27,10 +28,10 @@ def _run(
     dynamic: bool,
 ) -> tuple[Tensor, ...]:
     """`rows` are each token's largest logit, total, weight and label. `addend` is a further gradient of the logits."""
-    (top, total, weights, labels), (tokens, classes) = rows, logits.shape
-    padded = logits.new_empty(tokens, round_up(classes, 64))  # so that TMA can address any vocabulary
+    (top, total, weights, labels), classes = rows, logits.shape[1]
+    padded = padded_logits(logits, classes)
     gradient, whole = padded[:, :classes], classes // ALIGNED_COLUMNS * ALIGNED_COLUMNS
-    spec = gradient_spec(Form(logits.dtype, classes, False, 0.0, None), addend is not None)
+    spec = gradient_spec(Form(logits.dtype, classes), addend is not None)
     terms = top, weights / total, weights
     # Apart from the last few, the columns can be stored 16 bytes at a time.
     for columns in (slice(0, whole), slice(whole, classes)):

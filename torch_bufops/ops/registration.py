@@ -8,7 +8,7 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from ..runtime.native import operators
-from ..toolchain.torch_private import below_autograd, without_dispatch_keys
+from ..toolchain.torch_private import JaggedTensor, below_autograd, without_dispatch_keys
 from .batching import Batch, register_batching, stand_in
 from .derivatives import needs_derivative
 from .fused import library
@@ -68,7 +68,9 @@ def register(
         check(*map(stand_in, tensors), **options)
         return sharded(*tensors, **options)
 
-    library.impl(name, checked, "CompositeExplicitAutograd")
+    for backend in ("CompositeExplicitAutograd", "NestedTensorCPU", "NestedTensorCUDA"):  # `check` refuses nested ones
+        library.impl(name, checked, backend)
+    torch.library.register_torch_dispatch(op, JaggedTensor, lambda *call: checked(*call[3], **call[4]))
     library.impl(name, with_autograd, "Autograd")
     for device_type, key in _AUTOCAST_KEYS.items():
         library.impl(name, partial(with_autocast, device_type), key.name)

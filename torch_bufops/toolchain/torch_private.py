@@ -7,10 +7,15 @@ from pathlib import Path
 import torch
 from torch._logging import trace_structured
 from torch._subclasses.fake_tensor import unset_fake_temporarily
+from torch.nested._internal.nested_tensor import NestedTensor
 from torch.utils._python_dispatch import _disable_current_modes
 
 below_autograd = torch._C._AutoDispatchBelowAutograd
 without_dispatch_keys = torch._C._ExcludeDispatchKeyGuard
+reshaped = (
+    torch.ops.aten._unsafe_view.default
+)  # of a new tensor. A Function's result cannot be written if it is a view.
+JaggedTensor = NestedTensor
 
 
 def inductor_cache() -> Path:
@@ -39,3 +44,10 @@ def stall_stream(cycles: int) -> None:
 def publish(name: str, payload: Callable[[], str]) -> None:
     """Show an artifact in tlparse."""
     trace_structured("artifact", metadata_fn=lambda: {"name": name, "encoding": "string"}, payload_fn=payload)
+
+
+def size_hint(size: int | torch.SymInt, unknown: int) -> int:
+    """A symbolic size as it was in the call that is being traced, or `unknown` if it depends on data. Adds no guard."""
+    if isinstance(size, torch.SymInt):
+        return unknown if size.node.hint is None else int(size.node.hint)
+    return size
