@@ -7,12 +7,13 @@ from support import judge
 from support.kernels import kernels_run, random
 from torch.utils.flop_counter import FlopCounterMode
 
+from torch_bufops.kernels.attention import plan
+from torch_bufops.kernels.attention.problem import Problem
+from torch_bufops.kernels.attention.summarize import summarize
+from torch_bufops.kernels.attention.template import AttentionTemplate
 from torch_bufops.ops.attention import standard_recipe
 from torch_bufops.ops.attention_fused import forward_operands
-from torch_bufops.runtime.attention import plan, trial
-from torch_bufops.runtime.attention.problem import Problem
-from torch_bufops.runtime.attention.summary import summarize
-from torch_bufops.runtime.attention.tuning import choose
+from torch_bufops.runtime.tuning import Policy, choose
 
 attention = torch.ops.bufops.attention
 slow = pytest.mark.slow
@@ -260,7 +261,8 @@ def test_a_wrong_kernel_is_noticed(device, backward, monkeypatch):
     tensors = forward_operands(q, k, v, (), (), heads_inner=True)
     tensors = tensors._replace(gradients=(q, q, k, v) * backward)
     problem = Problem.of(standard_recipe(q.dtype, 0.125, None, (None, 0), None)[0], tensors)
-    tilings = [choose(each, timed=False) for each in (problem, problem.forward())[: 1 + backward]]
-    assert trial.agrees(problem, *tilings)
+    template = AttentionTemplate(problem, Policy(timed=False))
+    choice = choose(template)
+    assert template.agrees(choice)
     monkeypatch.setattr(plan, "LOG2_E", 1.3)
-    assert not trial.agrees(problem, *tilings)
+    assert not template.agrees(choice)

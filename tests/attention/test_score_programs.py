@@ -8,8 +8,8 @@ import torch
 from torch_bufops.epilogue.builder import Builder, Unsupported
 from torch_bufops.epilogue.evaluate import evaluate
 from torch_bufops.epilogue.table import OPERATIONS
-from torch_bufops.runtime.attention.programs import _DERIVATIVES, derivative
-from torch_bufops.runtime.attention.recipe import Recipe, parse_recipe
+from torch_bufops.kernels.attention.programs import _DERIVATIVES, derivative
+from torch_bufops.kernels.attention.recipe import Recipe, parse_recipe
 
 
 def recipe_with(op, **options):

@@ -112,10 +112,10 @@ def test_dynamic_sizes_need_no_new_graph_and_few_kernels(random):
 def test_region_is_cut_when_no_kernel_fits(random, monkeypatch):
     choose = tuning.choose
 
-    def small_programs_only(problem, policy):
-        if len(problem.spec.program) > 4:
+    def small_programs_only(template):
+        if len(template.problem.spec.program) > 4:
             raise tuning.TooLarge("too large")
-        return choose(problem, policy)
+        return choose(template)
 
     monkeypatch.setattr(tuning, "choose", small_programs_only)
     with torch._inductor.config.patch(fx_graph_cache=False):

@@ -14,7 +14,7 @@ from torch._inductor.custom_graph_pass import CustomGraphPass
 
 import torch_bufops
 from torch_bufops.backend.passes.epilogues import fuse_epilogues
-from torch_bufops.runtime import cache, trial, tuning
+from torch_bufops.runtime import cache, tuning
 
 
 def dense(x, w, bias):
@@ -143,7 +143,8 @@ def test_cuda_graphs(monkeypatch):
 def test_tuning_happens_once_for_a_bucket_and_spares_the_random_state(monkeypatch, tmp_path):
     trials = []
     monkeypatch.setenv("BUFOPS_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(tuning, "Trial", lambda problem: trials.append(problem) or trial.Trial(problem))
+    tune = tuning._tune
+    monkeypatch.setattr(tuning, "_tune", lambda template: trials.append(template) or tune(template))
     a, b, state = random(1024, 520, device="cuda"), random(520, 264, device="cuda"), torch.cuda.get_rng_state()
     for rows in range(520, 1024, 40):
         monkeypatch.setattr(cache, "_entries", {})  # as a new process would
@@ -156,13 +157,13 @@ def test_tuning_happens_once_for_a_bucket_and_spares_the_random_state(monkeypatc
 
 @pytest.mark.gpu
 def test_the_unfused_form_may_win(monkeypatch):
-    monkeypatch.setattr(tuning, "time_against_unfused", lambda *args: (10.0, 9.0))
+    monkeypatch.setattr(tuning, "time_against_baseline", lambda *args: (10.0, 9.0))
     (site,) = torch_bufops.explain(dense, *inputs("cuda")).sites
     assert not site.fused and "unfused form is as fast or faster" in site.reason
 
 
 def test_no_exception_of_ours_outlives_the_compilation(device, monkeypatch):
-    monkeypatch.setattr(tuning, "time_against_unfused", lambda *args: None)
+    monkeypatch.setattr(tuning, "time_against_baseline", lambda *args: None)
 
     def model(x, w, labels):
         y = (x @ w).cumsum(0).view(1, 2, 20, 48)

@@ -18,7 +18,8 @@ from torch_bufops.backend.options import Options
 from torch_bufops.backend.passes import move_norm_scales, split_projections
 from torch_bufops.backend.passes.epilogues import candidates
 from torch_bufops.backend.report.sites import recording
-from torch_bufops.runtime import siblings, tuning
+from torch_bufops.kernels.gemm.horizontal import APART, HorizontalTemplate
+from torch_bufops.runtime import tuning
 
 SEEDS = int(os.environ.get("BUFOPS_TEST_SEEDS", 40))
 
@@ -214,7 +215,9 @@ def test_rewrites_keep_the_meaning(seed, monkeypatch):
 def test_whatever_tuning_answers_each_matmul_runs_once_where_the_report_says(seed, monkeypatch):
     chance, forced = random.Random(seed), seed % 3 == 0
 
-    def choose(problem, policy):
+    def choose(template):
+        if isinstance(template, HorizontalTemplate):
+            return "a tiling" if chance.random() < 0.7 else APART
         if not forced and chance.random() < 0.2:
             raise chance.choice([tuning.TooLarge, tuning.TooLarge, tuning.NoKernel])("refused")
         return "a tiling"
@@ -229,8 +232,7 @@ def test_whatever_tuning_answers_each_matmul_runs_once_where_the_report_says(see
     with (
         rewrites_only() as graphs,
         recording() as record,
-        mock.patch.multiple(tuning, choose=choose, time_against_unfused=race),
-        mock.patch.multiple(siblings, choose_tiling=lambda *_: chance.random() < 0.7, time_against_unfused=race),
+        mock.patch.multiple(tuning, choose=choose, time_against_baseline=race),
     ):
         check_meaning(Network(seed), seed)
     assert record.sites and matmuls_left(graphs) == sum(not site.fused for site in record.sites)

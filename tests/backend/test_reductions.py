@@ -245,7 +245,7 @@ def test_unforced_statistics_are_gathered_only_where_they_save_a_pass(fn, column
 
 
 def test_a_region_that_loses_tries_again_without_its_reductions(monkeypatch):
-    monkeypatch.setattr(tuning, "time_against_unfused", lambda problem, *_: (len(problem.spec.outputs), 1.5))
+    monkeypatch.setattr(tuning, "time_against_baseline", lambda template: (len(template.problem.spec.outputs), 1.5))
     monkeypatch.setattr(candidates, "Policy", lambda *args, **kwargs: tuning.Policy())  # not forced
     report, _ = rewritten(
         lambda x, w: ((y := (x @ w).tanh()), y.sum(0)), kernels.random(40, 32), kernels.random(32, 48)
@@ -254,11 +254,11 @@ def test_a_region_that_loses_tries_again_without_its_reductions(monkeypatch):
 
 
 def test_a_region_that_is_too_large_and_then_loses_keeps_both_limits(monkeypatch):
-    def no_whole_rows(problem, policy):
-        if problem.spec.span > 64:
+    def no_whole_rows(template):
+        if template.problem.spec.span > 64:
             raise tuning.TooLarge("too large")
 
-    monkeypatch.setattr(tuning, "time_against_unfused", lambda problem, *_: (1 + problem.spec.span, 1.5))
+    monkeypatch.setattr(tuning, "time_against_baseline", lambda template: (1 + template.problem.spec.span, 1.5))
     monkeypatch.setattr(candidates, "Policy", lambda *args, **kwargs: tuning.Policy())  # not forced
     args = kernels.random(40, 32), kernels.random(32, 200)
     with rewrites_only(), mock.patch.object(tuning, "choose", no_whole_rows):

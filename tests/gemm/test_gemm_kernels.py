@@ -10,13 +10,13 @@ from support.kernels import random
 
 from torch_bufops.epilogue.builder import Builder
 from torch_bufops.epilogue.evaluate import evaluate
-from torch_bufops.kernels.config import Tiling
+from torch_bufops.kernels.gemm.config import Tiling
+from torch_bufops.kernels.gemm.cost_model import TILINGS
+from torch_bufops.kernels.gemm.plan import configure, fused_plan, library_plan
+from torch_bufops.kernels.gemm.problem import Problem
+from torch_bufops.kernels.gemm.trial import agrees
 from torch_bufops.kernels.hopper import INSTRUCTION_BYTES, INSTRUCTION_CACHE_BYTES
 from torch_bufops.runtime import launch
-from torch_bufops.runtime.choices import TILINGS
-from torch_bufops.runtime.plan import configure, fused_plan, library_plan
-from torch_bufops.runtime.problem import Problem
-from torch_bufops.runtime.trial import Trial
 from torch_bufops.runtime.views import View
 
 BF16 = torch.bfloat16
@@ -88,7 +88,7 @@ def test_split_k_is_right_and_repeats(device, tiling):
     m, n, k = (136 * 128, 128, 1096) if device == "cuda" else (456, 120, 1096)  # a full wave, then a partial one
     a, b, bias, residual = inputs = [*operands("TN", m, n, k), random(n), random(m, n)]
     plan, (got,) = run(bias_and_residual(), inputs, device, tiling, slices=7)
-    schedule = plan.launches[0].arguments[-1]
+    schedule = plan.launches[0].arguments[0].schedule
     assert schedule.whole_tiles and schedule.sliced_tiles and plan.fits
     assert "Performance Loss" not in plan.launches[0].binary.assembler_log, "ptxas serialized the MMAs"
     assert_rounded_from(got, a.double() @ b.double() + bias + residual)
@@ -136,10 +136,10 @@ def test_trial_accepts_the_spec_and_refuses_another_kernel(device):
     tensors = [each.to(device) for each in (*operands("NT", 200, 72, 64), random(72), random(200, 72), random(200, 72))]
     problem = problem_of(bias_and_residual(), tensors)
     plan = fused_plan(problem, configure(problem, PINGPONG))
-    assert Trial(problem).agrees(plan)
+    assert agrees([problem], plan)
     build = Builder()
     difference = build("sub", build("add", build.accumulator(), build.input(BF16, "n")), build.input(BF16, "mn"))
-    assert not Trial(problem_of(build.finish("test", BF16, [(BF16, "mn", [difference])]), tensors)).agrees(plan)
+    assert not agrees([problem_of(build.finish("test", BF16, [(BF16, "mn", [difference])]), tensors)], plan)
 
 
 def test_launcher_refuses_a_changed_parameter_list():
@@ -176,7 +176,7 @@ def test_a_looped_gate_with_column_sums(device, tiling):
     tensors = [a, b, b, random(328), random(2, 150, 656), random(2, 10, 328, dtype=torch.float32)]
     problem = problem_of(spec, [each.to(device) for each in tensors])
     config = configure(problem, tiling)
-    assert config.laps > 1 and Trial(problem).agrees(fused_plan(problem, config))
+    assert config.laps > 1 and agrees([problem], fused_plan(problem, config))
 
 
 def test_a_classifier_with_a_bias_and_an_odd_width_gathers_statistics_without_spills():
@@ -187,4 +187,4 @@ def test_a_classifier_with_a_bias_and_an_odd_width_gathers_statistics_without_sp
     tensors = [*operands("NT", 200, 202, 72), random(202), random(200, 202), *torch.empty(2, 4, 200)]
     problem = problem_of(spec, tensors)
     plan = fused_plan(problem, configure(problem, PINGPONG))
-    assert plan.fits and Trial(problem).agrees(plan)
+    assert plan.fits and agrees([problem], plan)

@@ -1,4 +1,4 @@
-"""Imports point down only."""
+"""Imports point down only. So the runtime knows no kernel family, and no epilogue."""
 
 import ast
 import importlib.util
@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch_bufops
 
-LAYERS = ["backend", "ops", "runtime", "kernels", "epilogue", "language", "check", "toolchain"]
+LAYERS = ["backend", "ops", "kernels", "epilogue", "runtime", "language", "check", "toolchain"]
 PACKAGE = Path(torch_bufops.__file__).parent
 
 

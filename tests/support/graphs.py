@@ -12,7 +12,7 @@ from torch_bufops.backend.passes.epilogues import fuse_epilogues
 from torch_bufops.epilogue.evaluate import evaluate
 from torch_bufops.epilogue.table import GROUP_ROWS
 from torch_bufops.ops.fused import by_spec, fused_gemm, kernel_arguments
-from torch_bufops.runtime import siblings, tuning
+from torch_bufops.runtime import tuning
 
 
 def _by_definition(operands, *arguments):
@@ -75,7 +75,6 @@ def rewrites_only():
         mock.patch("torch_bufops.toolchain.inductor.compile_fx", lambda *a, **k: real(*a, inner_compile=inner, **k)),
         mock.patch.object(fuse_epilogues, "compile_in_workers"),
         mock.patch.object(tuning, "choose", return_value="a tiling"),
-        mock.patch.object(siblings, "choose_tiling", return_value="a tiling"),
         torch._functorch.config.patch(enable_autograd_cache=False),
     ):
         yield graphs

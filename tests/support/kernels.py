@@ -8,7 +8,8 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 from torch_bufops import check
-from torch_bufops.runtime.trial import Trial
+from torch_bufops.runtime import cache
+from torch_bufops.runtime.plan import Plan
 
 from . import judge
 
@@ -34,13 +35,17 @@ def kernels_run(device):
 @contextlib.contextmanager
 def _trial_launches():
     """Counts the launches of tuning, which say nothing of what the compiled program runs."""
-    counts, runner = collections.Counter(), Trial.runner
+    counts, measured, run = collections.Counter(), cache.measured, Plan.run
 
-    def counting_runner(trial, plan, *more):
-        run = runner(trial, plan, *more)
-        return lambda: (counts.update(each.binary.name for each in plan.launches), run())
+    def counting_run(plan, *more):
+        counts.update(each.binary.name for each in plan.launches)
+        run(plan, *more)
 
-    with mock.patch.object(Trial, "runner", counting_runner):
+    def counting_measured(*arguments):
+        with mock.patch.object(Plan, "run", counting_run):
+            return measured(*arguments)
+
+    with mock.patch.object(cache, "measured", counting_measured):
         yield counts
 
 

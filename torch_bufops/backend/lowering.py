@@ -6,8 +6,8 @@ from typing import Any
 from torch._inductor import ir, lowering
 from torch._inductor.virtualized import V
 
+from ..kernels.gemm import call
 from ..ops.fused import by_spec, fused_gemm, fused_gemm_single, kernel_arguments
-from ..runtime import call
 from ..runtime.cache import digest
 from ..toolchain.inductor import expression_of
 

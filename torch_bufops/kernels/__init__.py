@@ -1,1 +1,1 @@
-"""The GEMM main loop and its helpers, written in the buffer language."""
+"""The kernel families. Each folder holds a family's device code, and the template through which the runtime runs it."""

@@ -4,8 +4,6 @@ from functools import cache
 
 import torch
 
-SHARED_BYTES = 232448  # a block's share of shared memory
-LAUNCH_REGISTERS = 168  # a thread's share among three warpgroups; with no limit given, ptxas spills to stay low
 INSTRUCTION_CACHE_BYTES, INSTRUCTION_BYTES = 128 * 1024, 16
 BAND_ROWS = 64  # rows of one wgmma
 SIMULATED_PROCESSORS = 3  # few, so that small tests wrap their rings and run several tiles in a block

@@ -4,10 +4,17 @@ Such a tensor is passed as `(pointer, batch parts, row parts, column parts)`. A 
 dimension along that axis, outermost first; an axis with no parts is broadcast.
 """
 
+from typing import NamedTuple
+
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from .schedule import Schedule
+
+class Extent(NamedTuple):
+    """The size of a result. Any named tuple with these fields serves."""
+
+    rows: int
+    columns: int
 
 
 @gluon.jit
@@ -69,13 +76,13 @@ def _address(
 @gluon.jit
 def load_tile(
     tensor: gl.tuple,
-    schedule: Schedule,
+    extent: Extent,
     origin: gl.tuple,
     SHAPE: gl.constexpr,
     LAYOUT: gl.constexpr,
     ACCESS: gl.constexpr,
 ) -> gl.tensor:
-    pointer, mask = _address(tensor, (schedule.rows, schedule.columns), origin, SHAPE, LAYOUT, ACCESS)
+    pointer, mask = _address(tensor, (extent.rows, extent.columns), origin, SHAPE, LAYOUT, ACCESS)
     return gl.load(pointer, mask)
 
 
@@ -88,14 +95,14 @@ def row_major_layout(columns: int, vectorized: bool) -> gl.BlockedLayout:
 
 
 @gluon.jit
-def store_tile(tensor: gl.tuple, schedule: Schedule, origin: gl.tuple, value: gl.tensor, ACCESS: gl.constexpr) -> None:
+def store_tile(tensor: gl.tuple, extent: Extent, origin: gl.tuple, value: gl.tensor, ACCESS: gl.constexpr) -> None:
     SHAPE: gl.constexpr = value.shape
     LAYOUT: gl.constexpr = row_major_layout(SHAPE[1], ACCESS.vectorized)
     batch, row, column = origin
     if not ACCESS.vectorized:
         # A thread then has 16 rows. Hidden from the compiler, their addresses are found anew for each chunk, not kept.
         row = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [row], gl.int32, False, 1)
-    pointer, mask = _address(tensor, (schedule.rows, schedule.columns), (batch, row, column), SHAPE, LAYOUT, ACCESS)
+    pointer, mask = _address(tensor, (extent.rows, extent.columns), (batch, row, column), SHAPE, LAYOUT, ACCESS)
     gl.store(pointer, gl.convert_layout(value, LAYOUT), mask)
 
 
@@ -106,11 +113,11 @@ def _flat(line: gl.tensor, LAYOUT: gl.constexpr) -> gl.tensor:
 
 @gluon.jit
 def store_group(
-    tensor: gl.tuple, schedule: Schedule, origin: gl.tuple, value: gl.tensor, CHUNK: gl.constexpr, ACCESS: gl.constexpr
+    tensor: gl.tuple, extent: Extent, origin: gl.tuple, value: gl.tensor, CHUNK: gl.constexpr, ACCESS: gl.constexpr
 ) -> None:
     """Store the rows, or the one column, that a chunk contributes to a tensor of reductions over groups."""
     batch, row, column = origin
-    rows, columns = schedule.rows, schedule.columns
+    rows, columns = extent.rows, extent.columns
     if ACCESS.grouped == "m":
         row, rows = row // (CHUNK[0] // value.shape[0]), gl.cdiv(rows, CHUNK[0] // value.shape[0])
     else:
@@ -127,10 +134,10 @@ def store_group(
 
 @gluon.jit
 def place_of(
-    schedule: Schedule, origin: gl.tuple, SHAPE: gl.constexpr, LAYOUT: gl.constexpr, CONFIG: gl.constexpr
+    extent: Extent, origin: gl.tuple, SHAPE: gl.constexpr, LAYOUT: gl.constexpr, CONFIG: gl.constexpr
 ) -> gl.tuple:
     """The epilogue's `place`: where a tile lies, and which of its rows and columns exist."""
     batch, row, column = origin
     rows = (row + gl.arange(0, SHAPE[0], gl.SliceLayout(1, LAYOUT)))[:, None]
     within = gl.arange(0, SHAPE[1], gl.SliceLayout(0, LAYOUT))[None, :]
-    return batch, rows, column + within, rows < schedule.rows, (within < schedule.columns - column) | CONFIG.whole_spans
+    return batch, rows, column + within, rows < extent.rows, (within < extent.columns - column) | CONFIG.whole_spans

@@ -75,8 +75,8 @@ def follow_previous_kernel(after: tuple[Any, ...] = ()) -> None:
 def prefetch_descriptors(arguments: tuple[Any, ...]) -> None:
     """Start fetching the descriptors among a kernel's own arguments, which its first copies would wait for."""
     for argument in arguments:
-        if isinstance(argument, tuple):
-            prefetch_descriptors(argument)
+        if isinstance(argument, (tuple, gl.tuple)):
+            prefetch_descriptors(tuple(argument))
         elif isinstance(argument, tensor_descriptor):
             side_effect(f"prefetch.param.tensormap [{parameter_symbol(argument)}];")
 

@@ -11,9 +11,9 @@ from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from ..epilogue.builder import Builder
 from ..epilogue.spec import MATMUL_DTYPES
+from ..kernels.attention.recipe import MAX_HEAD_SIZE, Recipe
+from ..kernels.attention.reference import softmax, window_mask
 from ..kernels.hopper import is_hopper
-from ..runtime.attention.recipe import MAX_HEAD_SIZE, Recipe
-from ..runtime.attention.reference import softmax, window_mask
 from ..runtime.native import operators
 from . import switches
 from .attention_fused import fused_attention, in_order, summarize_mask

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from ..runtime.attention.call import attend
-from ..runtime.attention.problem import Operands
-from ..runtime.attention.summary import summarize
+from ..kernels.attention.call import attend
+from ..kernels.attention.problem import Operands
+from ..kernels.attention.summarize import summarize
 from ..runtime.native import operators
 from ..toolchain.torch_private import below_autograd
 from .batching import batched_attention, register_batching

@@ -10,7 +10,7 @@ import torch
 from ..epilogue.spec import Spec
 from ..epilogue.table import GROUP_ROWS
 from ..epilogue.text import to_text
-from ..runtime.call import kernel, kernel_for, specs_in
+from ..kernels.gemm.call import kernel, kernel_for, specs_in
 from ..runtime.native import operators
 from ..runtime.tuning import Policy
 
@@ -39,7 +39,7 @@ def describe(specs: Sequence[Spec], policy: Policy) -> tuple[Any, ...]:
 
 
 def kernel_arguments(arguments: Sequence[Any]) -> tuple[Any, ...]:
-    """From the operator's arguments, those of `runtime.call.kernel`."""
+    """From the operator's arguments, those of `kernels.gemm.call.kernel`."""
     return tuple(arguments[-4:])
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ..runtime.call import kernel_for
+from ..kernels.gemm.call import kernel_for
 from ..runtime.native import operators
 from ..runtime.views import ALIGNED_COLUMNS
 from .derivatives import final_derivative

@@ -11,7 +11,7 @@ import torch
 
 from ..epilogue.builder import Builder, Value
 from ..epilogue.spec import Spec
-from ..runtime.call import kernel_for
+from ..kernels.gemm.call import kernel_for
 from ..runtime.tuning import Policy
 from ..runtime.views import round_up
 from .fused import run_epilogue

@@ -1,1 +1,1 @@
-"""From a spec to a running kernel: planning, compiling, tuning and launching."""
+"""Tuning, timing, compiling, launching and caching, for any kernel template."""

@@ -29,17 +29,23 @@ def digest(*parts: object) -> str:
 
 def measured(key: str, device: torch.device, measure: Callable[[], Any], subject: str) -> Any:
     """The cached result of `measure`, or a new one, or None if the GPU cannot run a trial now."""
-    with torch.cuda.device(device):
-        if recall(key) is None and not torch.cuda.is_current_stream_capturing():
+    if recall(key) is None:
+        on_gpu = device.type == "cuda"
+        with torch.cuda.device(device if on_gpu else -1):
+            if on_gpu and torch.cuda.is_current_stream_capturing():
+                return None
             log.info("tuning %s", subject)
             try:
                 with real_tensors(device), progress(f"tuning {subject}"):
-                    _entries[key] = measure()
+                    remember(key, measure())
             except torch.OutOfMemoryError:
                 log.warning("no memory to tune %s; a rule decides", subject)
-                return None
-            write_entry(key, _entries[key])
-    return recall(key)
+    return _entries[key]
+
+
+def remember(key: str, value: Any) -> None:
+    _entries[key] = value
+    write_entry(key, value)
 
 
 def recall(key: str) -> Any:

@@ -18,7 +18,7 @@ from typing import Any
 import torch
 
 from .. import check
-from ..kernels.hopper import LAUNCH_REGISTERS
+from ..toolchain.capacity import SHARED_BYTES
 from ..toolchain.checked_cache import kernel_cache
 from ..toolchain.compiler import Binary, compile_kernel
 from ..toolchain.descriptors import descriptor
@@ -29,6 +29,7 @@ from .native import operators
 from .progress import progress
 from .views import View, round_up
 
+LAUNCH_REGISTERS = 168  # a thread's share among three warpgroups; with no limit given, ptxas spills to stay low
 _LITERAL, _POINTER, _TENSOR_MAP = range(3)  # as in csrc/launcher.cpp
 _NULL = [_LITERAL, 0]
 _SCRATCH_ALIGNMENT = 256
@@ -66,6 +67,7 @@ class Launch:
     arguments: tuple[Any, ...]
     config: Any
     registers: int = LAUNCH_REGISTERS  # that each thread starts with
+    spill_limit: int = 0  # bytes
 
     @cached_property
     def variant(self) -> tuple[Any, ...]:
@@ -75,6 +77,10 @@ class Launch:
     @property
     def binary(self) -> Binary:
         return _compile(*self.variant)
+
+    @property
+    def fits(self) -> bool:
+        return self.binary.shared_bytes <= SHARED_BYTES and self.binary.spilled_bytes <= self.spill_limit
 
 
 def with_views(launch: Launch, change: Callable[[View], View]) -> Launch:

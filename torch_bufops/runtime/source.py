@@ -1,98 +1,12 @@
-"""The generated module of a spec: its epilogue, and entry points whose names say what was fused."""
+"""Load the Python source that a template generates."""
 
-import collections
 import logging
-from collections.abc import Sequence
-from functools import cache
 from types import ModuleType
 
-from .. import language
-from ..epilogue.emit import IMPORTS, emit_epilogue
-from ..epilogue.spec import Spec
-from ..kernels import finish, gemm, siblings
 from ..toolchain.frontend import load_source
 from ..toolchain.torch_private import publish
 
 log = logging.getLogger(__name__)
-
-_TEMPLATE = """\
-{imports}import {language.__name__} as bl
-from {gemm.__name__} import gemm
-from {finish.__name__} import finish_products, finish_slices
-
-
-{epilogue}
-
-@gluon.jit
-def {name}(k_segments, inputs, outputs, partials, schedule, CONFIG: gl.constexpr):
-    bl.prefetch_descriptors((k_segments, inputs[0], outputs[0]))
-    gemm(k_segments, inputs, outputs, partials, schedule, CONFIG, epilogue)
-
-
-@gluon.jit
-def {name}_slices(partials, inputs, outputs, schedule, CONFIG: gl.constexpr):
-    finish_slices(partials, inputs, outputs, schedule, CONFIG, epilogue)
-
-
-@gluon.jit
-def {name}_epilogue(products, inputs, outputs, schedule, CONFIG: gl.constexpr):
-    finish_products(products, inputs, outputs, schedule, CONFIG, epilogue)
-
-
-main_kernel, slices_kernel, epilogue_kernel = {name}, {name}_slices, {name}_epilogue
-"""
-
-_SIBLINGS_TEMPLATE = """\
-{imports}import {language.__name__} as bl
-from {siblings.__name__} import run_one_of
-
-
-{epilogues}
-
-@gluon.jit
-def {name}(members, CONFIGS: gl.constexpr):
-    bl.prefetch_descriptors(members)
-{calls}
-
-kernel = {name}
-"""
-
-
-def kernel_name(spec: Spec) -> str:
-    return f"bufops_{spec.name}"
-
-
-def siblings_name(specs: Sequence[Spec]) -> str:
-    counts = collections.Counter(spec.name for spec in specs)
-    return "bufops_" + "_and_".join(name + f"_x{count}" * (count > 1) for name, count in counts.items())
-
-
-@cache
-def module_of(spec: Spec) -> ModuleType:
-    text = _TEMPLATE.format(
-        imports=IMPORTS,
-        language=language,
-        gemm=gemm,
-        finish=finish,
-        epilogue=emit_epilogue(spec),
-        name=kernel_name(spec),
-    )
-    return load_generated(text)
-
-
-@cache
-def siblings_module(kinds: tuple[Spec, ...], name: str) -> ModuleType:
-    """Its kernel takes, for each spec, the arguments of all the GEMMs that run it."""
-    numbers = range(len(kinds))
-    text = _SIBLINGS_TEMPLATE.format(
-        imports=IMPORTS,
-        language=language,
-        siblings=siblings,
-        epilogues="\n\n".join(emit_epilogue(kinds[index], f"epilogue_{index}") for index in numbers),
-        calls="".join(f"    run_one_of(members[{n}], CONFIGS.each[{n}], epilogue_{n})\n" for n in numbers),
-        name=name,
-    )
-    return load_generated(text)
 
 
 def load_generated(text: str) -> ModuleType:

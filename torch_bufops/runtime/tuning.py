@@ -1,31 +1,25 @@
-"""Pick the fastest correct plan for a problem, once for each GPU, version, spec and size bucket."""
+"""The autotuner: pick a template's fastest correct choice, once for each GPU, version and key."""
 
+import itertools
 import logging
-from collections.abc import Callable
-from dataclasses import astuple, dataclass, replace
+from collections.abc import Sequence
+from dataclasses import astuple
+from functools import partial
 from typing import Any
 
 import torch
 import triton
 
-from ..epilogue.text import to_text
-from ..kernels.config import Tiling
 from ..toolchain.fingerprint import fingerprint
-from . import cache
-from .cache import digest
-from .choices import Choice, power_factor, ranked
-from .launch import Launch, compile_all
-from .plan import Operands
-from .problem import Problem
-from .source import kernel_name
-from .trial import Trial, race
+from . import cache, timing
+from .launch import Launch, compile_all, new_route
+from .template import Choice, Policy, Template
+
+__all__ = ["NoKernel", "Policy", "TooLarge", "choose", "launches_needed", "time_against_baseline"]
 
 log = logging.getLogger(__name__)
 
-MAX_CONTENDERS = 3
-CLEAR_LOSS = 1.2  # a choice that the cost model puts this far behind the best is not timed
-LONG_K = 16384
-LIBRARY = Choice(None)
+_BASELINE = "baseline"
 
 
 class NoKernel(RuntimeError):
@@ -33,111 +27,103 @@ class NoKernel(RuntimeError):
 
 
 class TooLarge(NoKernel):
-    """The epilogue outgrows registers or shared memory."""
+    """The kernel outgrows registers or shared memory."""
 
 
-@dataclass(frozen=True)
-class Policy:
-    dynamic: str = ""  # which of the sizes b, m, n and k change from call to call
-    forced: bool = False  # never leave the matmul to cuBLAS
-    timed: bool = True  # otherwise the cost model alone decides, and every process decides alike
-
-
-def launches_needed(problem: Problem, policy: Policy) -> list[Launch]:
+def launches_needed(template: Template[Any]) -> list[Launch]:
     """What `choose` would compile, for a caller that has many problems and compiles for all of them at once."""
-    known = cache.recall(key_of(problem, policy))
-    choices = _contenders(problem, policy) if known is None else [_from_json(known)]
-    return [launch for choice in choices for launch in choice.plan(problem).launches]
+    known = cache.recall(_key(template))
+    if known is None:
+        candidates, alternatives = _shortlist(template, _is_timed(template))
+        choices = [*candidates, *alternatives]
+    else:
+        choices = list(map(template.restore, known))
+    return [launch for choice in choices for launch in template.plan(choice).launches]
 
 
-def choose(problem: Problem, policy: Policy) -> Choice:
-    if problem.device.type != "cuda":
-        return _fitting(problem, policy)[0]
-    chosen = _measured(key_of(problem, policy), problem, lambda trial: astuple(_tune(trial, policy)))
-    return _fitting(problem, replace(policy, timed=False))[0] if chosen is None else _from_json(chosen)
+def choose(template: Template[Choice]) -> Choice:
+    """Raises NoKernel if no choice fits the GPU, or none gives the right result."""
+    can_run_trials = timing.timer_for(template.device) is not None
+    known = _measured(template, _key(template), partial(_tune, template)) if can_run_trials else None
+    if known is None:
+        return _fitting(template, timed=False)[0]
+    if not known:
+        raise NoKernel(f"{template.subject} differs from the unfused result")
+    return template.restore(known[0])
 
 
-def time_against_unfused(problem: Problem, policy: Policy, tail_bytes: int) -> tuple[float, float] | None:
-    """Microseconds of the chosen plan and of the unfused form, or None where nothing can be timed."""
-    if problem.device.type != "cuda" or not policy.timed:
+def time_against_baseline(template: Template[Any]) -> tuple[float, float] | None:
+    """Microseconds of the chosen plan and of the template's baseline, or None where nothing can be timed."""
+    if not (_is_timed(template) and template.baseline):
         return None
-    choice = choose(problem, policy)
-
-    def measure(trial: Trial) -> list[float]:
-        fused, unfused = trial.runner(choice.plan(problem)), trial.unfused_runner(tail_bytes)
-        return list(race({"fused": fused, "unfused": unfused}).values())
-
-    times = _measured(digest(key_of(problem, policy), tail_bytes), problem, measure)
-    return times and (times[0] * power_factor(choice.tiling, problem), times[1])
+    choice = choose(template)
+    times = _measured(template, _baseline_key(template), lambda: list(_time(template, [choice]).values()))
+    return times and (times[0], times[1])
 
 
-def _measured(key: str, problem: Problem, measure: Callable[[Trial], Any]) -> Any:
-    subject = f"{kernel_name(problem.spec)} at {problem.sizes}"
-    return cache.measured(key, problem.device, lambda: measure(Trial(problem)), subject)
+def _tune(template: Template[Any]) -> list[tuple[Any, ...]]:
+    """A list of the winner's fields, which is empty if every choice is wrong."""
+    choices, times = _fitting(template, template.policy.timed), {}
+    if len(choices) > 1:
+        times = _time(template, choices)
+        choices.sort(key=times.__getitem__)
+    for choice in choices:
+        if template.agrees(choice):
+            if _BASELINE in times:
+                cache.remember(_baseline_key(template), [times[choice], times[_BASELINE]])
+            return [astuple(choice)]
+        log.warning("refused %s (%s): it differs from the unfused result", template.subject, choice)
+    return []
 
 
-def _tune(trial: Trial, policy: Policy) -> Choice:
-    problem, name = trial.problem, kernel_name(trial.problem.spec)
-    plans = {choice: choice.plan(problem) for choice in _fitting(problem, policy)}
-    order = list(plans)
-    if len(plans) > 1:
-        times = race({choice: trial.runner(plan) for choice, plan in plans.items()})
-        order.sort(key=lambda choice: times[choice] * power_factor(choice.tiling, problem))
-        log.info("%s at %s: %s", name, problem.sizes, "; ".join(f"{each} {times[each]:.1f} us" for each in order))
-    for choice in order:
-        if trial.agrees(plans[choice]):
-            return choice
-        log.warning("refused %s (%s) at %s: it differs from the unfused result", name, choice, problem.sizes)
-    raise NoKernel(f"{name} differs from the unfused result")
+def _time(template: Template[Any], choices: Sequence[Any]) -> dict[Any, float]:
+    """Microseconds of each choice, and then of the baseline if there is one."""
+    timer, scratch = timing.timer_for(template.device), template.scratch()
+    assert timer, "callers check that the device can be timed"
+    sets = timing.rotation(scratch.tensors, scratch.cold)
+    calls: dict[Any, list[timing.Call]] = {}
+    for choice in choices:
+        run = partial(template.plan(choice).run, new_route())
+        calls[choice] = [partial(run, tensors) for tensors in sets]
+    if baseline := template.baseline:
+        calls[_BASELINE] = baseline.bind(sets)
+    # All contenders share one position in the rotation, so that none finds in L2 what another has just read.
+    positions = itertools.cycle(range(len(sets)))
+    times = timer({name: partial(lambda each: each[next(positions)](), each) for name, each in calls.items()})
+    log.info("%s: %s", template.subject, "; ".join(f"{name} {time:.1f} us" for name, time in times.items()))
+    return times
 
 
-def _contenders(problem: Problem, policy: Policy) -> list[Choice]:
-    if 0 in problem.depths:
-        return [LIBRARY]  # TMA refuses an empty dimension
-    estimates = ranked(problem, bool(policy.dynamic))
-    if not policy.timed or problem.device.type != "cuda":
-        return [choice for _, choice in estimates[:1]]
-    close = [choice for cycles, choice in estimates[:MAX_CONTENDERS] if cycles <= CLEAR_LOSS * estimates[0][0]]
-    # cuBLAS is worth its extra pass at sizes that nobody timed against it, and where a long K makes that pass small.
-    may_win = policy.dynamic or problem.sizes["k"] >= LONG_K
-    return close + [LIBRARY] * bool(close and may_win and not policy.forced and problem.spec.is_elementwise)
+def _shortlist(template: Template[Choice], timed: bool) -> tuple[Sequence[Choice], Sequence[Choice]]:
+    return (template.candidates(), template.alternatives()) if timed else (template.candidates()[:1], ())
 
 
-def _fitting(problem: Problem, policy: Policy) -> list[Choice]:
-    """The contenders that do not spill; failing that, the best other choice that does not."""
-    if 0 in problem.depths:
-        return [LIBRARY]  # the only way there is
-    contenders = {choice: choice.plan(problem) for choice in _contenders(problem, policy)}
-    compile_all(launch for plan in contenders.values() for launch in plan.launches)
-    fitting = [choice for choice, plan in contenders.items() if plan.fits]
-    if any(choice.tiling for choice in fitting):
-        return fitting
-    for _, choice in ranked(problem, bool(policy.dynamic)):
-        if choice.plan(problem).fits:
-            return [choice, *fitting]
-    raise TooLarge(f"{kernel_name(problem.spec)} needs more registers or shared memory than the GPU has")
+def _fitting(template: Template[Choice], timed: bool) -> list[Choice]:
+    """The candidates that fit, or else the first fallback that does; and then the alternatives that fit."""
+    candidates, alternatives = _shortlist(template, timed)
+    plans = {choice: template.plan(choice) for choice in (*candidates, *alternatives)}
+    compile_all(launch for plan in plans.values() for launch in plan.launches)
+    fitting = [choice for choice in candidates if plans[choice].fits]
+    fitting = fitting or list(itertools.islice((each for each in template.fallbacks() if template.plan(each).fits), 1))
+    if not fitting:
+        raise TooLarge(f"{template.subject} needs more registers or shared memory than the GPU has")
+    return fitting + [choice for choice in alternatives if plans[choice].fits]
 
 
-def key_of(problem: Problem, policy: Policy) -> str:
-    device = torch.cuda.get_device_name(problem.device) if problem.device.type == "cuda" else ""
-    versions = (
-        torch.__version__,
-        triton.__version__,
-        fingerprint("toolchain", "language", "epilogue", "kernels", "runtime"),
-    )
-    bucket = [
-        size and (size - 1).bit_length() + 1 if axis in policy.dynamic else size for axis, size in problem.sizes.items()
-    ]
-    operands = Operands(problem)
-    layout = (
-        operands.a_transposed,
-        operands.b_transposed,
-        [(view.source, len(view.shape)) for view in operands.a + operands.b],
-    )
-    accesses = [each.access for each in (*problem.inputs, *problem.outputs)]
-    return digest(device, versions, to_text(problem.spec), policy, bucket, layout, accesses)
+def _is_timed(template: Template[Any]) -> bool:
+    return template.policy.timed and timing.timer_for(template.device) is not None
 
 
-def _from_json(fields: Any) -> Choice:
-    tiling, sliced = fields
-    return Choice(tiling and Tiling(*tiling), sliced)
+def _measured(template: Template[Any], key: str, measure: Any) -> Any:
+    return cache.measured(key, template.device, measure, template.subject)
+
+
+def _key(template: Template[Any]) -> str:
+    device = torch.cuda.get_device_name(template.device) if template.device.type == "cuda" else ""
+    sources = fingerprint("toolchain", "language", "epilogue", "kernels", "runtime")
+    versions = torch.__version__, triton.__version__, sources
+    return cache.digest(device, versions, type(template).__name__, template.policy, template.key)
+
+
+def _baseline_key(template: Template[Any]) -> str:
+    return cache.digest(_key(template), template.baseline and template.baseline.key)

@@ -40,6 +40,10 @@ class View:
             1 + sum((size - 1) * step for size, step in zip(self.shape, self.strides, strict=True))
         )
 
+    @property
+    def span_bytes(self) -> int:
+        return self.span * self.dtype.itemsize
+
     def transposed(self) -> "View":
         order = (*range(len(self.shape) - 2), -1, -2)
         return replace(self, shape=tuple(self.shape[i] for i in order), strides=tuple(self.strides[i] for i in order))
@@ -72,6 +76,17 @@ class View:
         """A new, uninitialized source tensor of this geometry."""
         skip = self.misalignment // self.dtype.itemsize
         return torch.empty(skip + self.span, dtype=self.dtype, device=device).as_strided(self.shape, self.strides, skip)
+
+    def flat(self, tensor: torch.Tensor) -> torch.Tensor:
+        """All the memory that `tensor`, a source of this geometry, spans."""
+        return tensor.as_strided((self.span,), (1,))
+
+    def clone(self, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+        """A copy of the source with the same strides and alignment."""
+        source = tensors[self.source]
+        copy = self.allocate(source.device)
+        self.flat(copy).copy_(self.flat(source))
+        return copy
 
 
 def ceil_div(number: int, divisor: int) -> int:

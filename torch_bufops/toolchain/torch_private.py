@@ -51,3 +51,15 @@ def size_hint(size: int | torch.SymInt, unknown: int) -> int:
     if isinstance(size, torch.SymInt):
         return unknown if size.node.hint is None else int(size.node.hint)
     return size
+
+
+def sdpa_settings() -> tuple[object, ...]:
+    """All that `sdpa_kernel` and `torch.backends.cuda` say about the backend of `scaled_dot_product_attention`."""
+    cuda = torch.backends.cuda
+    enabled = (
+        cuda.cudnn_sdp_enabled(),
+        cuda.flash_sdp_enabled(),
+        cuda.mem_efficient_sdp_enabled(),
+        cuda.math_sdp_enabled(),
+    )
+    return enabled, tuple(torch._C._get_sdp_priority_order()), cuda.fp16_bf16_reduction_math_sdp_allowed()

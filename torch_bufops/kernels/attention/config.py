@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ..config import Access
+from ..access import Access
 from ..hopper import BAND_ROWS
 
 CHUNK = 64  # columns of a result that are stored at a time

@@ -4,22 +4,15 @@ The first two bound what the band can see at all; attention skips the blocks out
 that the whole band sees with no bias; attention does not read the mask there.
 """
 
-from typing import NamedTuple
-
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from ... import language as bl
-from ..pointers import load_tile, row_major_layout
+from ..pointers import Extent, load_tile, row_major_layout
 from .schedule import BAND, SUMMARY_FIELDS
 
 STRIDE = gl.constexpr(128)  # positions that one step examines
 _NOWHERE = gl.constexpr(2**31 - 1)
-
-
-class Extent(NamedTuple):
-    rows: int
-    columns: int
 
 
 @gluon.jit

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ....runtime.attention.recipe import HIDING_BIAS
+from ....kernels.attention.recipe import HIDING_BIAS
 from ..masks.elements import Element, SymbolicTensor, boolean, truth
 from ..masks.interpreter import Interpreter
 from ..masks.logic import Linear, always, any_index, at_least, negate

@@ -8,8 +8,8 @@ from torch.fx import Node
 
 from ....epilogue.builder import Builder, Unsupported, Value
 from ....epilogue.spec import MATMUL_DTYPES
-from ....runtime.attention.programs import derivative
-from ....runtime.attention.recipe import MAX_HEAD_SIZE, Recipe
+from ....kernels.attention.programs import derivative
+from ....kernels.attention.recipe import MAX_HEAD_SIZE, Recipe
 from ....runtime.tuning import NoKernel
 from ...options import Options
 from ..masks import edits

@@ -10,8 +10,8 @@ import torch
 from torch.fx import GraphModule, Node
 
 from ....epilogue.builder import Unsupported
+from ....kernels.attention.source import BACKWARD_KERNEL, FORWARD_KERNEL
 from ....ops.attention_fused import fused_attention, summarize_mask
-from ....runtime.attention.source import BACKWARD_KERNEL, FORWARD_KERNEL
 from ....toolchain.origin import module_path
 from ...options import Options
 from ...report.sites import Site, current_record

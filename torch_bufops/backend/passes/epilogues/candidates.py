@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from torch.fx import Graph, Node
 
 from ....epilogue.spec import MATMUL_DTYPES
-from ....runtime.problem import INDEX_LIMIT, Problem
+from ....kernels.gemm.problem import INDEX_LIMIT, Problem
 from ....runtime.tuning import Policy
 from ....runtime.views import View
 from ....toolchain.inductor import depends_on_data, hint_of

@@ -6,9 +6,11 @@ from typing import Any
 from torch.fx import Graph, Node
 
 from ....epilogue.text import to_text
-from ....runtime import siblings, tuning
+from ....kernels.gemm.horizontal import APART, HorizontalTemplate
+from ....kernels.gemm.source import kernel_name
+from ....kernels.gemm.template import GemmTemplate
+from ....runtime import tuning
 from ....runtime.launch import Launch
-from ....runtime.source import kernel_name, siblings_name
 from ....toolchain.origin import module_path, note_on
 from ....toolchain.torch_private import publish
 from ...options import Options
@@ -64,7 +66,7 @@ class _Fusion:
             groups = [[each] for each in found.values()]
         else:
             groups = sibling_groups(self.graph, found, self.finder.facts)
-        distinct = {_identity(each): each for each in groups}.values()
+        distinct = {_joint_template(each): each for each in groups}.values()
         compile_in_workers(launch for group in distinct for launch in _needs(group))
         chosen = [winners for each in groups for winners in self._decide_all(each)]
         for group in chosen:
@@ -79,14 +81,16 @@ class _Fusion:
         return [[winner] for candidate in group if (winner := self._decide(candidate))]
 
     def _join(self, group: list[Candidate]) -> bool:
-        problems, policy = _identity(group)
-        if not (tiling := siblings.choose_tiling(problems, policy)):
+        template = _joint_template(group)
+        try:
+            choice = tuning.choose(template)
+        except tuning.NoKernel:
             return False
-        times = siblings.time_against_unfused(problems, tiling, policy, list(map(_tail_bytes, group)))
-        if _loses(times, policy):
+        times = tuning.time_against_baseline(template)
+        if choice == APART or _loses(times, template.policy):
             return False
         for candidate in group:
-            self._accept(candidate, siblings_name([each.spec for each in problems]), str(tiling), times)
+            self._accept(candidate, template.name, str(choice), times)
         return True
 
     def _find(self, matmul: Node, **limits: Any) -> Candidate | None:
@@ -98,24 +102,24 @@ class _Fusion:
 
     def _decide(self, candidate: Candidate, **limits: Any) -> Candidate | None:
         """A retry keeps the `limits` that `candidate` was found under, or two retries could undo each other."""
-        region, problem, policy = candidate.region, candidate.problem, candidate.policy
+        region, template = candidate.region, _template(candidate)
         if reason := candidate.reason_not_to_try:
             self._decline(region.all_matmuls, Declined(reason, region.ending()))
             return None
         try:
-            choice = tuning.choose(problem, policy)
+            choice = tuning.choose(template)
         except tuning.NoKernel as refusal:
             can_cut = isinstance(refusal, tuning.TooLarge) and region.operations > 0
             self._decline(region.all_matmuls, Declined(str(refusal), expected=can_cut))
             by_groups = any(member.reduction for member in region.members.values())  # the first thing to try
             room = region.operations // (1 if by_groups else 2)
             return self._retry(region, limits | {"max_operations": room, "whole_rows": False}) if can_cut else None
-        times = tuning.time_against_unfused(problem, policy, _tail_bytes(candidate))
-        if _loses(times, policy):
+        times = tuning.time_against_baseline(template)
+        if _loses(times, candidate.policy):
             declined = Declined("the unfused form is as fast or faster", region.ending())
             self._decline(region.all_matmuls, declined, **_timing(times))
             return self._retry(region, limits | {"partials": False}) if region.partials else None
-        self._accept(candidate, kernel_name(problem.spec), str(choice), times)
+        self._accept(candidate, kernel_name(candidate.problem.spec), str(choice), times)
         return candidate
 
     def _accept(self, candidate: Candidate, kernel: str, tiling: str, times: Times) -> None:
@@ -146,8 +150,13 @@ class _Fusion:
             raise NotFused(f"bufops.strict: the {site.phase} matmul {site.shape} in {where}: {complaint}")
 
 
-def _identity(group: list[Candidate]) -> tuple[siblings.Problems, tuning.Policy]:
-    return tuple(each.problem for each in group), group[0].policy
+def _template(candidate: Candidate) -> GemmTemplate:
+    unfused_bytes = int(candidate.saved_bytes * (REDUCTION_SLOWNESS if candidate.region.partials else 1))
+    return GemmTemplate(candidate.problem, candidate.policy, unfused_bytes)
+
+
+def _joint_template(group: list[Candidate]) -> HorizontalTemplate:
+    return HorizontalTemplate(tuple(map(_template, group)), group[0].policy)
 
 
 def _may_join(group: list[Candidate]) -> bool:
@@ -159,13 +168,9 @@ def _may_join(group: list[Candidate]) -> bool:
 
 def _needs(group: list[Candidate]) -> list[Launch]:
     if _may_join(group):
-        return siblings.launches_needed(*_identity(group))
+        return tuning.launches_needed(_joint_template(group))
     tried = (each for each in group if not each.reason_not_to_try)
-    return [launch for each in tried for launch in tuning.launches_needed(each.problem, each.policy)]
-
-
-def _tail_bytes(candidate: Candidate) -> int:
-    return int(candidate.saved_bytes * (REDUCTION_SLOWNESS if candidate.region.partials else 1))
+    return [launch for each in tried for launch in tuning.launches_needed(_template(each))]
 
 
 def _loses(times: Times, policy: tuning.Policy) -> bool:

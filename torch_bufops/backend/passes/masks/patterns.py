@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
-from ....runtime.attention.recipe import HIDING_BIAS
+from ....kernels.attention.recipe import HIDING_BIAS
 from .elements import Element, SymbolicTensor, dependencies, truth
 from .logic import (
     TRUE,

@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
-from ..kernels.config import Config, Tiling
-from ..kernels.hopper import processors
-from .plan import Plan, configure, fused_plan, library_plan, schedule_for
+from ...runtime.views import ceil_div
+from ..hopper import processors
+from .config import Config, Tiling
+from .plan import configure, schedule_for
 from .problem import Problem
-from .views import ceil_div
 
 # Sizes that change from call to call use only these, so that a few kernels serve them all.
 GENERAL_TILINGS = (Tiling(128, 128, 64, pingpong=True), Tiling(64, 128, 64, pingpong=True))
@@ -28,12 +28,7 @@ _PARTIAL_BYTES_PER_CYCLE = 25  # all blocks write theirs at once
 _FINISHING_KERNEL_CYCLES = 5000
 _MAX_SLICES = 32
 
-# A model holds the GPU at its power limit, where a kernel that draws more runs at a lower clock. A race cannot see
-# that: its turns are too short for the clock to follow. In turns of 200 ms, against 128 by 256 tiles at equal cycles,
-# 192 by 128 was 2% slower, 128 by 128 5.5% slower, and cuBLAS 1% faster.
-_POWER_EXPONENT = 0.19
-_CUBLAS_TRAFFIC = 0.95 * Tiling(128, 256, 64, pingpong=False).operand_traffic
-_POWER_LIMITED_FLOPS = 2**34
+CLEAR_LOSS = 1.2  # a choice that the model puts this far behind the best is not timed
 
 
 @dataclass(frozen=True)
@@ -46,20 +41,6 @@ class Choice:
     def __str__(self) -> str:
         return "cuBLAS, then the epilogue" if self.tiling is None else str(self.tiling) + ", split-K" * self.sliced
 
-    def plan(self, problem: Problem) -> Plan:
-        if self.tiling is None:
-            return library_plan(problem)
-        config = configure(problem, self.tiling)
-        assert config is not None, "only choices that fit are offered"
-        return fused_plan(problem, config, _best_slices(problem, config) if self.sliced else 1)
-
-
-def power_factor(tiling: Tiling | None, *problems: Problem) -> float:
-    """By how much more than cuBLAS this tiling slows the clock, over a whole model."""
-    if tiling is None or sum(each.flops for each in problems) < _POWER_LIMITED_FLOPS:
-        return 1
-    return (tiling.operand_traffic / _CUBLAS_TRAFFIC) ** _POWER_EXPONENT
-
 
 def tilings_for(span: int, dynamic: bool) -> tuple[Tiling, ...]:
     general = GENERAL_TILINGS if span < WIDEST_ROWS.columns else (WIDEST_ROWS,)
@@ -71,12 +52,12 @@ def ranked(problem: Problem, dynamic: bool) -> list[tuple[float, Choice]]:
     estimates, blocks = [], processors(problem.device)
     for tiling in tilings_for(problem.spec.span, dynamic):
         if config := configure(problem, tiling):
-            whole, sliced = (cycles(problem, config, blocks, slices) for slices in (1, _best_slices(problem, config)))
+            whole, sliced = (cycles(problem, config, blocks, slices) for slices in (1, best_slices(problem, config)))
             estimates.append((sliced, Choice(tiling, True)) if sliced < 0.97 * whole else (whole, Choice(tiling)))
     return sorted(estimates, key=lambda estimate: estimate[0])
 
 
-def _best_slices(problem: Problem, config: Config) -> int:
+def best_slices(problem: Problem, config: Config) -> int:
     """The best number of slices above 1, or 1 if there is nothing to cut."""
     whole, blocks = schedule_for(problem, config), processors(problem.device)
     if not problem.spec.is_elementwise or whole.units % blocks == 0:

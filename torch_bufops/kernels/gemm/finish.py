@@ -3,9 +3,9 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from .. import language as bl
-from .pointers import load_tile, place_of, row_major_layout, store_tile
-from .schedule import Schedule, tile_origin
+from ... import language as bl
+from ..pointers import load_tile, place_of, row_major_layout, store_tile
+from .scheduler import Schedule, tile_origin
 
 LOADS_IN_FLIGHT = gl.constexpr(6)
 

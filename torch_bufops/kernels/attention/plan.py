@@ -2,36 +2,38 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy
 import torch
 
-from ...kernels.attention import backward, summary
-from ...kernels.attention.config import CHUNK, Config, SummaryConfig, Tiling
-from ...kernels.attention.schedule import Schedule
-from ...kernels.hopper import BAND_ROWS, processors
-from ..launch import Launch, Pointer, Tiles, Wide
-from ..plan import Plan
-from ..views import View, ceil_div, round_up
-from .problem import Problem, along_axes, broadcast_strides
+from ...runtime.launch import Launch, Pointer, Tiles, Wide
+from ...runtime.plan import Plan, Tensors
+from ...runtime.views import View, ceil_div, round_up
+from ..hopper import BAND_ROWS, processors
+from . import backward
+from .config import CHUNK, Config, Tiling
+from .problem import Problem, broadcast_strides
 from .programs import derivative
-from .recipe import HIDING_BIAS
+from .schedule import Schedule
 from .source import backward_module, forward_module
 
 LOG2_E = math.log2(math.e)
 TILE_OVERHEAD = 192  # starting and storing a tile takes about as long as this many columns
-BALANCE = 1.01  # a sweep this close to the most even one counts as even
+PARKED_BYTES = 128  # reading a mask parks a few scalars on the stack, which costs less than a narrower block
+BALANCE = 1.01  # a section this close to the most even one counts as even
 
 
-def plan_for(problem: Problem, tilings: Sequence[Tiling]) -> Plan:
+def plan_for(given: Problem, tilings: Sequence[Tiling]) -> Plan:
     """One tiling for each of the problem's passes."""
+    problem, copies = given.padded()
     launches = [main_launch(problem, *pair) for pair in zip(problem.passes, tilings, strict=True)]
+    stages = tuple(partial(_copy_in, *pair) for pair in copies)
+    afterwards = tuple(partial(_copy_out, view, copy) for view, copy in copies if view in given.views.results())
     if not problem.views.gradients:
-        return Plan(tuple(launches))
-    return Plan((_prepare_rows(problem, launches[0].config), *launches), (), 4 * _terms(problem).span)
+        return Plan(tuple(launches), stages, 0, afterwards)
+    return Plan((_prepare_rows(problem, launches[0].config), *launches), stages, 4 * _terms(problem).span, afterwards)
 
 
 def main_launch(problem: Problem, gradients: str, tiling: Tiling) -> Launch:
@@ -46,7 +48,9 @@ def main_launch(problem: Problem, gradients: str, tiling: Tiling) -> Launch:
         outputs = (*_tiles([views.out], chunk), Pointer(views.statistics, False))
         tensors = _tiles([views.q], band) + _tiles([views.k, views.v], block)
         arguments = (tensors, outputs, problem.sides(config), (rate, exact_rate), schedule)
-        return Launch(forward_module(recipe.score).kernel, grid, arguments, config, config.launch_registers)
+        return Launch(
+            forward_module(recipe.score).kernel, grid, arguments, config, config.launch_registers, PARKED_BYTES
+        )
     owned, streamed = [views.q, views.gradients[0]], [views.k, views.v]
     if config.by_keys:
         owned, streamed = streamed, owned
@@ -58,23 +62,18 @@ def main_launch(problem: Problem, gradients: str, tiling: Tiling) -> Launch:
         (rate, recipe.scale * derivative(recipe.score)[1]),
         schedule,
     )
-    return Launch(backward_module(recipe.score).kernel, grid, arguments, config, config.launch_registers)
+    return Launch(backward_module(recipe.score).kernel, grid, arguments, config, config.launch_registers, PARKED_BYTES)
 
 
-def summary_plan(mask: View, entries: View, extent: summary.Extent, finite_hides: bool, keep_empty_rows: bool) -> Plan:
-    reached = along_axes(replace(mask, shape=(*mask.shape[:2], *extent), strides=broadcast_strides(mask)))
-    boolean = mask.dtype == torch.bool
-    config = SummaryConfig(
-        reached.access, boolean, HIDING_BIAS if finite_hides and not boolean else -math.inf, keep_empty_rows
-    )
-    by_queries, by_keys = ((math.prod(mask.shape[:2]) * ceil_div(size, BAND_ROWS), 1, 1) for size in extent)
-    arguments = (Pointer(entries, False), extent)
-    return Plan(
-        (
-            Launch(summary.bufops_attention_summarize_queries, by_queries, (reached.by_pointer(), *arguments), config),
-            Launch(summary.bufops_attention_summarize_keys, by_keys, arguments, None),
-        )
-    )
+def _copy_in(view: View, copy: View, tensors: Tensors) -> torch.Tensor:
+    tensor, size = tensors[view.source], view.shape[-1]
+    padded = tensor.new_empty(copy.shape) if copy.shape[-1] == size else tensor.new_zeros(copy.shape)
+    padded[..., :size] = tensor
+    return padded
+
+
+def _copy_out(view: View, copy: View, tensors: Tensors) -> None:
+    tensors[view.source].copy_(tensors[copy.source][..., : view.shape[-1]])
 
 
 def _tiles(views: Sequence[View], block: tuple[int, int]) -> tuple[Tiles, ...]:
@@ -82,9 +81,10 @@ def _tiles(views: Sequence[View], block: tuple[int, int]) -> tuple[Tiles, ...]:
 
 
 def _terms(problem: Problem) -> View:
-    """The workspace."""
+    """The workspace, which follows the caller's tensors and any padded copies."""
+    views = problem.views.flat()
     shape = (*problem.views.q.shape[:2], backward.ROW_TERMS.value, round_up(problem.queries, BAND_ROWS))
-    return View.dense(len(problem.views.flat()), torch.float32, shape)
+    return View.dense(max(len(views), *(view.source + 1 for view in views)), torch.float32, shape)
 
 
 def _prepare_rows(problem: Problem, config: Config) -> Launch:
@@ -124,7 +124,7 @@ def _schedule(problem: Problem, config: Config) -> Schedule:
 
 @lru_cache(maxsize=1024)
 def _even_section(schedule: Schedule, consumers: int, by_keys: bool, blocks: int) -> int:
-    """The fewest heads to sweep together that give all blocks an even load. Fewer heads share more in L2."""
+    """How many heads to interleave: the fewest that load all blocks evenly, since fewer heads share more in L2."""
     starts = (numpy.arange(schedule.tiles) * consumers - schedule.spare_bands) * BAND_ROWS
     ends = numpy.minimum(starts + consumers * BAND_ROWS + schedule.after, schedule.columns)
     lengths = numpy.maximum(ends - numpy.maximum(starts - schedule.before, 0), 0) + TILE_OVERHEAD

@@ -3,7 +3,9 @@
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from .hopper import BAND_ROWS, INSTRUCTION_BYTES, INSTRUCTION_CACHE_BYTES, SHARED_BYTES
+from ...toolchain.capacity import SHARED_BYTES
+from ..access import Access
+from ..hopper import BAND_ROWS, INSTRUCTION_BYTES, INSTRUCTION_CACHE_BYTES
 
 BARRIER_BYTES = 1024  # barriers, the roles' arguments, and padding
 MAX_STAGES = 8
@@ -18,28 +20,14 @@ class Tiling:
     columns: int  # over all N segments
     depth: int  # of one K step
     pingpong: bool
+    consumers: int = 2
 
     @property
-    def operand_traffic(self) -> float:
-        """Elements that reach shared memory for each multiplication."""
-        return 1 / self.rows + 1 / self.columns
+    def consumers_of_a_tile(self) -> int:
+        return 1 if self.pingpong else self.consumers
 
     def __str__(self) -> str:
         return f"{'pingpong' if self.pingpong else 'cooperative'} {self.rows}x{self.columns}x{self.depth}"
-
-
-@dataclass(frozen=True)
-class Access:
-    """How the epilogue reaches one tensor."""
-
-    itemsize: int
-    by_tma: bool
-    has_rows: bool
-    has_columns: bool
-    vectorized: bool  # each aligned run of 8 columns is contiguous, and starts on a multiple of 8 elements
-    grouped: str = ""  # "m" or "n": the axis along which it holds one value for each group
-    contiguous: bool = False  # along a whole row, aligned or not
-    head: int = 0  # where the columns come in parts: the largest power of two that divides the innermost
 
 
 @dataclass(frozen=True)
@@ -66,7 +54,7 @@ class Config:
     @property
     def bands(self) -> int:
         """Accumulators of one consumer."""
-        return self.tiling.rows // BAND_ROWS // (1 if self.tiling.pingpong else 2)
+        return self.tiling.rows // BAND_ROWS // self.tiling.consumers_of_a_tile
 
     @property
     def chunks(self) -> int:

@@ -6,8 +6,8 @@ from types import ModuleType
 from ... import language
 from ...epilogue.emit import IMPORTS, emit_epilogue
 from ...epilogue.spec import Spec
-from ...kernels.attention import backward, forward
-from ..source import load_generated
+from ...runtime.source import load_generated
+from . import backward, forward
 from .programs import derivative
 
 FORWARD_KERNEL, BACKWARD_KERNEL = "bufops_attention", "bufops_attention_backward"

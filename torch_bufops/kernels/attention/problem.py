@@ -7,10 +7,10 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 
-from ...kernels.attention.config import Config, Tiling
-from ..launch import Pointer, Wide
-from ..problem import Reached
-from ..views import View
+from ...runtime.launch import Pointer, Wide
+from ...runtime.views import ALIGNED_COLUMNS, View, round_up
+from ..access import Reached
+from .config import Config, Tiling
 from .recipe import Recipe
 
 LENGTH_LIMIT = 2**30 - 2**10  # a position plus a window's reach must fit 32 bits
@@ -33,6 +33,10 @@ class Operands(NamedTuple, Generic[T]):
     def flat(self) -> list[T]:
         return [self.q, self.k, self.v, self.out, self.statistics, *self.gradients, *self.mask, *self.inputs]
 
+    def results(self) -> tuple[T, ...]:
+        """The gradients of q, k and v, or in forward the result."""
+        return self.gradients[1:] or (self.out,)
+
     def refilled(self, items: Sequence[Any]) -> "Operands[Any]":
         """The same structure, around another flat list."""
         rest = iter(items[5:])
@@ -54,6 +58,21 @@ class Problem:
     def of(cls, recipe: Recipe, tensors: Operands[torch.Tensor]) -> "Problem":
         views = [View.of(source, tensor) for source, tensor in enumerate(tensors.flat())]
         return cls(recipe, tensors.refilled(views), tensors.q.device)
+
+    def padded(self) -> tuple["Problem", list[tuple[View, View]]]:
+        """The problem as TMA can move it, and each tensor that needs a copy with padded rows for that, with the copy.
+
+        The copies are numbered after the caller's tensors.
+        """
+        views = self.views.flat()
+        copies: list[tuple[View, View]] = []
+        for view in (*self.views[:4], *self.views.gradients):
+            *outer, size = view.shape
+            if not (size and size % ALIGNED_COLUMNS == 0 and view.for_tma()):
+                shape = (*outer, round_up(max(size, 1), ALIGNED_COLUMNS))
+                views[view.source] = View.dense(len(views) + len(copies), view.dtype, shape)
+                copies.append((view, views[view.source]))
+        return replace(self, views=self.views.refilled(views)), copies
 
     def forward(self) -> "Problem":
         """The forward pass that a backward pass follows."""
@@ -86,7 +105,7 @@ class Problem:
 
     def config(self, gradients: str, tiling: Tiling) -> Config:
         recipe, config = self.recipe, Config(tiling, self.width, gradients=gradients)
-        sides = [self._reached(view, config) for view in (*self.views.inputs, *self.views.mask[:1])]
+        sides = [self._side(view, config) for view in (*self.views.inputs, *self.views.mask[:1])]
         fill = recipe.fill if self.views.mask and self.views.mask[0].dtype == torch.bool else None
         hides_for_certain = not self.views.mask or fill == -math.inf
         last_step = recipe.score.program[recipe.score.stored[0]].op
@@ -116,9 +135,9 @@ class Problem:
 
     def _strided(self, view: View, config: Config) -> tuple[Any, ...]:
         strides = broadcast_strides(view.transposed() if config.by_keys else view)
-        return Pointer(view, self._reached(view, config).access.vectorized), *map(Wide, strides)
+        return Pointer(view, self._side(view, config).access.vectorized), *map(Wide, strides)
 
-    def _reached(self, view: View, config: Config) -> Reached:
+    def _side(self, view: View, config: Config) -> Reached:
         side = replace(view, shape=(*self.views.q.shape[:3], self.keys), strides=broadcast_strides(view))
         return along_axes(side.transposed() if config.by_keys else side)
 

@@ -1,59 +1,19 @@
 """A spec together with the geometry of one call."""
 
+import itertools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
 
 import torch
 
-from ..epilogue.spec import SPANS, Operand, Output, Spec
-from ..kernels.config import Access
-from ..toolchain.descriptors import TMA_ALIGNMENT
-from .launch import Pointer, Wide
-from .views import View
+from ...epilogue.spec import Operand, Output, Spec
+from ...runtime.views import View
+from ..access import Reached
 
 _GROUPED = {"mn": "", "gm": "n", "gn": "m"}
 INDEX_LIMIT = 2**31 - 2**10  # TMA coordinates are 32-bit, and a tile may hang over the edge
-
-
-@dataclass(frozen=True)
-class Reached:
-    """An epilogue tensor, and the ways in which a kernel can reach it."""
-
-    view: View
-    axes: str
-    stored: bool = False
-    grouped: str = ""  # the axis along which it holds one value for each group
-
-    @cached_property
-    def tma_view(self) -> View | None:
-        # A TMA store rounds each row up to 16 bytes, which would overwrite whatever follows it.
-        if self.stored and self.view.shape[-1] * self.view.dtype.itemsize % TMA_ALIGNMENT:
-            return None
-        return self.view.for_tma() if self.axes in ("mn", "bmn") and not self.grouped else None
-
-    @cached_property
-    def access(self) -> Access:
-        shape, strides = self.view.shape, self.view.strides
-        vectorized = (
-            self.axes.endswith("n")
-            and self.view.aligned
-            and strides[-1] == 1
-            and shape[-1] % 8 == 0
-            and all(stride % 8 == 0 or size == 1 for size, stride in zip(shape[:-1], strides, strict=False))
-        )
-        by_tma = self.tma_view is not None
-        head = math.gcd(shape[-1], max(SPANS)) if vectorized and self.axes.count("n") > 1 else 0
-        along = "m" in self.axes, "n" in self.axes
-        contiguous = self.axes.endswith("n") and self.axes.count("n") == 1 and strides[-1] == 1
-        return Access(self.view.dtype.itemsize, by_tma, *along, vectorized, self.grouped, contiguous, head)
-
-    def by_pointer(self) -> tuple[Any, ...]:
-        """The argument that kernels/pointers.py reads."""
-        dimensions = list(zip(self.axes, self.view.shape, self.view.strides, strict=True))
-        parts = (tuple((size, Wide(step)) for axis, size, step in dimensions if axis == letter) for letter in "bmn")
-        return Pointer(self.view, self.access.vectorized), *parts
 
 
 @dataclass(frozen=True)
@@ -120,6 +80,12 @@ class Problem:
     @property
     def _first_input(self) -> int:
         return self.first_output - len(self.spec.inputs)
+
+
+def tensor_ranges(problems: Sequence[Problem]) -> list[slice]:
+    """Where each problem's tensors lie, in a list of those of all."""
+    ends = itertools.accumulate((len(problem.views) for problem in problems), initial=0)
+    return list(itertools.starmap(slice, itertools.pairwise(ends)))
 
 
 def _stored(view: View, kind: Output) -> list[Reached]:

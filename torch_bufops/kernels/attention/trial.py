@@ -1,0 +1,130 @@
+"""Scratch tensors for attention, the check against the reference, and PyTorch's own attention as the baseline.
+
+The user's tensors and random state are never touched.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+
+import torch
+
+from ...runtime.launch import new_route
+from ...runtime.plan import Tensors
+from ...runtime.timing import Call
+from ...runtime.views import View
+from .config import Tiling
+from .plan import plan_for
+from .problem import Operands, Problem
+from .recipe import Recipe
+from .reference import reference, window_mask
+from .summarize import summarize
+
+CHECKED_LENGTH = 640  # several laps of every ring
+TOLERANCE = 0.02  # of the error's norm in a row, against the largest row's
+
+
+def scratch(problem: Problem, forward_tilings: Sequence[Tiling] = ()) -> Operands[torch.Tensor]:
+    """Random tensors of the problem's geometry. A boolean mask hides the last keys, as padding does.
+
+    Backward starts from what a forward pass with `forward_tilings` leaves.
+    """
+    generator = torch.Generator(problem.device).manual_seed(0)
+    tensors = problem.views.refilled([_random(view, problem.device, generator) for view in problem.views.flat()])
+    if tensors.mask and (mask := tensors.mask[0]).dtype == torch.bool:
+        distinct = mask[tuple(slice(None if stride else 1) for stride in mask.stride())]
+        distinct[..., : distinct.shape[-1] * 7 // 8 + 1] = True
+    tensors = _summarized(problem.recipe, tensors)
+    if forward_tilings:
+        _run(problem.recipe, tensors._replace(gradients=()), forward_tilings)
+    return tensors
+
+
+def agrees(problem: Problem, tilings: Sequence[Tiling], forward_tilings: Sequence[Tiling] = ()) -> bool:
+    """Whether these kernels compute the recipe, on a problem cut down to where a plain reference is cheap."""
+    tensors = scratch(_cut_down(problem), forward_tilings)
+    _run(problem.recipe, tensors, tilings)
+    return all(map(_close, tensors.results(), reference(problem.recipe, tensors)))
+
+
+def sdpa_calls(problem: Problem, sets: Sequence[Tensors]) -> list[Call]:
+    """PyTorch's forward, or its backward, on whichever backend the current `sdpa_kernel` settings give."""
+    recipe, operands = problem.recipe, [problem.views.refilled(tensors) for tensors in sets]
+    is_causal = (recipe.left, recipe.right) == (None, 0)
+    mask = next(iter(operands[0].mask), None)
+    if recipe.has_window and not is_causal:
+        mask = window_mask(problem.queries, problem.keys, recipe.left, recipe.right, problem.device)
+    if mask is not None:  # a graph converts a boolean mask once for all its layers, so that is not timed
+        mask = (torch.where(mask, 0, -torch.inf) if mask.dtype == torch.bool else mask).to(problem.views.q.dtype)
+    sdpa = partial(
+        torch.nn.functional.scaled_dot_product_attention,
+        attn_mask=mask,
+        is_causal=is_causal,
+        enable_gqa=problem.group > 1,
+    )
+
+    def backward_of(tensors: Operands[torch.Tensor]) -> Call:
+        # The hooks keep these tensors out of a checkpoint that the compilation may have started in.
+        with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, torch.Tensor.detach):
+            leaves = [each.detach().requires_grad_() for each in tensors[:3]]
+            return partial(_differentiate, sdpa(*leaves), leaves, tensors.gradients[0])
+
+    return [backward_of(each) if each.gradients else partial(sdpa, *each[:3]) for each in operands]
+
+
+def _differentiate(result: torch.Tensor, leaves: Tensors, gradient: torch.Tensor) -> None:
+    with torch.autograd.set_multithreading_enabled(False):
+        torch.autograd.grad(result, leaves, gradient, retain_graph=True)
+
+
+def _run(recipe: Recipe, tensors: Operands[torch.Tensor], tilings: Sequence[Tiling]) -> None:
+    plan_for(Problem.of(recipe, tensors), tilings).run(new_route(), tensors.flat())
+
+
+def _cut_down(problem: Problem) -> Problem:
+    """Lengths keep their remainders and strides their alignment, so the same compiled kernels serve."""
+    views = problem.views
+    queries, keys = (min(size, CHECKED_LENGTH + size % 128) for size in (problem.queries, problem.keys))
+    key_heads = min(views.k.shape[1], 2)
+
+    def cut(view: View, *limits: int) -> View:
+        shape = tuple(map(min, view.shape, (2, *limits)))
+        strides, span = list(view.strides), 1
+        for axis in sorted(range(4), key=view.strides.__getitem__):
+            if strides[axis] > span:
+                strides[axis] = span + (strides[axis] - span) % 16
+            span += (shape[axis] - 1) * strides[axis]
+        return replace(view, shape=shape, strides=tuple(strides))
+
+    heads = key_heads * problem.group
+    like_q, like_k, like_scores = (heads, queries, 256), (key_heads, keys, 256), (heads, queries, keys)
+    limits = [like_q, like_k, like_k, like_q, like_q, *[like_q, like_q, like_k, like_k][: len(views.gradients)]]
+    limits += [like_scores] * (len(views.mask) + len(views.inputs))
+    small = views.refilled([cut(view, *limit) for view, limit in zip(views.flat(), limits, strict=True)])
+    statistics = View.dense(views.statistics.source, torch.float32, (*small.q.shape[:2], 2, queries))
+    return replace(problem, views=small._replace(statistics=statistics))
+
+
+def _summarized(recipe: Recipe, tensors: Operands[torch.Tensor]) -> Operands[torch.Tensor]:
+    rule = recipe.summary_rule(tensors.mask[0].dtype) if len(tensors.mask) == 2 else None
+    if rule is None:
+        return tensors
+    mask = tensors.mask[0]
+    return tensors._replace(mask=(mask, summarize(mask, tensors.q.shape[2], tensors.k.shape[2], *rule)))
+
+
+def _random(view: View, device: torch.device, generator: torch.Generator) -> torch.Tensor:
+    tensor = view.allocate(device)
+    flat = view.flat(tensor)
+    if view.dtype.is_floating_point:
+        flat.normal_(generator=generator)
+    else:
+        flat.random_(0, 2, generator=generator).add_(view.dtype != torch.bool)
+    return tensor
+
+
+def _close(got: torch.Tensor, wanted: torch.Tensor) -> bool:
+    """Random inputs may leave the score function's domain, so only rows that are finite in the reference count."""
+    finite = wanted.isfinite().all(-1)
+    errors, norms = ((each.norm(dim=-1).where(finite, 0)) for each in (got.float() - wanted, wanted))
+    return bool(errors.max() <= TOLERANCE * (norms.max() + 1))

@@ -1,0 +1,90 @@
+"""The warp roles of a GEMM: a producer that runs the loader, and consumers that run the main loop and a store each.
+
+The roles know the four parts only by their methods, so a kernel may replace any of them:
+
+    scheduler   place(), units(), work(unit), steps(unit), whole_tiles(), origin(tile), and the result's `extent()`
+    loader      load(work, position)
+    main loop   multiply(position, steps, turn)
+    store       prefetch(...), finish(...), keep_partial(...), drain(), and `inputs`, with load(origin, position)
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from ... import language as bl
+from .scheduler import BAND
+
+
+@gluon.jit
+def _produce(loader: gl.base_value, scheduler: gl.base_value, CONFIG: gl.constexpr) -> None:
+    position = 0
+    block, blocks = scheduler.place()
+    for unit in range(block, scheduler.units(), blocks):
+        work = scheduler.work(unit, CONFIG)
+        bl.follow_previous_kernel(after=work.origin)
+        position = loader.load(work, position, CONFIG)
+
+
+@gluon.jit
+def _share(scheduler: gl.base_value, WHO: gl.constexpr, CONFIG: gl.constexpr) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
+    """A consumer's first unit, the distance between its units, and its first row within a tile."""
+    block, blocks = scheduler.place()
+    if CONFIG.tiling.pingpong:
+        return block + WHO * blocks, CONFIG.tiling.consumers * blocks, 0
+    else:
+        return block, blocks, WHO * CONFIG.bands * BAND
+
+
+@gluon.jit
+def _produce_inputs(inputs: gl.base_value, scheduler: gl.base_value, WHO: gl.constexpr, CONFIG: gl.constexpr) -> None:
+    first_unit, stride, own_row = _share(scheduler, WHO, CONFIG)
+    position = 0
+    bl.follow_previous_kernel()
+    for tile in range(first_unit, scheduler.whole_tiles(), stride):
+        batch, row, column = scheduler.origin(tile, CONFIG)
+        inputs.load((batch, row + own_row, column), position, CONFIG)
+        position += CONFIG.chunks * CONFIG.bands
+
+
+@gluon.jit
+def _consume(
+    mainloop: gl.base_value, store: gl.base_value, scheduler: gl.base_value, WHO: gl.constexpr, CONFIG: gl.constexpr
+) -> None:
+    first_unit, stride, own_row = _share(scheduler, WHO, CONFIG)
+    position, turn, chunks_done = 0, WHO + 0, 0
+    for unit in range(first_unit, scheduler.units(), stride):
+        work = scheduler.work(unit, CONFIG)
+        batch, row, column = work.origin
+        origin = (batch, row + own_row, column)
+        bl.follow_previous_kernel(after=origin)
+        prefetched = store.prefetch(scheduler.extent(), origin, CONFIG)
+        if CONFIG.tiling.pingpong:  # noqa: SIM102  # one condition is known at compile time, the other is not
+            if turn > 0:
+                position += scheduler.steps(unit - scheduler.place()[1])  # the other consumer's
+        totals = mainloop.multiply(position, work.steps, turn, WHO, CONFIG)
+        position += work.steps
+        if CONFIG.tiling.pingpong:
+            turn += CONFIG.tiling.consumers
+        if unit < scheduler.whole_tiles():
+            store.finish(totals, prefetched, scheduler.extent(), origin, chunks_done, CONFIG)
+            chunks_done += CONFIG.chunks * CONFIG.bands
+        else:
+            store.keep_partial(totals, (unit - scheduler.whole_tiles()) * CONFIG.tiling.rows + own_row, CONFIG)
+    store.drain(CONFIG)
+
+
+@gluon.jit
+def run_pipeline(
+    scheduler: gl.base_value, loader: gl.base_value, mainloop: gl.base_value, stores: gl.tuple, CONFIG: gl.constexpr
+) -> None:
+    """Run all of the scheduler's work. There is a store for each consumer."""
+    consumers = ()
+    producers = (bl.role(_produce, (loader, scheduler, CONFIG), 1, CONFIG.registers[1]),)
+    for who in gl.static_range(len(stores)):
+        consumers += (bl.role(_consume, (mainloop, stores[who], scheduler, who, CONFIG), 4, CONFIG.registers[0]),)
+        if CONFIG.streamed_inputs:
+            # A warp of its own: waiting for the epilogue must not hold up the next tile's operands.
+            producers += (
+                bl.role(_produce_inputs, (stores[who].inputs, scheduler, who, CONFIG), 1, CONFIG.registers[1]),
+            )
+    bl.specialize(consumers + producers)

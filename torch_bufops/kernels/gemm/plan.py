@@ -1,0 +1,137 @@
+"""Turn a problem and a choice of tiling into launches."""
+
+import sys
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from ...runtime.launch import Launch, Pointer, Tiles
+from ...runtime.plan import Plan, Stage
+from ...runtime.views import View, ceil_div
+from ..access import Reached
+from ..hopper import BAND_ROWS, processors
+from .config import Config, Tiling
+from .dense import Arguments
+from .loader import KSegment
+from .problem import Problem
+from .scheduler import Schedule
+from .source import module_of
+from .store import Routes
+
+CACHED_BYTES = 40 << 20  # what stays in L2 while results stream through it
+
+
+class Operands:
+    """The matmul's operands as TMA sees them. One that it cannot address is first copied with padded rows."""
+
+    def __init__(self, problem: Problem) -> None:
+        self.stages: list[Stage] = []
+        self._first_staged = len(problem.views)
+        self.a_transposed, self.a = self._address(problem.a)
+        self.b_transposed, self.b = self._address(problem.b)
+
+    def _address(self, views: Sequence[View]) -> tuple[bool, list[View]]:
+        first = views[0]
+        transposed = not first.for_tma() and (bool(first.transposed().for_tma()) or first.strides[-2] == 1)
+        stored = [view.transposed() if transposed else view for view in views]
+        return transposed, [view.for_tma() or self._stage(view.without_broadcast_batch()) for view in stored]
+
+    def _stage(self, view: View) -> View:
+        padded = View.dense(self._first_staged + len(self.stages), view.dtype, view.shape, row_multiple=64)
+        self.stages.append(lambda tensors: padded.allocate(tensors[0].device).copy_(view.tensor(tensors)))
+        return padded
+
+
+def configure(problem: Problem, tiling: Tiling) -> Config | None:
+    """None if the epilogue leaves this tiling too little shared memory."""
+    operands = Operands(problem)
+    inputs, outputs = (tuple(each.access for each in side) for side in (problem.inputs, problem.outputs))
+    spec, transposes = problem.spec, (operands.a_transposed, operands.b_transposed)
+    whole_spans = bool(spec.span) and problem.columns % spec.span == 0
+    return Config(tiling, spec.n_segments, *transposes, inputs, outputs, spec.span, whole_spans).fitted(
+        spec.instructions
+    )
+
+
+def schedule_for(problem: Problem, config: Config, slices: int = 1) -> Schedule:
+    """With `slices` above 1, each tile of the last, partly filled wave is cut along K into at most that many."""
+    tile_rows, tile_columns = ceil_div(problem.rows, config.tiling.rows), ceil_div(problem.columns, config.width)
+    tiles = problem.batches * tile_rows * tile_columns
+    steps = sum(ceil_div(depth, config.tiling.depth) for depth in problem.depths)
+    slice_steps = max(1, ceil_div(steps, slices))
+    sliced = tiles % processors(problem.device) if slice_steps < steps else 0
+    units = tiles - sliced + sliced * ceil_div(steps, slice_steps)
+    # Measured: small tiles do best in a flat wave, which shares rows of a; large ones in a tall one.
+    group = 2048 // config.tiling.rows if config.tiling.rows * config.tiling.columns > 128 * 128 else 4
+    row_bytes = max(1, 2 * sum(problem.depths))
+    if row_bytes * problem.columns * config.n_segments > CACHED_BYTES:
+        # Each group then reads all of b from memory, so groups are as tall as L2 can hold their part of a.
+        group = max(group, CACHED_BYTES // 4 // (row_bytes * config.tiling.rows))
+    return Schedule(
+        problem.rows, problem.columns, tile_rows, tile_columns, group, steps, tiles - sliced, sliced, slice_steps, units
+    )
+
+
+def fused_plan(problem: Problem, config: Config, slices: int = 1) -> Plan:
+    module, operands, schedule = module_of(problem.spec), Operands(problem), schedule_for(problem, config, slices)
+    count, tiling = problem.spec.n_segments, config.tiling
+    k_segments = tuple(
+        KSegment(
+            Tiles(a, config.a_block),
+            tuple(Tiles(b, config.b_block) for b in operands.b[index * count :][:count]),
+            ceil_div(depth, tiling.depth),
+        )
+        for index, (a, depth) in enumerate(zip(operands.a, problem.depths, strict=True))
+    )
+    partial_sums = (schedule.units - schedule.whole_tiles) * tiling.rows * tiling.columns
+    partials = Pointer(View.dense(len(problem.views) + len(operands.stages), torch.float32, (partial_sums,)), True)
+    inputs, outputs = (_by_route(side, (BAND_ROWS, config.chunk)) for side in (problem.inputs, problem.outputs))
+    grid = (min(schedule.units, processors(problem.device)), 1, 1)
+    launches = [Launch(module.main_kernel, grid, (Arguments(k_segments, inputs, outputs, partials, schedule),), config)]
+    if schedule.sliced_tiles:
+        grid = (schedule.sliced_tiles, tiling.rows // config.strip[0], 1)
+        launches.append(Launch(module.slices_kernel, grid, (partials, *_by_pointer(problem), schedule), config))
+    return Plan(tuple(launches), tuple(operands.stages), 4 * partial_sums)
+
+
+def library_plan(problem: Problem) -> Plan:
+    """ATen's matmul in fp32, then the epilogue as a kernel of its own. With K = 0, that kernel alone."""
+    shape, count = (*problem.a[0].shape[:-1], problem.columns), problem.spec.n_segments
+    products = [
+        Reached(View.dense(len(problem.views) + j, torch.float32, shape), "bmn"[-len(shape) :]) for j in range(count)
+    ]
+    inputs, outputs = (
+        tuple(each.access for each in side) for side in ((*problem.inputs, products[0]), problem.outputs)
+    )
+    # A light epilogue needs several loads in flight to fill the memory bus; a heavy one would spill with them.
+    tiling = Tiling(32 if len(problem.spec.program) <= 32 else 8, 128 * count, 1, pingpong=False)
+    config = Config(tiling, count, False, False, inputs, outputs, strip_elements=tiling.rows * 128)
+    schedule, segments = schedule_for(problem, config), range(count if any(problem.depths) else 0)
+    arguments = (tuple(products[j].by_pointer() for j in segments), *_by_pointer(problem), schedule)
+    kernel, grid = module_of(problem.spec).epilogue_kernel, (schedule.units, 1, 1)
+    # With K = 0 no other plan exists, so this one may spill.
+    epilogue = Launch(kernel, grid, arguments, config, spill_limit=0 if segments else sys.maxsize)
+    return Plan((epilogue,), tuple(partial(_product, problem, j) for j in segments))
+
+
+def _product(problem: Problem, segment: int, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
+    pairs = [(tensors[a.source], tensors[problem.b_of(index)[segment].source]) for index, a in enumerate(problem.a)]
+    first, *others = (_fp32_matmul(a, b) for a, b in pairs)
+    return sum(others, first).contiguous()
+
+
+def _fp32_matmul(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    if not a.is_cuda:
+        return a.float() @ b.float()  # ATen has out_dtype only for GPUs
+    return (torch.bmm if a.dim() == 3 else torch.mm)(a, b, out_dtype=torch.float32)
+
+
+def _by_route(side: Sequence[Reached], block: tuple[int, int]) -> Routes:
+    descriptors = tuple(Tiles(each.tma_view, block) for each in side if each.tma_view)
+    return Routes(descriptors, tuple(each.by_pointer() for each in side if not each.tma_view))
+
+
+def _by_pointer(problem: Problem) -> list[Any]:
+    return [tuple(each.by_pointer() for each in side) for side in (problem.inputs, problem.outputs)]

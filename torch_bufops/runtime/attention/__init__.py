@@ -1,1 +1,0 @@
-"""From a recipe and the tensors of a call to attention launches."""
