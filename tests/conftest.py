@@ -4,6 +4,8 @@ import torch
 from torch_bufops.kernels.hopper import is_hopper
 
 pytest.register_assert_rewrite("support")
+from support.graphs import default_decisions  # noqa: E402
+
 HAS_HOPPER = torch.cuda.is_available() and is_hopper(torch.device("cuda", 0))
 
 
@@ -25,3 +27,10 @@ def device(request, monkeypatch, clean_slate):
     """Runs a test in the simulator, and on the GPU if there is one, with our kernels forced."""
     monkeypatch.setenv("BUFOPS_SIMULATE" if request.param == "cpu" else "BUFOPS_FORCE", "1")
     return request.param
+
+
+@pytest.fixture
+def unforced(clean_slate):
+    """The backend decides for CPU tensors as it does by default on a GPU, and its kernels run in the simulator."""
+    with default_decisions():
+        yield

@@ -10,8 +10,6 @@ from support import judge, kernels
 from support.graphs import outline, rewrites_only, rewritten, specs_of
 from support.kernels import check_fused
 
-from torch_bufops import backend
-from torch_bufops.backend.options import Options
 from torch_bufops.backend.passes import move_norm_scales
 
 WIDTH = 320  # more than a tile holds
@@ -77,17 +75,14 @@ def test_only_the_sums_are_left_to_inductor(norm, monkeypatch):
     ],
     ids=["float16", "training", "skipped", "shifted", "squared"],
 )
-def test_the_scale_stays(fn, options, skip, monkeypatch):
-    # Not forced, which would gather the mean in any case; but large enough for the scale to move where it may.
-    monkeypatch.setattr(backend, "split_options", lambda _: (Options(simulate=True, skip=tuple(skip)), {}))
-    monkeypatch.setattr(move_norm_scales, "SMALLEST_ELEMENTS", 0)
-    _, (forward, *_) = rewritten(lambda *args: fn(*args), *arguments(kernels.random, **options))
+def test_the_scale_stays(fn, options, skip):
+    args = arguments(kernels.random, **options)
+    _, (forward, *_) = rewritten(lambda *args: fn(*args), *args, **{"bufops.skip": skip})
     assert "_fused_gemm" in outline(forward)
     assert "f32[m]" not in specs_of(forward) and "mean" in outline(forward).split()
 
 
-def test_unforced_the_scale_of_a_large_norm_moves(monkeypatch):
-    monkeypatch.setattr(backend, "split_options", lambda _: (Options(simulate=True), {}))
+def test_unforced_the_scale_of_a_large_norm_moves(unforced, monkeypatch):
     monkeypatch.setattr(move_norm_scales, "SMALLEST_ELEMENTS", 0)
     _, (forward,) = rewritten(lambda *args: block(builtin, *args), *arguments(kernels.random))
     assert "f32[m]" in specs_of(forward) and "mean" not in outline(forward).split()
@@ -100,18 +95,7 @@ def reduced_by_inductor(graph):
 
 
 @pytest.mark.parametrize("norm", [builtin, layer_norm])
-def test_forced_statistics_are_gathered_forward_and_backward(norm, monkeypatch):
-    monkeypatch.setenv("BUFOPS_SIMULATE", "1")
-    with rewrites_only() as graphs:
-        judge.check("bufops", lambda *args: block(norm, *args), arguments(kernels.random, grad=True))
-    assert len(graphs) == 2
-    for graph in graphs:
-        assert "row_sum" in specs_of(graph) and reduced_by_inductor(graph) <= 70 * WIDTH // 14
-
-
-@pytest.mark.parametrize("norm", [builtin, layer_norm])
-def test_unforced_a_wide_norm_keeps_its_statistics(norm, monkeypatch):
-    monkeypatch.setattr(backend, "split_options", lambda _: (Options(simulate=True), {}))
+def test_a_wide_norm_keeps_its_statistics(norm):
     _, (forward, _) = rewritten(lambda *args: block(norm, *args), *arguments(kernels.random, grad=True))
     assert "mm_add" in specs_of(forward) and reduced_by_inductor(forward) == 70 * WIDTH
 

@@ -10,8 +10,7 @@ from support import judge, kernels
 from support.graphs import outline, rewrites_only, rewritten, specs_of
 from support.kernels import check_fused
 
-from torch_bufops import backend, explain_with
-from torch_bufops.backend.options import Options
+from torch_bufops import explain_with
 from torch_bufops.backend.passes.epilogues import candidates
 from torch_bufops.runtime import tuning
 
@@ -238,8 +237,7 @@ def test_a_matrix_is_padded_once_for_both_its_matmuls(monkeypatch):
         (lambda y: (y, F.cross_entropy(y.float(), y.new_zeros(len(y), dtype=torch.long))), 640, True),
     ],
 )
-def test_unforced_statistics_are_gathered_only_where_they_save_a_pass(fn, columns, gathered, monkeypatch):
-    monkeypatch.setattr(backend, "split_options", lambda _: (Options(simulate=True), {}))
+def test_unforced_statistics_are_gathered_only_where_they_save_a_pass(fn, columns, gathered, unforced):
     _, (graph,) = rewritten(lambda x, w: fn((x @ w).tanh()), kernels.random(40, 32), kernels.random(32, columns))
     assert "tanh" in specs_of(graph) and ("[gm]" in specs_of(graph)) == gathered
 

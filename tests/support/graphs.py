@@ -1,13 +1,14 @@
 """The backend's rewrites on their own: no kernel is compiled, and Inductor generates no code."""
 
 import contextlib
+import dataclasses
 from unittest import mock
 
 import torch
 from torch._inductor import compile_fx, graph
 from torch._inductor.fx_passes import post_grad
 
-from torch_bufops import explain_with
+from torch_bufops import backend, explain_with
 from torch_bufops.backend.passes.epilogues import fuse_epilogues
 from torch_bufops.epilogue.evaluate import evaluate
 from torch_bufops.epilogue.table import GROUP_ROWS
@@ -78,6 +79,17 @@ def rewrites_only():
         torch._functorch.config.patch(enable_autograd_cache=False),
     ):
         yield graphs
+
+
+def default_decisions():
+    """Inside, the backend simulates without forcing, which no option allows."""
+    split = backend.split_options
+
+    def unforced(given):
+        ours, theirs = split(given)
+        return dataclasses.replace(ours, simulate=True, force=False), theirs
+
+    return mock.patch.object(backend, "split_options", unforced)
 
 
 def rewritten(fn, *args, **options):

@@ -22,14 +22,14 @@ __all__ = ["bufops", "lowering"]
 class _Rewrites(inductor.CustomGraphPass):
     """Runs the user's own passes at this hook, then ours."""
 
-    def __init__(self, options: Options, users: Any) -> None:
-        self.options = options
+    def __init__(self, stage: Stage, options: Options, users: Any) -> None:
+        self.stage, self.options = stage, options
         self.users = list(users) if isinstance(users, (list, tuple)) else [users] if users else []
 
     def __call__(self, graph: Graph) -> None:
         for each in self.users:
             each(graph)
-        run_stage(Stage.POST_GRAD, graph, self.options)
+        run_stage(self.stage, graph, self.options)
 
     def uuid(self) -> str | None:
         """Part of Inductor's cache key. None turns that cache off, as a user's pass without a uuid does."""
@@ -50,7 +50,8 @@ def bufops(
     ours, theirs = split_options(options or {})
     check_skips(ours)
     patches = inductor.patches_for(mode, theirs)
-    patches[inductor.PASS_HOOK] = _Rewrites(ours, inductor.setting(inductor.PASS_HOOK, patches))
+    for stage, hook in ((Stage.JOINT, inductor.JOINT_HOOK), (Stage.POST_GRAD, inductor.PASS_HOOK)):
+        patches[hook] = _Rewrites(stage, ours, inductor.setting(hook, patches))
     if not any(getattr(each, "is_cuda", False) for each in inputs):
         keep_write_order(patches)
     if "recover_masks" not in ours.skip:

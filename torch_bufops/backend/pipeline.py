@@ -14,10 +14,12 @@ from .passes.epilogues import fuse_epilogues
 from .passes.epilogues.padding import share_padded_copies
 from .passes.epilogues.regions.reductions import drop_second_softmax
 from .passes.epilogues.regions.sums import scale_thin_summands_first
+from .passes.extremes import pin_extremes
 from .passes.inline_ops import inline_ops
 from .passes.loss import account_for_losses
 from .passes.moments import spell_moments_as_means
 from .passes.split_projections import split_projections
+from .passes.summed_losses import sum_losses_in_turn
 from .passes.tables import store_tables
 
 log = logging.getLogger(__name__)
@@ -52,8 +54,10 @@ PASSES = (
     Pass("fuse_attention", Stage.DYNAMO, None),
     Pass("fuse_losses", Stage.DYNAMO, None),
     Pass("returned_logits", Stage.DYNAMO, None, serves=("fuse_losses",)),
+    Pass("pin_extremes", Stage.JOINT, pin_extremes, required=True),
     Pass("inline_ops", Stage.POST_GRAD, inline_ops, required=True),
     Pass("account_for_losses", Stage.POST_GRAD, account_for_losses, required=True),
+    Pass("sum_losses_in_turn", Stage.POST_GRAD, sum_losses_in_turn, required=True),
     Pass("patches_as_matmuls", Stage.POST_GRAD, patches_as_matmuls.rewrite, _EPILOGUES),
     Pass("move_norm_scales", Stage.POST_GRAD, move_norm_scales.rewrite, _EPILOGUES),
     Pass("drop_second_softmax", Stage.POST_GRAD, _beside_kernels(drop_second_softmax), _EPILOGUES),

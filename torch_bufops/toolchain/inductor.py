@@ -25,6 +25,7 @@ from .origin import inherit_origin
 
 __all__ = ["CustomGraphPass", "FloorDiv", "stored_with_strides", "suggest_memory_format"]
 
+JOINT_HOOK = "joint_custom_pre_pass"
 PASS_HOOK = "post_grad_custom_pre_pass"  # sees the forward and the backward graph, and what is saved
 
 

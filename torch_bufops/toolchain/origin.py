@@ -37,3 +37,8 @@ def leave_note(node: Node, note: str) -> None:
 
 def note_on(node: Node) -> str:
     return node.meta.get("custom", {}).get("bufops", "")
+
+
+def stream_of(node: Node) -> int | None:
+    """The CUDA stream that the user's code chose for `node`, if it chose one."""
+    return node.meta.get("custom", {}).get("stream")

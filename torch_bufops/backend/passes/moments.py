@@ -1,4 +1,4 @@
-"""Spell a LayerNorm's `var_mean` as plain means, which an epilogue can gather."""
+"""Spell a narrow LayerNorm's `var_mean` as plain means, which an epilogue can finish."""
 
 import torch
 from torch.fx import Graph, Node
@@ -7,37 +7,25 @@ from ...epilogue.spec import SPANS
 from ...toolchain.inductor import inline
 from ..options import Options
 from .epilogues.regions.elementwise import follows_a_matmul
-from .epilogues.regions.nodes import aten, example, first_input, reduces_last_axis, shape_of, unwidened
+from .epilogues.regions.nodes import aten, example, first_input, reduces_last_axis, shape_of
 
 Tensor = torch.Tensor
 
 
 def spell_moments_as_means(graph: Graph, options: Options) -> None:
     for node in graph.find_nodes(op="call_function", target=aten.var_mean.correction):
-        if not _is_a_norms(node) or not options.runs_kernels_on(example(first_input(node)).device):
-            continue
-        width = shape_of(first_input(node))[-1]
-        if width <= max(SPANS):
+        if _is_a_norms(node) and options.runs_kernels_on(example(first_input(node)).device):
             inline(node, _around_mean)
-        elif options.force and width % min(SPANS) == 0:  # it saves no pass: the norm still has to read the row
-            node.update_arg(0, unwidened(first_input(node)))  # or the norm's own float32 copy would have to be stored
-            inline(node, _by_groups)
 
 
 def _is_a_norms(node: Node) -> bool:
     x = first_input(node)
     is_plain = node.kwargs == {"correction": 0, "keepdim": True} and example(x).dtype == torch.float32
     over_rows = example(x).dim() > 0 and reduces_last_axis(node) and shape_of(x)[-1].is_Integer
-    return is_plain and over_rows and follows_a_matmul(x)
+    return is_plain and over_rows and shape_of(x)[-1] <= max(SPANS) and follows_a_matmul(x)
 
 
 def _around_mean(x: Tensor, *_: object) -> tuple[Tensor, Tensor]:
     """The squares are of distances from the mean, so a large mean costs no precision."""
     mean = x.mean(-1, keepdim=True)
     return (x - mean).square().mean(-1, keepdim=True), mean
-
-
-def _by_groups(x: Tensor, *_: object) -> tuple[Tensor, Tensor]:
-    within, means = (each.squeeze(-1) for each in _around_mean(x.float().unflatten(-1, (-1, min(SPANS)))))
-    between, mean = _around_mean(means)
-    return within.mean(-1, keepdim=True) + between, mean

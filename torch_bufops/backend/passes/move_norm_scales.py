@@ -64,21 +64,22 @@ def _normalized_by(scale: Node) -> Node | None:
     return factors[0] if is_square and over_rows and argument(mean, 2, "keepdim") and scales_x else None
 
 
-def _readers(node: Node, width: Any) -> list[Node] | None:
-    """The matmuls whose left operand is `node`, times gains. None if anything else depends on it."""
-    if example(node).dtype not in (torch.float32, torch.bfloat16) or shape_of(node)[-1:] != (width,):
-        return None
-    matmuls = []
-    for user in node.users:
-        if user.target in (aten.mm.default, aten.addmm.default):
-            is_left = matmul_operands(user)[0] is node and user.args.count(node) == 1
-            if not is_left or user.kwargs or example(user).dtype != torch.bfloat16 or may_be_padded(user):
-                return None
-            matmuls.append(user)
-        elif (user.target in (*RESHAPES, _CONVERT) or _applies_gain(user, node)) and (more := _readers(user, width)):
-            matmuls += more
-        else:
+def _readers(product: Node, width: Any) -> list[Node] | None:
+    """The matmuls whose left operand is `product`, times gains. None if anything else depends on it."""
+    matmuls, scaled = [], [product]
+    for node in scaled:  # which grows
+        if example(node).dtype not in (torch.float32, torch.bfloat16) or shape_of(node)[-1:] != (width,):
             return None
+        for user in node.users:
+            if user.target in (aten.mm.default, aten.addmm.default):
+                is_left = matmul_operands(user)[0] is node and user.args.count(node) == 1
+                if not is_left or user.kwargs or example(user).dtype != torch.bfloat16 or may_be_padded(user):
+                    return None
+                matmuls.append(user)
+            elif user.target in (*RESHAPES, _CONVERT) or _applies_gain(user, node):
+                scaled.append(user)
+            else:
+                return None
     return matmuls
 
 

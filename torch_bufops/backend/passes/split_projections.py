@@ -22,8 +22,10 @@ from .epilogues.regions.nodes import (
     aten,
     consumers,
     example,
+    first_input,
     matmul_operands,
     matmul_sizes,
+    reachable,
     shape_of,
 )
 from .epilogues.siblings import MAX_SIBLINGS
@@ -57,11 +59,11 @@ def _parts_of(matmul: Node) -> dict[Node, tuple[int, int]]:
 
 
 def _cuts(node: Node, layout: Layout, columns: sympy.Expr) -> Iterator[tuple[Node, tuple[int, int]]]:
-    for user in node.users:
-        if user.target in RESHAPES:
-            yield from _cuts(user, reshaped(layout, shape_of(user)), columns)
-        elif user.target in SPLITS:
-            yield from _cuts(user, layout, columns)
+    layouts = {node: layout}
+    for user in reachable(node, lambda user: user.target in (*RESHAPES, *SPLITS)):
+        layout = layouts.get(first_input(user), ())
+        if user.target in (*RESHAPES, *SPLITS):
+            layouts[user] = layout if user.target in SPLITS else reshaped(layout, shape_of(user))
         elif user.target in CUTS:
             cut = cut_of(user)
             piece, *inner = layout[cut.axis] or (Piece("", sympy.Integer(1)),)

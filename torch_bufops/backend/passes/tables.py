@@ -15,11 +15,15 @@ LARGE = 2**22  # elements, over all that read it
 
 
 def store_tables(graph: Graph, options: Options) -> None:
-    for node in list(graph.nodes):
-        operation = OPERATIONS.get(operator_name(node.target))
-        if not operation or operation.instructions < COSTLY or not is_tensor(node):
+    costly: set[Node] = set()
+    for table in list(graph.nodes):
+        operation = OPERATIONS.get(operator_name(table.target))
+        if not is_tensor(table) or not (table in costly or (operation and operation.instructions >= COSTLY)):
             continue
-        table = _end_of_chain(node)
+        users = list(table.users)
+        if len(users) == 1 and is_elementwise(users[0]) and _elements(users[0]) == _elements(table):
+            costly.add(users[0])  # the table is the last of the steps that keep to its size
+            continue
         reads = sum(_elements(user) for user in consumers(table) if is_elementwise(user))
         is_fixed = all(isinstance(step, int) for step in example(table).stride())
         if (
@@ -29,15 +33,8 @@ def store_tables(graph: Graph, options: Options) -> None:
         ):
             with graph.inserting_after(table):
                 stored = add_call(table, stored_with_strides, table, list(example(table).stride()))
-            for user in [user for user in table.users if user is not stored]:
+            for user in users:
                 user.replace_input_with(table, stored)
-
-
-def _end_of_chain(node: Node) -> Node:
-    """The last of the elementwise steps that keep to the table's size."""
-    users = list(node.users)
-    goes_on = len(users) == 1 and is_elementwise(users[0]) and _elements(users[0]) == _elements(node)
-    return _end_of_chain(users[0]) if goes_on else node
 
 
 def _elements(node: Node) -> int:

@@ -19,7 +19,7 @@ from .regions.growth import MAX_OPERATIONS, grow
 from .regions.nodes import base_of, bytes_of, example, matmul_operands, matmul_sizes
 from .regions.region import GraphFacts, Region
 from .regions.splice import Splicer
-from .regions.sums import summands_with
+from .regions.sums import spans_a_checkpoint, summands_with
 from .regions.traffic import trim
 
 BARE_MATMUL_FLOPS = 2**33  # below this, a matmul with nothing to fuse cannot gain enough to repay its tuning
@@ -70,7 +70,7 @@ class Finder:
 
     def _can_sum(self, seed: Region) -> bool:
         """Whether the region takes in every addition, so that no part of the sum is needed on its own."""
-        if len({self.facts.mutations_before[node] for node in seed.all_matmuls}) > 1:
+        if not self.facts.run_together(*seed.all_matmuls) or spans_a_checkpoint(seed.all_matmuls):
             return False
         try:
             for matmul in seed.all_matmuls:

@@ -11,7 +11,20 @@ import torch
 from torch.fx import Graph, Node
 
 from ....toolchain.inductor import expect_strides, hint_of, returned_tensors
-from .regions.nodes import MATMULS, add_call, argument, aten, base_of, example, first_input, matmul_operands, shape_of
+from ....toolchain.origin import stream_of
+from .regions.nodes import (
+    MATMULS,
+    add_call,
+    argument,
+    aten,
+    base_of,
+    example,
+    first_input,
+    is_view,
+    matmul_operands,
+    reachable,
+    shape_of,
+)
 
 _PADS = (aten.cat.default, aten.constant_pad_nd.default)
 
@@ -50,6 +63,8 @@ def share_padded_copies(graph: Graph) -> None:
         matrix = first_input(pad)
         is_computed = matrix.op == "call_function" and example(matrix).is_contiguous()
         if not pad.users or not is_computed or not _pads(pad, columns=True):
+            continue
+        if len({stream_of(user) for user in (matrix, *reachable(matrix, is_view))}) > 1:
             continue
         matrix.append(pad)
         transposes = [

@@ -37,6 +37,6 @@ def _can_join(candidate: Candidate, group: list[Candidate], facts: GraphFacts) -
         and not (first.region.summands or candidate.region.summands)
         and candidate.policy == first.policy
         and same_value(matmul_operands(root)[0], matmul_operands(matmul)[0])
-        and facts.mutations_before[root] == facts.mutations_before[matmul]
+        and facts.run_together(root, matmul)
         and are_available([feed.node for feed in candidate.description.feeds], first.region, facts)
     )

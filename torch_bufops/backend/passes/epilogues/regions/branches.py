@@ -33,18 +33,19 @@ class Branches:
 
     def side(self, node: Node, layout: Layout) -> Side:
         """The tensor behind `node`, an input of something with `layout`. Views of one tensor give the same side."""
-        layout = broadcast_from(layout, shape_of(node))
-        if node.target is aten.expand.default:
-            return self.side(first_input(node), layout)
-        if node.target is aten.permute.default:
-            order = [axis % len(layout) for axis in node.args[1]]  # type: ignore[union-attr,operator]
-            return self.side(first_input(node), tuple(layout[order.index(axis)] for axis in range(len(layout))))
-        if node.target in RESHAPES:
-            try:
-                return self.side(first_input(node), reshaped(layout, shape_of(first_input(node))))
-            except Unsupported:
-                pass  # the view itself lines up with the product, so load through it
-        return Side(node, layout)
+        while True:
+            layout = broadcast_from(layout, shape_of(node))
+            if node.target is aten.permute.default:
+                order = [axis % len(layout) for axis in node.args[1]]  # type: ignore[union-attr,operator]
+                layout = tuple(layout[order.index(axis)] for axis in range(len(layout)))
+            elif node.target in RESHAPES:
+                try:
+                    layout = reshaped(layout, shape_of(first_input(node)))
+                except Unsupported:
+                    return Side(node, layout)  # the view itself lines up with the product, so load through it
+            elif node.target is not aten.expand.default:
+                return Side(node, layout)
+            node = first_input(node)
 
     def loads_of_member(self, node: Node) -> frozenset[Side]:
         """What the kernel reads to compute one member of the region."""
@@ -80,9 +81,8 @@ class Branches:
     def _can_recompute(self, side: Side) -> bool:
         if self.index_axis(side):
             return True
-        node = side.node
-        root, mutations = self.region.matmuls[0], self.facts.mutations_before
-        if node in self.facts.claimed or mutations[node] != mutations[root]:
+        node, root = side.node, self.region.matmuls[0]
+        if node in self.facts.claimed or not self.facts.run_together(node, root):
             return False
         operation = OPERATIONS.get(operator_name(node.target))
         if operation and operation.instructions >= COSTLY and _elements(node) < _elements(root):

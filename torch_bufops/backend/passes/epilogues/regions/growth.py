@@ -69,7 +69,8 @@ class _Growth:
                 region.stops[node], stop.__context__ = stop.with_traceback(None), None
                 if isinstance(stop, Waits) and self.room and (source := region.members.get(first_input(node))):
                     whole = len(source.parts) == 1 and stop.blocker in region.members
-                    region.partials |= exponential_sum_from(node, source.layout, region.extents) if whole else {}
+                    sums = exponential_sum_from(node, source.layout, region.extents) if whole else {}
+                    region.partials |= sums if self.facts.run_together(self.root, *sums) else {}
                 continue
             for user in node.users:
                 if user not in seen and user.op != "output":
@@ -89,8 +90,8 @@ class _Growth:
         return member
 
     def _place(self, node: Node) -> Member:
-        if self.facts.mutations_before[node] != self.facts.mutations_before[self.root]:
-            raise Waits(node, "an operation with side effects comes between it and the matmul")
+        if not self.facts.run_together(node, self.root):
+            raise Waits(node, "a side effect or a change of stream comes between it and the matmul")
         if node in self.region.matmuls:
             return self._place_matmul(node)
         if is_view(node) or node.target is aten.clone.default:
@@ -203,11 +204,12 @@ def _are_siblings(first: Node, second: Node) -> bool:
 
 def same_value(one: Node, other: Node) -> bool:
     """Each linear layer reshapes its input anew, and under autocast casts it anew."""
-    if one is other:
-        return True
-    repeatable = is_view(one) or one.target is torch.ops.prims.convert_element_type.default
-    same_call = (one.target, one.args[1:], one.kwargs) == (other.target, other.args[1:], other.kwargs)
-    return repeatable and same_call and same_value(first_input(one), first_input(other))
+    while one is not other:
+        repeatable = is_view(one) or one.target is torch.ops.prims.convert_element_type.default
+        if not repeatable or (one.target, one.args[1:], one.kwargs) != (other.target, other.args[1:], other.kwargs):
+            return False
+        one, other = first_input(one), first_input(other)
+    return True
 
 
 def _fills(node: Node, layout: Layout) -> bool:

@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import sympy
@@ -87,7 +87,9 @@ def is_view(node: Node) -> bool:
 
 
 def base_of(node: Node) -> Node:
-    return base_of(first_input(node)) if is_view(node) else node
+    while is_view(node):
+        node = first_input(node)
+    return node
 
 
 def unwidened(node: Node) -> Node:
@@ -95,13 +97,21 @@ def unwidened(node: Node) -> Node:
     return first_input(node) if widens else node
 
 
+def reachable(node: Node, through: Callable[[Node], bool]) -> Iterator[Node]:
+    """Whatever reads the data of `node`, or of a reader that `through` accepts."""
+    found = [node]
+    seen = set(found)
+    for source in found:  # which grows
+        for user in source.users:
+            if user not in seen and not isinstance(user.meta.get("val"), torch.SymInt):
+                seen.add(user)
+                found += [user] if through(user) else []
+                yield user
+
+
 def consumers(node: Node) -> Iterator[Node]:
     """Whatever reads the data of `node`, directly or through views."""
-    for user in node.users:
-        if is_view(user):
-            yield from consumers(user)
-        elif not isinstance(user.meta.get("val"), torch.SymInt):
-            yield user
+    return (user for user in reachable(node, is_view) if not is_view(user))
 
 
 def inductor_fuses(node: Node) -> bool:

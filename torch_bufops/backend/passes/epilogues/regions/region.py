@@ -6,7 +6,7 @@ import sympy
 from torch.fx import Graph, Node
 
 from .....epilogue.builder import Unsupported
-from .....toolchain.origin import source_line
+from .....toolchain.origin import source_line, stream_of
 from .elementwise import is_elementwise
 from .layout import Layout, missing_columns, quotient
 from .nodes import base_of, consumers, inductor_fuses, is_matmul_or_attention, is_view, shape_of
@@ -40,12 +40,17 @@ class GraphFacts:
     def __init__(self, graph: Graph) -> None:
         self.claimed: set[Node] = set()
         self.stored: set[Node] = set()  # by the regions found so far
-        self.mutations_before: dict[Node, int] = {}
+        self._epochs: dict[Node, tuple[int, int | None]] = {}
         count = 0
         for node in graph.nodes:
-            self.mutations_before[node] = count
+            self._epochs[node] = count, stream_of(node)
             has_effects = node.op == "call_function" and node.is_impure(impure_random=False)
-            count += has_effects and "assert" not in str(node.target)
+            # Newer releases wrap a stream's wait in `control_deps`, which passes for pure.
+            count += (has_effects and "assert" not in str(node.target)) or node.name.startswith("control_deps")
+
+    def run_together(self, *nodes: Node) -> bool:
+        """Whether `nodes` are on one stream, with no side effect between them."""
+        return len({self._epochs[node] for node in nodes}) == 1
 
     def is_in_memory(self, node: Node) -> bool:
         """Whether the data of `node` is stored whatever the next region fuses."""

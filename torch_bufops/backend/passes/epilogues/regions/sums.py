@@ -1,11 +1,13 @@
 """Matmuls that are only ever added up run as one, over their K segments in turn."""
 
-from collections.abc import Set
+from collections.abc import Sequence, Set
 
 import torch
 from torch.fx import Graph, Node
 
+from .....ops.token_losses import token_losses
 from .....toolchain.inductor import hint_of
+from ....report.sites import phase_of
 from .nodes import (
     MATMULS,
     RESHAPES,
@@ -20,6 +22,7 @@ from .nodes import (
 )
 
 MAX_SEGMENTS = 8
+MAX_DEPTH = 48  # additions and reshapes between a summand and the sum
 
 
 def summands_with(matmul: Node, claimed: Set[Node]) -> tuple[list[Node], set[Node]]:
@@ -28,10 +31,17 @@ def summands_with(matmul: Node, claimed: Set[Node]) -> tuple[list[Node], set[Nod
     while len(path[-1].users) == 1 and _passes_sum(user := next(iter(path[-1].users)), matmul) and user not in claimed:
         path.append(user)
     # The shortest path that reaches all the summands: what follows it is an ordinary epilogue.
-    trees = [_tree(top, matmul, claimed) for top in path]
+    trees = [_tree(top, matmul, claimed) for top in path[:MAX_DEPTH]]
     fitting = [tree for tree in trees if len(tree[0]) <= MAX_SEGMENTS]
     summands, additions = max(fitting, key=lambda tree: len(tree[0]))
     return sorted(summands), additions
+
+
+def spans_a_checkpoint(summands: Sequence[Node]) -> bool:
+    """Whether backward computes a matmul again amid `summands`. One launch would hold what checkpoints free in turn."""
+    graph, first, last = summands[0].graph, summands[0], summands[-1]
+    again = (node for node in graph.nodes if first < node < last and "recompute" in node.meta)
+    return phase_of(graph) == "backward" and any(node.target in (*MATMULS, token_losses) for node in again)
 
 
 def scale_thin_summands_first(graph: Graph) -> None:
@@ -45,7 +55,7 @@ def scale_thin_summands_first(graph: Graph) -> None:
             continue
         if len(scaled.users) == 1 and _tree(next(iter(scaled.users)), product, set())[0]:
             with graph.inserting_before(product):
-                product.update_arg(0, add_call(scaled, aten.mul.Tensor, first_input(product), factor))
+                product.update_arg(0, add_call(product, aten.mul.Tensor, first_input(product), factor))
             scaled.replace_all_uses_with(first_input(scaled))
             graph.erase_node(scaled)
 
@@ -56,14 +66,14 @@ def _is_thin(matmul: Node) -> bool:
     return example(matmul).dtype == example(first_input(matmul)).dtype == torch.bfloat16 and 4 * depth <= columns
 
 
-def _tree(node: Node, like: Node, claimed: Set[Node]) -> tuple[list[Node], set[Node]]:
+def _tree(node: Node, like: Node, claimed: Set[Node], depth: int = MAX_DEPTH) -> tuple[list[Node], set[Node]]:
     if node is like or _can_join(node, like):
         return [node], set()
     summands: list[Node] = []
     additions: set[Node] = set()
-    for child in node.all_input_nodes if _passes_sum(node, like) else ():
+    for child in node.all_input_nodes if depth and _passes_sum(node, like) else ():
         if is_tensor(child) and len(child.users) == 1 and child not in claimed:
-            below, joins = _tree(child, like, claimed)
+            below, joins = _tree(child, like, claimed, depth - 1)
             summands, additions = summands + below, additions | joins
     return summands, (additions | {node}) if summands and node.target is aten.add.Tensor else additions
 

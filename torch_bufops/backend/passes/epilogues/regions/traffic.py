@@ -16,7 +16,7 @@ from .....epilogue.table import GROUP_ROWS
 from .....toolchain.inductor import hint_of
 from .branches import Branches
 from .elementwise import is_elementwise
-from .nodes import MATMULS, aten, base_of, bytes_of, consumers, example, inductor_fuses, is_view
+from .nodes import MATMULS, base_of, bytes_of, consumers, example, inductor_fuses, is_view, reachable
 from .region import Region, Waits
 
 CACHED_ROW = 16384  # columns. Inductor's softmax reads each row twice, and a shorter one mostly from a cache.
@@ -82,10 +82,6 @@ class _Model:
         is_one_kernel = not forced and any(map(_reaches_memory, self.chains))
         second_read = 1 if hint_of(product.shape[-1]) > CACHED_ROW else 0 if is_one_kernel else 0.25
         self.softmax_bytes = self.product_bytes * second_read * bool(self.chains)
-        # Forced, a norm's statistics are gathered too, although its kernel reads the row whether they are or not.
-        reductions = [*region.partials, *(node for node in self.work if region.members[node].reduction)]
-        is_softmax = any(node.target is aten.amax.default for node in reductions)
-        self.wanted = reductions if forced and not is_softmax else []
 
     def descend(self, cut: Cut) -> Cut:
         """Drop a member and all that follows from it, for as long as that helps."""
@@ -97,7 +93,7 @@ class _Model:
             cut = best
 
     def storable(self, cut: Cut) -> Cut:
-        """`cut`, less the halves of pairs that it would have to store."""
+        """A half of a RoPE pair cannot be stored, so drop any that a node outside `cut` reads."""
         stored = (node for node in self.halves if node in cut.kept and not cut.kept.issuperset(self.consumers[node]))
         return self._without(half, cut) if (half := next(stored, None)) else cut
 
@@ -129,7 +125,6 @@ class _Model:
         partials = self.partial_bytes * cut.with_partials
         inside = partials + sum(self.cost_to_us[node] for node in ours)
         outside = (partials or self.softmax_bytes) + sum(self.cost_to_inductor[node] for node in theirs)
-        outside += self.product_bytes * sum(node not in done for node in self.wanted)
         for node in self.work:
             others = [user for user in self.consumers[node] if user not in done]
             if node in cut.kept:
@@ -160,4 +155,5 @@ class _Model:
 
 def _reaches_memory(node: Node) -> bool:
     """Whether Inductor stores `node`, or an elementwise function of it."""
-    return any(not inductor_fuses(user) or (is_elementwise(user) and _reaches_memory(user)) for user in consumers(node))
+    readers = reachable(node, lambda user: is_view(user) or is_elementwise(user))
+    return any(not inductor_fuses(user) for user in readers if not is_view(user))

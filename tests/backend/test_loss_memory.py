@@ -1,0 +1,68 @@
+"""However a loss is cut into chunks, a training step's peak memory is no higher than Inductor's."""
+
+import gc
+import itertools
+from unittest import mock
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import judge
+from support.kernels import kernels_run, random
+from torch.profiler import ProfilerActivity, profile
+from torch.utils.checkpoint import checkpoint
+
+from torch_bufops import check
+from torch_bufops.ops import token_losses
+
+slow = pytest.mark.slow
+
+
+def peak_bytes(step, device):
+    gc.collect()
+    if device == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        step()
+        return torch.cuda.max_memory_allocated() - before
+    no_simulation = mock.patch.object(check, "execute", lambda *_, **__: None)  # its own memory must not count
+    with no_simulation, profile(activities=[ProfilerActivity.CPU], profile_memory=True) as trace:
+        step()
+    events = [each for each in trace.profiler.kineto_results.events() if each.name() == "[memory]"]
+    return max(itertools.accumulate(each.nbytes() for each in sorted(events, key=lambda each: each.start_ns())))
+
+
+def chunked(reduction, checkpointed):
+    def part(x, weight, labels):
+        logits = F.linear(x, weight).to(torch.promote_types(x.dtype, torch.float32))
+        losses = F.cross_entropy(logits, labels, reduction=reduction)
+        return losses if reduction == "sum" else losses.square().sum()
+
+    def run(*arguments):
+        return checkpoint(part, *arguments, use_reentrant=False) if checkpointed else part(*arguments)
+
+    return lambda x, weight, labels: sum(map(run, x.chunk(6), [weight] * 6, labels.chunk(6)))
+
+
+@pytest.mark.parametrize(
+    ("tokens_per_width", "reduction", "checkpointed"),
+    [
+        pytest.param(*each, marks=[slow] * (each not in [(0.25, "sum", False), (1.5, "sum", True)]))
+        for each in itertools.product([0.25, 1.5, 4], ["sum", "none"], [False, True])
+    ],
+)
+def test_peak_is_no_higher_than_inductors(device, tokens_per_width, reduction, checkpointed, monkeypatch):
+    width, classes = (2048, 32000) if device == "cuda" else (32, 512)
+    monkeypatch.setattr(token_losses, "CHUNK_TOKENS", 2 * width)
+    tokens, loss = int(6 * tokens_per_width * width), chunked(reduction, checkpointed)
+    x, weight = random(tokens, width, device=device, grad=True), random(classes, width, device=device, scale=0.1)
+    args, peaks = (x, weight.requires_grad_(), torch.randint(classes, (tokens,), device=device)), {}
+    for backend in ("inductor", "bufops"):
+        compiled = judge.compile_fresh(loss, backend)
+        with kernels_run(device) as names:
+            got = judge.execute(compiled, args)
+        peaks[backend] = peak_bytes(lambda run=compiled: torch.autograd.grad(run(*args), args[:2]), device)
+    assert "bufops_cross_entropy_logits" in names
+    judge.verdict("loss", got, loss, args)
+    # The margin is for each row's statistics, and for the hidden states of one chunk.
+    assert peaks["bufops"] <= 1.1 * peaks["inductor"], peaks
