@@ -1,6 +1,7 @@
 """The backend finds attention, called or written out, and leaves alone what only looks like it."""
 
 import math
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -8,14 +9,16 @@ import torch
 import torch.nn.functional as F
 from attention_support import FORWARD, INF, SUMMARY, check_compiled, positions, qkv, sdpa
 from support import judge
+from support.graphs import run_dynamo_passes
 from support.kernels import kernels_run, random
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 import torch_bufops
+from torch_bufops.backend.dynamo import layouts
 from torch_bufops.backend.options import Options, split_options
-from torch_bufops.backend.passes.attention import contest, fuse_attention
-from torch_bufops.backend.passes.masks.calls import Kernel, KernelChooser
+from torch_bufops.backend.passes.attention import contest
+from torch_bufops.backend.passes.masks import calls
 from torch_bufops.backend.report.sites import recording
 from torch_bufops.ops import attention_fused
 from torch_bufops.toolchain import inductor
@@ -211,7 +214,7 @@ def test_sliced_gradient(device, dropout):
 @pytest.fixture
 def cudnn_by_default(device, monkeypatch):
     if device == "cpu":
-        monkeypatch.setattr(KernelChooser, "choose", lambda *_: Kernel.CUDNN)
+        monkeypatch.setattr(calls, "kernel_for", lambda *_: calls.Kernel.CUDNN)
 
 
 def left_padded(device):
@@ -224,23 +227,43 @@ def test_empty_rows_stay_zero_where_cudnn_serves(device, cudnn_by_default):
         return sdpa(sdpa(q, k, v, mask), k, v, attn_mask=mask).transpose(1, 2).flatten(2)
 
     def without_our_kernel(module, inputs):
-        fuse_attention(module, Options(skip=("fuse_attention",)))
-        assert module.code.count("torch.zeros_like") == 1 and module.code.count("attn_mask = where") == 2
+        run_dynamo_passes(module, Options(skip=("fuse_attention", "recover_masks")))
+        assert module.code.count("aten.where") == 1 and module.code.count(", where_scalar_other, ") == 2
         return inductor.compile_graph(module, inputs, {})
 
     judge.check(without_our_kernel, two_layers, (*qkv(device, batch=2, grad=True), left_padded(device)))
 
 
 @pytest.mark.parametrize("skip", [[], ["fuse_attention"]], ids=["ours", "cudnn"])
-def test_a_masked_calls_own_result_lies_by_position(device, cudnn_by_default, skip):
-    args = *(each.contiguous() for each in qkv(device, batch=2)), left_padded(device)
+@pytest.mark.parametrize("mask", ["data", "proven", "added"])
+def test_a_masked_call_has_the_layouts_of_pytorchs_other_kernels(device, cudnn_by_default, skip, mask, monkeypatch):
+    """On the CPU, the unfused path stands in for those kernels, and its layouts differ from the default's."""
+
+    def attend(q, k, v, visible):
+        i, j = positions(q, k)
+        return sdpa(q, k, v, {"data": visible, "proven": j <= i, "added": visible.to(q.dtype)}[mask])
+
+    def unfused(step):
+        return replace(step.context, modes=replace(step.context.modes, sdpa_backends=(SDPBackend.MATH,)))
+
+    leaves, others = qkv(device, batch=2, grad=True), SDPBackend.MATH
+    if device == "cpu":
+        monkeypatch.setattr(layouts, "reference_context", unfused)
+    else:
+        leaves, others = (
+            [each.detach().contiguous().requires_grad_() for each in leaves],
+            SDPBackend.EFFICIENT_ATTENTION,
+        )
+    args = (*leaves, left_padded(device))
     torch.compiler.reset()
-    compiled = torch.compile(lambda *args: sdpa(*args), backend="bufops", options={"bufops.skip": skip})
-    compiled(*args)
+    compiled = torch.compile(attend, backend="bufops", options={"bufops.skip": skip})
+    judge.execute(compiled, args)
     with kernels_run(device) as names:
-        got = compiled(*args)
-    assert (FORWARD in names) == (not skip) and got.transpose(1, 2).is_contiguous()
-    judge.verdict("masked", got.contiguous(), lambda *args: sdpa(*args).contiguous(), args)
+        got = judge.execute(compiled, args).results
+    with sdpa_kernel(others):
+        expected = judge.execute(attend, args).results
+    assert (FORWARD in names) == (not skip)
+    torch.testing.assert_close(got, expected, check_stride=True, atol=0.06, rtol=0.06)
 
 
 def with_dropout(q, k, v, bias):
@@ -254,13 +277,6 @@ def weights_returned(q, k, v, bias):
 
 def learned_bias(q, k, v, bias):
     return (q @ k.mT + bias).softmax(-1) @ v
-
-
-def keys_overwritten(q, k, v, bias):
-    k = k.detach().clone()
-    scores = q.detach() @ k.mT
-    k.zero_()
-    return scores.softmax(-1) @ v
 
 
 def weights_scaled(q, k, v, bias):
@@ -282,7 +298,6 @@ def kernel_named(q, k, v, bias):
         (with_dropout, "no dropout"),
         (weights_returned, "used elsewhere"),
         (learned_bias, "no gradient for a bias"),
-        (keys_overwritten, "may change in place"),
         (weights_scaled, "between the softmax and the second product"),
         (scores_detached, "detach|gradient starts or stops"),
         (kernel_named, "sdpa_kernel"),
@@ -290,7 +305,7 @@ def kernel_named(q, k, v, bias):
 )
 def test_what_is_declined_says_why(device, fn, reason):
     def only_this_rewrite(module, inputs):
-        fuse_attention(module, split_options({})[0])
+        run_dynamo_passes(module, split_options({})[0])
         assert "bufops" not in module.code
         return module.forward
 
@@ -316,7 +331,7 @@ def test_the_race_decides(fn, times, monkeypatch):
     """Written-out attention that loses still becomes a call of PyTorch's fused kernel."""
 
     def unforced(module, inputs):
-        fuse_attention(module, Options(simulate=True))
+        run_dynamo_passes(module, Options(simulate=True))
         assert ("scaled_dot_product_attention" in module.code) != wins
         return inductor.compile_graph(module, inputs, {})
 

@@ -1,6 +1,7 @@
 """A score program's derivative against autograd, and the recipe's text."""
 
 import math
+from dataclasses import replace
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ import torch
 from torch_bufops.epilogue.builder import Builder, Unsupported
 from torch_bufops.epilogue.evaluate import evaluate
 from torch_bufops.epilogue.table import OPERATIONS
-from torch_bufops.kernels.attention.programs import _DERIVATIVES, derivative
+from torch_bufops.kernels.attention.programs import derivative
 from torch_bufops.kernels.attention.recipe import Recipe, parse_recipe
 
 
@@ -20,10 +21,14 @@ def recipe_with(op, **options):
     return Recipe.of(build, build("mul", build("mul", build(op, *operands), 3), 0.25), torch.bfloat16, **options)
 
 
-@pytest.mark.parametrize("op", _DERIVATIVES)
+SMOOTH = "add sub mul div where maximum minimum abs tanh sigmoid exp exp2 expm1 sin cos atan asinh sinh erf"
+OF_POSITIVES = "log log2 log1p sqrt rsqrt div pow"
+
+
+@pytest.mark.parametrize("op", sorted({*SMOOTH.split(), *OF_POSITIVES.split()}))
 def test_derivative_equals_autograd(op):
     score = recipe_with(op).score
-    products = torch.rand(200) * 4 + 0.1 - 2 * (op not in ("log", "log1p", "sqrt", "rsqrt", "div"))
+    products = torch.rand(200) * 4 + 0.1 - 2 * (op not in OF_POSITIVES.split())
     side, upstream = (torch.rand(200) + 0.5).bfloat16(), torch.randn(200)
     (wanted,) = torch.autograd.grad(evaluate(score, [products.requires_grad_()], [side]), products, upstream)
     program, factor = derivative(score)
@@ -32,9 +37,10 @@ def test_derivative_equals_autograd(op):
     )
 
 
-def test_an_operation_without_a_derivative_is_named():
-    with pytest.raises(Unsupported, match="no derivative of asinh"):
-        derivative(recipe_with("asinh").score)
+def test_an_operation_without_a_derivative_is_named(monkeypatch):
+    monkeypatch.setitem(OPERATIONS, "cosh", replace(OPERATIONS["cosh"], reference=torch.lgamma))
+    with pytest.raises(Unsupported, match="no derivative of cosh"):
+        derivative(recipe_with("cosh").score)
 
 
 def test_the_last_factor_leaves_the_program_unless_a_mask_holds_finite_values():

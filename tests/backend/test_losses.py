@@ -4,12 +4,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support import judge
-from support.graphs import rewritten
+from support.graphs import rewritten, run_dynamo_passes
 from support.kernels import check_fused, kernels_run, random
 
 import torch_bufops
 from torch_bufops.backend.options import Options
-from torch_bufops.backend.passes.loss import fuse_losses
 from torch_bufops.ops.linear_cross_entropy import linear_cross_entropy
 
 CLASSES = 203
@@ -84,7 +83,7 @@ def rewriting_only(calls):
     """A backend that applies the rewrite and runs the result eagerly, with the operator going through ATen."""
 
     def backend(module, inputs):
-        fuse_losses(module, Options(simulate=True, force=True))
+        run_dynamo_passes(module, Options(simulate=True, force=True))
         calls.extend(module.graph.find_nodes(op="call_function", target=linear_cross_entropy))
         return module
 
@@ -180,14 +179,14 @@ def test_a_label_out_of_range_fails_beside_returned_logits(label, monkeypatch):
         judge.compile_fresh(with_logits, "bufops")(*tensors, labels.index_fill(1, torch.tensor(1), label))
 
 
-def test_an_operand_that_changes_after_the_layer_keeps_the_loss_in_the_graph(device):
+def test_an_operand_that_changes_after_the_layer_is_read_as_it_was(device):
     def reused(x, w, bias, labels):
         hidden = x * 2
         results = with_logits(hidden.to(w.dtype, copy=hidden.dtype == torch.float64), w, bias, labels)
         return *results, hidden.add_(1)
 
     args = arguments(None, device, torch.float32)  # eager then saves a bfloat16 copy, so the change is legal
-    assert "bufops_cross_entropy_mm" not in check_fused(reused, args, autocast=torch.bfloat16)
+    assert "bufops_cross_entropy_mm" in check_fused(reused, args, autocast=torch.bfloat16)
 
 
 def test_option_reaches_the_operator_and_the_report_lists_its_matmuls():
@@ -207,7 +206,7 @@ def test_option_reaches_the_operator_and_the_report_lists_its_matmuls():
         (lambda y, t: F.cross_entropy(y, y.new_ones(y.shape) / CLASSES), "not int64 class indices"),
         (lambda y, t: (F.cross_entropy(y, t), y), "used elsewhere too"),
         (lambda y, t: F.cross_entropy(y / 2, t), "scaled or capped by something other"),
-        (lambda y, t: F.cross_entropy(y[:, :100], t % 100), "getitem stands between"),
+        (lambda y, t: F.cross_entropy(y[:, :100], t % 100), "slice stands between"),
         (lambda y, t: F.cross_entropy(y.view(CLASSES, -1).transpose(0, 1), t), "view stands between"),
         (lambda y, t: F.nll_loss(y.log_softmax(0), t), "log_softmax stands between"),
     ],

@@ -1,11 +1,12 @@
 """A Dynamo backend that applies only the mask rewrite, and a comparison with eager."""
 
+from types import SimpleNamespace
+
 import torch
 from torch._dynamo.backends.debugging import aot_eager
 
-from torch_bufops.backend.passes.masks import recover_masks
-from torch_bufops.backend.passes.masks.calls import Arguments
-from torch_bufops.backend.passes.masks.program import is_attention
+from torch_bufops.backend.dynamo import Editor
+from torch_bufops.backend.masks import recover_masks
 
 sdpa = torch.nn.functional.scaled_dot_product_attention
 
@@ -15,11 +16,15 @@ class Rewriting:
         self.then = then
         self.graphs = []
         self.decisions = []
+        self.calls = []
 
     def __call__(self, module, inputs):
         self.decisions += recover_masks(module)
         module.graph.lint()
         self.graphs.append(module)
+        self.calls += [
+            SimpleNamespace(**each.arguments) for each in Editor(module).find("scaled_dot_product_attention")
+        ]
         return self.then(module, inputs) if self.then else module.forward
 
     def compile(self, function, **options):
@@ -30,11 +35,6 @@ class Rewriting:
     def decision(self):
         (only,) = self.decisions
         return only
-
-    @property
-    def calls(self):
-        modules = [child for graph in self.graphs for child in graph.modules() if hasattr(child, "graph")]
-        return [Arguments.of(node) for module in modules for node in module.graph.nodes if is_attention(node)]
 
 
 def qkv(queries=6, keys=None, *, heads=4, key_heads=None, size=8, grad=True, **options):

@@ -8,11 +8,11 @@ import pytest
 import torch
 from mask_harness import Rewriting, positions, qkv, sdpa
 
+from torch_bufops.backend.dynamo import Editor
 from torch_bufops.backend.passes.masks import ALL_TRUE, CAUSAL, logic
 from torch_bufops.backend.passes.masks.interpreter import Interpreter
 from torch_bufops.backend.passes.masks.logic import Linear, Variable
 from torch_bufops.backend.passes.masks.operators import RULES
-from torch_bufops.backend.passes.masks.program import Program
 
 
 def random_formula(rng, variables, depth):
@@ -129,17 +129,17 @@ def test_every_rule_gives_pytorchs_values():
     ops, expected = set(), every_rule()
 
     def backend(module, inputs):
-        program, (output,) = Program(module), module.graph.find_nodes(op="output")
-        interpreter = Interpreter(program)
-        for node, values in zip(output.args[0], module(*inputs), strict=True):
-            tensor = interpreter.read(node, output)
+        steps, interpreter = Editor(module).steps, Interpreter()
+        for result, values in zip(steps[-1].operands, module(*inputs), strict=True):
+            tensor = interpreter.read(result)
             for index in itertools.product(*map(range, values.shape)):
                 ((_, value),) = tensor.at(tuple(map(Linear, index)))
-                assert (value if isinstance(value, float) else value.constant()) == values[index].item(), node.name
-        traces = [program.trace(node) for node in module.graph.nodes if node.op.startswith("call")]
-        ops.update(call.name.removesuffix("_") for trace in traces for call in trace.calls)
+                assert (value if isinstance(value, float) else value.constant()) == values[index].item(), (
+                    result.step.name
+                )
+        ops.update(step.name for step in steps)
         return module.forward
 
     torch._dynamo.reset()
     torch.testing.assert_close(torch.compile(every_rule, backend=backend, fullgraph=True)(), expected)
-    assert set(RULES) - ops <= {"lift_fresh_copy", "alias"}
+    assert set(RULES) - ops <= {"lift_fresh_copy", "alias", "_unsafe_view"}

@@ -9,8 +9,8 @@ from torch._functorch._aot_autograd.autograd_cache import check_node_safe
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
-from torch_bufops.backend.passes.masks import CAUSAL, MaskChange, rewrite
-from torch_bufops.backend.passes.masks.calls import Kernel, KernelChooser, is_misaligned
+from torch_bufops.backend.passes.masks import CAUSAL, MaskChange, calls, patterns
+from torch_bufops.backend.passes.masks.calls import Kernel, is_misaligned
 
 
 def causal(q, k):
@@ -29,11 +29,11 @@ def padding():
 
 def pretend_kernels(monkeypatch, choose):
     """Stand in for the dispatch of a CUDA device."""
-    monkeypatch.setattr(KernelChooser, "choose", lambda self, examples, dtype, backends: choose(examples))
+    monkeypatch.setattr(calls, "kernel_for", lambda rewrite, call: choose(call))
 
 
-def cudnn_unless_mask_is_strided(examples):
-    return Kernel.CUDNN if examples.attn_mask is None or examples.attn_mask.stride(-1) == 1 else Kernel.MATH
+def cudnn_unless_mask_is_strided(call):
+    return Kernel.CUDNN if call["attn_mask"] is None or call["attn_mask"].strides[-1] == 1 else Kernel.MATH
 
 
 SPELLINGS = {
@@ -120,12 +120,12 @@ def test_checkpoints_see_the_mask_built_outside():
     assert [(d.window == CAUSAL, d.grouped_queries) for d in backend.decisions] == [(True, True), (False, True)]
 
 
-def test_other_subgraphs_are_reported():
+def test_other_subgraphs_are_rewritten_on_their_own():
     def function(q, k, v):
         return torch.cond(q.sum() > 0, lambda q: sdpa(q, k, v, causal(q, k)).contiguous(), torch.sin, (q,))
 
     args = [tensor.contiguous() for tensor in qkv(grad=False)]
-    assert "subgraph" in rewritten(function, *args).decision.reason
+    assert rewritten(function, *args).decision.change is MaskChange.CAUSAL
 
 
 def test_dead_masks_and_copies_vanish_and_the_graph_is_cacheable():
@@ -154,8 +154,8 @@ def test_one_mask_is_proven_once(monkeypatch):
             q = sdpa(q, k, v, mask)
         return q
 
-    proofs, find_pattern = [], rewrite.find_pattern
-    monkeypatch.setattr(rewrite, "find_pattern", lambda *args: proofs.append(args) or find_pattern(*args))
+    proofs, find_pattern = [], patterns.find_pattern
+    monkeypatch.setattr(patterns, "find_pattern", lambda *args: proofs.append(args) or find_pattern(*args))
     assert [d.window for d in rewritten(function, *qkv()).decisions] == [CAUSAL] * 5
     assert len(proofs) == 1
 
@@ -199,7 +199,7 @@ REPEATS = {
     "rounded": (lambda x: repeat(x).half().float(), False),
     "detached": (lambda x: repeat(x).detach(), False),
     "copied without gradient": (copied_without_gradient, False),
-    "source written after copy": (source_written_after_copy, False),
+    "source written after copy": (source_written_after_copy, True),
     "copy written": (copy_written, False),
 }
 
@@ -211,14 +211,14 @@ def test_repeated_keys_and_values(name):
     assert backend.decision.grouped_queries == backend.calls[0].enable_gqa == dropped
 
 
-def test_source_written_after_the_call_keeps_the_copy_for_backward():
+def test_backward_reads_the_source_as_it_was_before_a_later_write():
     def function(q, k, v):
         k = k * 1
         result = sdpa(q, repeat(k), repeat(v))
         k.zero_()
         return result
 
-    assert not rewritten(function, *qkv(key_heads=2), aot=True).decision.grouped_queries
+    assert rewritten(function, *qkv(key_heads=2), aot=True).decision.grouped_queries
 
 
 def test_repeats_with_dynamic_heads():
@@ -230,7 +230,7 @@ def test_repeats_with_dynamic_heads():
 
 
 def test_copies_stay_where_only_they_reach_a_fused_kernel(monkeypatch):
-    pretend_kernels(monkeypatch, lambda examples: Kernel.MATH if examples.enable_gqa else Kernel.EFFICIENT)
+    pretend_kernels(monkeypatch, lambda call: Kernel.MATH if call["enable_gqa"] else Kernel.EFFICIENT)
     decision = rewritten(lambda q, k, v: sdpa(q, repeat(k), repeat(v), causal(q, k)), *qkv(key_heads=2)).decision
     assert decision.change is MaskChange.CAUSAL and not decision.grouped_queries
     assert "float32" in decision.reason
@@ -274,7 +274,7 @@ def test_padding_mask_is_cut_to_one_row_once():
 
     backend = rewritten(function, *qkv(), padding(), aot=True)
     first, second = (call.attn_mask for call in backend.calls)
-    assert first is second and first.meta["example_value"].shape == (2, 1, 1, 6)
+    assert first is second and first.example.shape == (2, 1, 1, 6)
 
 
 def test_shared_row_is_rebuilt_after_a_write():
@@ -311,7 +311,7 @@ def test_strided_mask_is_made_contiguous_and_empty_rows_stay_zero(monkeypatch):
     pretend_kernels(monkeypatch, cudnn_unless_mask_is_strided)
     backend = rewritten(function, *qkv(), padding(), aot=True)
     assert backend.decision.change is MaskChange.DENSE
-    assert backend.calls[0].attn_mask.meta["example_value"].is_contiguous()
+    assert backend.calls[0].attn_mask.example.is_contiguous()
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,8 @@ from torch._inductor import compile_fx, graph
 from torch._inductor.fx_passes import post_grad
 
 from torch_bufops import backend, explain_with
+from torch_bufops.backend import pipeline
+from torch_bufops.backend.dynamo import Editor
 from torch_bufops.backend.passes.epilogues import fuse_epilogues
 from torch_bufops.epilogue.evaluate import evaluate
 from torch_bufops.epilogue.table import GROUP_ROWS
@@ -90,6 +92,13 @@ def default_decisions():
         return dataclasses.replace(ours, simulate=True, force=False), theirs
 
     return mock.patch.object(backend, "split_options", unforced)
+
+
+def run_dynamo_passes(module, options):
+    """Edits Dynamo's graph as the backend does before autograd."""
+    editor = Editor(module, allows_outside=False)
+    pipeline.run_stage(pipeline.Stage.DYNAMO, editor, options)
+    editor.finish()
 
 
 def rewritten(fn, *args, **options):

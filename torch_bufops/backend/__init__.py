@@ -9,12 +9,9 @@ from ..toolchain import inductor
 from ..toolchain.fingerprint import fingerprint
 from ..toolchain.write_order import keep_write_order
 from . import lowering
+from .dynamo import Editor
 from .options import Options, split_options
-from .passes.attention import fuse_attention
-from .passes.loss import detach_returned_logits, fuse_losses
-from .passes.masks import recover_masks
 from .pipeline import Stage, check_skips, run_stage
-from .report.sites import current_record
 
 __all__ = ["bufops", "lowering"]
 
@@ -54,16 +51,10 @@ def bufops(
         patches[hook] = _Rewrites(stage, ours, inductor.setting(hook, patches))
     if not any(getattr(each, "is_cuda", False) for each in inputs):
         keep_write_order(patches)
-    if "recover_masks" not in ours.skip:
-        current_record().masks += recover_masks(module)
-    fuse_attention(module, ours)  # even when skipped, it keeps attention away from faults in PyTorch
-    complete = None
-    if "fuse_losses" not in ours.skip:
-        fuse_losses(module, ours)
-        if "returned_logits" not in ours.skip and not inductor.uses_cuda_graphs(patches):
-            complete = detach_returned_logits(module, ours)
-    compiled = inductor.compile_graph(module, inputs, patches)
-    return complete(compiled) if complete else compiled
+    editor = Editor(module, allows_outside=not inductor.uses_cuda_graphs(patches))  # which would miss its launches
+    run_stage(Stage.DYNAMO, editor, ours)
+    complete = editor.finish()
+    return complete(inductor.compile_graph(module, inputs, patches))
 
 
 bufops.reset = inductor.reset_cuda_graphs  # type: ignore[attr-defined]

@@ -9,15 +9,20 @@ from typing import Any
 
 from .options import Options
 from .passes import move_norm_scales, patches_as_matmuls
+from .passes.attention import fuse_attention
 from .passes.dropout import make_seeds_early
 from .passes.epilogues import fuse_epilogues
 from .passes.epilogues.padding import share_padded_copies
 from .passes.epilogues.regions.reductions import drop_second_softmax
 from .passes.epilogues.regions.sums import scale_thin_summands_first
 from .passes.extremes import pin_extremes
+from .passes.guard_attention import guard_attention
+from .passes.guarded_floats import specialize_guarded_floats
 from .passes.inline_ops import inline_ops
-from .passes.loss import account_for_losses
+from .passes.loss import account_for_losses, detach_returned_logits, fuse_losses
+from .passes.masks import recover_masks
 from .passes.moments import spell_moments_as_means
+from .passes.saved_inputs import save_inputs_whole
 from .passes.split_projections import split_projections
 from .passes.summed_losses import sum_losses_in_turn
 from .passes.tables import store_tables
@@ -50,11 +55,14 @@ def _beside_kernels(run: Callable[[Any], None]) -> Callable[[Any, Options], None
 _EPILOGUES = ("fuse_epilogues",)
 
 PASSES = (
-    Pass("recover_masks", Stage.DYNAMO, None),
-    Pass("fuse_attention", Stage.DYNAMO, None),
-    Pass("fuse_losses", Stage.DYNAMO, None),
-    Pass("returned_logits", Stage.DYNAMO, None, serves=("fuse_losses",)),
+    Pass("recover_masks", Stage.DYNAMO, recover_masks),
+    Pass("fuse_attention", Stage.DYNAMO, fuse_attention),
+    Pass("guard_attention", Stage.DYNAMO, guard_attention, required=True),
+    Pass("fuse_losses", Stage.DYNAMO, fuse_losses),
+    Pass("returned_logits", Stage.DYNAMO, detach_returned_logits, serves=("fuse_losses",)),
+    Pass("specialize_guarded_floats", Stage.JOINT, specialize_guarded_floats, required=True),
     Pass("pin_extremes", Stage.JOINT, pin_extremes, required=True),
+    Pass("save_inputs_whole", Stage.JOINT, save_inputs_whole, required=True),
     Pass("inline_ops", Stage.POST_GRAD, inline_ops, required=True),
     Pass("account_for_losses", Stage.POST_GRAD, account_for_losses, required=True),
     Pass("sum_losses_in_turn", Stage.POST_GRAD, sum_losses_in_turn, required=True),

@@ -15,10 +15,10 @@ from ..kernels.attention.recipe import MAX_HEAD_SIZE, Recipe
 from ..kernels.attention.reference import softmax, window_mask
 from ..kernels.hopper import is_hopper
 from ..runtime.native import operators
+from ..toolchain.autograd import needs_derivative
 from . import switches
 from .attention_fused import fused_attention, in_order, summarize_mask
 from .batching import batched_attention
-from .derivatives import needs_derivative
 from .registration import register
 from .sharding import Split, broadcast_axis, choose, on_shards
 from .snapshots import snapshot

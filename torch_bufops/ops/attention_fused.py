@@ -10,9 +10,10 @@ from ..kernels.attention.call import attend
 from ..kernels.attention.problem import Operands
 from ..kernels.attention.summarize import summarize
 from ..runtime.native import operators
+from ..toolchain.autograd import Derivative, needs_derivative, redispatch
 from ..toolchain.torch_private import below_autograd
 from .batching import batched_attention, register_batching
-from .derivatives import Derivative, final_derivative, needs_derivative, redispatch
+from .derivatives import final_derivative
 from .fused import library
 
 Tensor = torch.Tensor
@@ -74,14 +75,10 @@ class _Attention(Derivative):
     def backward(ctx: Any, gradient: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
         if any(ctx.needs_input_grad[4:]):  # only an outer level of torch.func can want this unnoticed
             raise RuntimeError("bufops.attention: attn_mask has no gradient outside the innermost torch.func.grad")
-        saved, (recipe, heads_inner, orders) = ctx.saved_tensors, ctx.options
+        saved, (recipe, heads_inner, _unused) = ctx.saved_tensors, ctx.options
         if gradient is None:
             return (None,) * len(ctx.needs_input_grad)
-        results = list(fused_attention_backward(gradient, *saved[:7], saved[7:], recipe, heads_inner))
-        # The backend asks for the layouts that the code it replaced gave, where a user could see them.
-        for index, order in enumerate(orders.split(",")):
-            if order:
-                results[index] = in_order(results[index], [int(axis) for axis in order])
+        results = fused_attention_backward(gradient, *saved[:7], saved[7:], recipe, heads_inner)
         return None, *results, *(None for _ in saved[5:])
 
 

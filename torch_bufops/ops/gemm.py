@@ -10,10 +10,10 @@ from ..epilogue.builder import Builder
 from ..epilogue.spec import Operand
 from ..runtime.native import operators
 from ..runtime.tuning import Policy
+from ..toolchain.autograd import Derivative, needs_derivative, redispatch
 from ..toolchain.torch_private import below_autograd, reshaped
 from .activations import ACTIVATIONS
 from .batching import batched_product, register_batching
-from .derivatives import Derivative, needs_derivative, redispatch
 from .fused import describe, fused_gemm, library
 from .products import Product, policy, runs_kernels
 from .registration import autocast_all, autocast_applies, register

@@ -9,9 +9,9 @@ from ..epilogue.builder import Builder
 from ..epilogue.spec import SPANS, Operand, Spec, span_for
 from ..runtime.native import operators
 from ..runtime.tuning import TooLarge
+from ..toolchain.autograd import Derivative, redispatch
 from ..toolchain.torch_private import reshaped
 from .batching import batched_product
-from .derivatives import Derivative, redispatch
 from .fused import describe, fused_gemm, run_epilogue
 from .gemm import product_gradients, save_product
 from .products import Product, policy, runs_kernels

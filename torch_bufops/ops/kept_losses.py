@@ -9,8 +9,9 @@ from typing import Any
 import torch
 
 from ..runtime.native import operators
+from ..toolchain.autograd import Derivative
 from ..toolchain.torch_private import below_autograd
-from .derivatives import Derivative, final_derivative
+from .derivatives import final_derivative
 from .fused import library
 from .loss_steps import Form, ThroughAten, ThroughKernels
 from .products import policy, runs_kernels

@@ -13,9 +13,11 @@ import torch
 from torch.distributed.tensor import DTensor, Partial, Shard
 
 from ..runtime.native import operators
-from ..toolchain.torch_private import below_autograd, size_hint
+from ..toolchain.autograd import Derivative, redispatch, under_torch_func
+from ..toolchain.sizes import hint_of
+from ..toolchain.torch_private import below_autograd
 from .batching import Batch, register_batching
-from .derivatives import Derivative, final_derivative, no_second_derivative, redispatch, under_torch_func
+from .derivatives import final_derivative, no_second_derivative
 from .fused import library
 from .kept_losses import KeptLosses
 from .registration import register
@@ -31,7 +33,7 @@ _IGNORE_INDEX = -100
 
 def _sizes(x: Tensor, weight: Tensor) -> list[int]:
     """Tokens, width and classes. They only choose among right ways, so sizes that vary add no guard."""
-    return [size_hint(size, unknown=2**20) for size in (math.prod(x.shape[:-1]), x.shape[-1], weight.shape[0])]
+    return [hint_of(size, unknown=2**20) for size in (math.prod(x.shape[:-1]), x.shape[-1], weight.shape[0])]
 
 
 def _as_rows(x: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:

@@ -8,11 +8,12 @@ import torch
 from ..kernels.gemm.call import kernel_for
 from ..runtime.native import operators
 from ..runtime.views import ALIGNED_COLUMNS
+from ..toolchain.torch_private import watch_for_writes
 from .derivatives import final_derivative
 from .fused import library, run_epilogue
 from .loss_steps import Form, gradient_spec, padded_logits, product_spec
 from .products import policy
-from .token_losses import by_columns, is_column_major
+from .token_losses import CHUNK_TOKENS, by_columns, is_column_major
 
 Tensor = torch.Tensor
 logit_gradients = operators._logit_gradients.default
@@ -60,12 +61,14 @@ class KeptLogits(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> tuple[Tensor, Tensor]:
         loss, logits, top, total, target, ctx.settings = rest
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(x, weight, logits, top, total, target)
+        # Eager saves no logits, so the caller may write to them. Backward then computes them again.
+        ctx.save_for_backward(x, weight, bias, logits.data, top, total, target)
+        ctx.logits_changed = watch_for_writes(logits)
         return loss.detach(), logits.detach()
 
     @staticmethod
     def backward(ctx: Any, of_loss: Tensor | None, of_logits: Tensor | None) -> tuple[Tensor | None, ...]:
-        x, weight, logits, top, total, target = ctx.saved_tensors
+        x, weight, bias, logits, top, total, target = ctx.saved_tensors
         ignore_index, reduction, dynamic = ctx.settings
         wanted, labels, matrix = ctx.needs_input_grad[:3], target.reshape(-1), (len(top), logits.shape[-1])
         if of_loss is None and of_logits is None:
@@ -74,6 +77,8 @@ class KeptLogits(torch.autograd.Function):
         if of_loss is None:
             gradients = _plain_gradients(x, weight, of_logits, wanted)
         else:
+            if ctx.logits_changed():
+                logits, top, total = _logits_again(x, weight, bias)
             counts, upstream = labels != ignore_index, of_loss.reshape(-1).float()
             weights = torch.where(counts, upstream / counts.sum() if reduction == "mean" else upstream, 0)
             addend = None if of_logits is None else of_logits.reshape(matrix)
@@ -83,6 +88,30 @@ class KeptLogits(torch.autograd.Function):
             gradients = [of_x.view(x.shape) if wanted[0] else None, *others]
         gradients[1] = wanted[1] and by_columns(gradients[1], is_column_major(weight))
         return *(each if wants else None for each, wants in zip(gradients, wanted, strict=True)), *[None] * 6
+
+
+def attach_backward(
+    x: Tensor,
+    weight: Tensor,
+    bias: Any,
+    loss: Tensor,
+    logits: Tensor,
+    top: Tensor,
+    total: Tensor,
+    target: Tensor,
+    settings: Any,
+) -> tuple[Tensor, Tensor]:
+    """`KeptLogits` as a function, which a graph can name."""
+    return KeptLogits.apply(x, weight, bias, loss, logits, top, total, target, settings)
+
+
+def _logits_again(x: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+    """With their rows' statistics, since another kernel may round them differently."""
+    with torch.autocast(x.device.type, enabled=False):
+        logits = torch.nn.functional.linear(x, weight, bias).flatten(0, -2)
+    top = logits.amax(-1, keepdim=True).float()
+    chunks = zip(logits.split(CHUNK_TOKENS), top.split(CHUNK_TOKENS), strict=True)
+    return logits, top, torch.cat([(rows - own).exp_().sum(-1) for rows, own in chunks])
 
 
 def _plain_gradients(x: Tensor, weight: Tensor, of_logits: Any, wanted: Any) -> list[Any]:

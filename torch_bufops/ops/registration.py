@@ -8,9 +8,9 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from ..runtime.native import operators
+from ..toolchain.autograd import needs_derivative
 from ..toolchain.torch_private import JaggedTensor, below_autograd, without_dispatch_keys
 from .batching import Batch, register_batching, stand_in
-from .derivatives import needs_derivative
 from .fused import library
 
 _AUTOCAST_KEYS = {"cpu": torch.DispatchKey.AutocastCPU, "cuda": torch.DispatchKey.AutocastCUDA}

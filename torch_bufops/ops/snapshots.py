@@ -9,9 +9,9 @@ import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from ..runtime.native import operators
+from ..toolchain.autograd import Derivative, needs_derivative, redispatch
 from ..toolchain.torch_private import below_autograd
 from .batching import register_batching
-from .derivatives import Derivative, needs_derivative, redispatch
 from .fused import library
 
 Tensor = torch.Tensor
@@ -34,8 +34,8 @@ def _with_autograd(tensor: Tensor) -> Tensor:
     if needs_derivative(tensor):
         return _Snapshot.apply(tensor)
     distinct = tuple(slice(1) if statically_known_true(step == 0) else slice(None) for step in tensor.stride())
-    with below_autograd():
-        return snapshot(tensor[distinct]).expand(tensor.shape)
+    with below_autograd():  # a view could not be changed in place
+        return snapshot(tensor[distinct]).expand(tensor.shape) if slice(1) in distinct else snapshot(tensor)
 
 
 library.impl("_snapshot", torch.clone, "CompositeExplicitAutograd")

@@ -4,10 +4,8 @@ import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import sympy
 import torch
 import torch._functorch.config
-from torch._dispatch.python import enable_python_dispatcher
 from torch._inductor import config
 from torch._inductor.async_compile import AsyncCompile
 from torch._inductor.compile_fx import compile_fx, view_to_reshape
@@ -18,12 +16,11 @@ from torch._inductor.utils import get_donated_idxs
 from torch._inductor.virtualized import V
 from torch._prims_common import suggest_memory_format
 from torch.fx import Graph, GraphModule, Node
-from torch.fx.node import map_arg
-from torch.utils._sympy.functions import FloorDiv
 
 from .origin import inherit_origin
+from .torch_private import sdpa_settings
 
-__all__ = ["CustomGraphPass", "FloorDiv", "stored_with_strides", "suggest_memory_format"]
+__all__ = ["CustomGraphPass", "stored_with_strides", "suggest_memory_format"]
 
 JOINT_HOOK = "joint_custom_pre_pass"
 PASS_HOOK = "post_grad_custom_pre_pass"  # sees the forward and the backward graph, and what is saved
@@ -53,8 +50,8 @@ def ready_workers() -> Any:
 
 
 def missing_from_cache_keys() -> tuple[Any, ...]:
-    """Without these, a hit can bring a backward that overwrites what a second one needs, or the wrong autocast type."""
-    return get_donated_idxs(), torch.get_autocast_dtype("cpu"), torch.get_autocast_dtype("cuda")
+    """Without these, a hit can bring another autocast type or SDPA backend, or a backward that runs only once."""
+    return get_donated_idxs(), torch.get_autocast_dtype("cpu"), torch.get_autocast_dtype("cuda"), sdpa_settings()[0]
 
 
 def reset_cuda_graphs() -> None:
@@ -69,42 +66,6 @@ def every_pass_runs() -> Iterator[None]:
     autograd = torch._functorch.config.patch(enable_autograd_cache=False, force_non_lazy_backward_lowering=True)
     with autograd, config.patch(fx_graph_cache=False, fx_graph_remote_cache=False):
         yield
-
-
-def expression_of(size: Any) -> sympy.Expr:
-    return size.node.expr if isinstance(size, torch.SymInt) else sympy.Integer(size)
-
-
-def hint_of(size: Any) -> int:
-    """The value of a size in the call that is being compiled. One that depends on data counts as 1024."""
-    size = expression_of(size) if isinstance(size, torch.SymInt) else size
-    if isinstance(size, int) or size.is_Integer:
-        return int(size)
-    hinted = size.xreplace(V.fake_mode.shape_env.backed_var_to_val)
-    return int(hinted.xreplace(dict.fromkeys(hinted.free_symbols, sympy.Integer(1024))))
-
-
-def example_hint(size: Any) -> int:
-    """The same for a size in Dynamo's graph, where one that depends on data counts as 0."""
-    return (size.node.hint or 0) if isinstance(size, torch.SymInt) else size
-
-
-def add_dynamo_call(origin: Node, target: Any, first: Node, *args: Any, **kwargs: Any) -> Node:
-    """A call of a function, or of a method by name, at the insertion point of Dynamo's graph.
-
-    AOTAutograd's cache accepts a method call only on a node that has an example.
-    """
-    method = isinstance(target, str)
-    node = origin.graph.create_node("call_method" if method else "call_function", target, (first, *args), kwargs)
-    inherit_origin(node, origin)
-    examples: Any = map_arg(node.args, lambda each: each.meta["example_value"])
-    with examples[0].fake_mode, torch.no_grad(), enable_python_dispatcher():
-        node.meta["example_value"] = (getattr(torch.Tensor, target) if method else target)(*examples, **kwargs)
-    return node
-
-
-def depends_on_data(size: sympy.Expr) -> bool:
-    return any(symbol not in V.fake_mode.shape_env.backed_var_to_val for symbol in size.free_symbols)
 
 
 def trace_before(node: Node, function: Callable[..., Any], arguments: Sequence[Any]) -> Any:
@@ -137,6 +98,11 @@ def inline(node: Node, function: Callable[..., Any]) -> None:
         item.replace_all_uses_with(results[item.args[1]])
         node.graph.erase_node(item)
     node.graph.erase_node(node)
+
+
+def is_in_backward(node: Node) -> bool:
+    """For a node of the joint graph."""
+    return node.meta.get("partitioner_tag") in ("is_backward", "must_be_in_backward")
 
 
 def returned_tensors(graph: Graph) -> dict[int, Node]:

@@ -41,16 +41,16 @@ def stall_stream(cycles: int) -> None:
     torch.cuda._sleep(cycles)
 
 
+def watch_for_writes(tensor: torch.Tensor) -> Callable[[], bool]:
+    """Tells whether `tensor`, or a view of it, has been written since. It does not keep the tensor's memory alive."""
+    witness, version = tensor.detach(), tensor._version
+    witness.data = tensor.new_empty(0)  # the version counter stays shared
+    return lambda: witness._version != version
+
+
 def publish(name: str, payload: Callable[[], str]) -> None:
     """Show an artifact in tlparse."""
     trace_structured("artifact", metadata_fn=lambda: {"name": name, "encoding": "string"}, payload_fn=payload)
-
-
-def size_hint(size: int | torch.SymInt, unknown: int) -> int:
-    """A symbolic size as it was in the call that is being traced, or `unknown` if it depends on data. Adds no guard."""
-    if isinstance(size, torch.SymInt):
-        return unknown if size.node.hint is None else int(size.node.hint)
-    return size
 
 
 def sdpa_settings() -> tuple[object, ...]:

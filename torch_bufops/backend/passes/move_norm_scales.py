@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from ...toolchain.inductor import hint_of
+from ...toolchain.sizes import hint_of
 from ..options import Options
 from .epilogues.padding import may_be_padded
 from .epilogues.regions.elementwise import follows_a_matmul

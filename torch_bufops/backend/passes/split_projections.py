@@ -9,7 +9,7 @@ from torch.fx import Graph, Node
 from ...epilogue.builder import Unsupported
 from ...epilogue.spec import MATMUL_DTYPES
 from ...runtime.views import ALIGNED_COLUMNS
-from ...toolchain.inductor import hint_of
+from ...toolchain.sizes import hint_of
 from ..options import Options
 from .epilogues.candidates import BARE_MATMUL_FLOPS
 from .epilogues.regions.cuts import CUTS, cut_of

@@ -4,7 +4,8 @@ from torch.fx import Graph, Node
 
 from ...epilogue.aten import operator_name
 from ...epilogue.table import OPERATIONS
-from ...toolchain.inductor import hint_of, stored_with_strides
+from ...toolchain.inductor import stored_with_strides
+from ...toolchain.sizes import hint_of
 from ..options import Options
 from .epilogues.regions.branches import COSTLY
 from .epilogues.regions.elementwise import is_elementwise

@@ -4,11 +4,13 @@ import contextlib
 from collections.abc import Iterable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 import sympy
 from torch.fx import Graph
 
-from ..passes.masks import MaskDecision
+if TYPE_CHECKING:
+    from ..passes.masks import MaskDecision
 
 
 @dataclass(frozen=True)
@@ -28,7 +30,7 @@ class Site:
 @dataclass
 class Record:
     sites: list[Site] = field(default_factory=list)
-    masks: list[MaskDecision] = field(default_factory=list)
+    masks: list["MaskDecision"] = field(default_factory=list)
     unfused_attention: list[str] = field(default_factory=list)  # written-out attention that stays as matmuls, and why
 
 

@@ -1,35 +1,17 @@
 """Transformations of a score program: gathering its constant factors, and differentiating it."""
 
 import math
-from collections.abc import Callable
 from functools import cache
+from typing import Any
 
 import torch
 
+from ...epilogue.aten import Term
 from ...epilogue.builder import Builder, Unsupported, Value
+from ...epilogue.calls import translate_call
 from ...epilogue.spec import Instruction, Spec
-
-# Each takes the builder, the result's gradient, the result and the operands, and gives the operands' gradients.
-_DERIVATIVES: dict[str, Callable[..., tuple[Value | None, ...]]] = {
-    "add": lambda b, g, r, x, y: (g, g),
-    "sub": lambda b, g, r, x, y: (g, b("mul", g, -1)),
-    "mul": lambda b, g, r, x, y: (b("mul", g, y), b("mul", g, x)),
-    "div": lambda b, g, r, x, y: (b("div", g, y), b("mul", b("mul", g, -1), b("div", r, y))),
-    "where": lambda b, g, r, test, x, y: (None, b("where", test, g, 0), b("where", test, 0, g)),
-    "maximum": lambda b, g, r, x, y: (b("where", b("ge", x, y), g, 0), b("where", b("lt", x, y), g, 0)),
-    "minimum": lambda b, g, r, x, y: (b("where", b("le", x, y), g, 0), b("where", b("gt", x, y), g, 0)),
-    "abs": lambda b, g, r, x: (b("where", b("eq", x, 0), 0, b("where", b("lt", x, 0), b("mul", g, -1), g)),),
-    "tanh": lambda b, g, r, x: (b("mul", g, b("sub", 1, b("mul", r, r))),),
-    "sigmoid": lambda b, g, r, x: (b("mul", g, b("mul", r, b("sub", 1, r))),),
-    "exp": lambda b, g, r, x: (b("mul", g, r),),
-    "log": lambda b, g, r, x: (b("div", g, x),),
-    "log1p": lambda b, g, r, x: (b("div", g, b("add", x, 1)),),
-    "sqrt": lambda b, g, r, x: (b("div", b("mul", g, 0.5), r),),
-    "rsqrt": lambda b, g, r, x: (b("mul", b("mul", g, -0.5), b("div", r, x)),),
-    "sin": lambda b, g, r, x: (b("mul", g, b("cos", x)),),
-    "cos": lambda b, g, r, x: (b("mul", b("mul", g, -1), b("sin", x)),),
-    "atan": lambda b, g, r, x: (b("div", g, b("add", b("mul", x, x), 1)),),
-}
+from ...epilogue.table import OPERATIONS
+from ...toolchain.gradients import trace_gradients
 
 
 def factored(spec: Spec, keep_factor: bool) -> tuple[Spec, float]:
@@ -54,7 +36,7 @@ def factored(spec: Spec, keep_factor: bool) -> tuple[Spec, float]:
 def derivative(score: Spec) -> tuple[Spec, float]:
     """A program from the products and the scores' gradient to the products' gradient, short of a constant factor.
 
-    Raises Unsupported where an operation has no rule.
+    Raises Unsupported where an operation's derivative cannot be written as a program.
     """
     build = Builder()
     inputs = [build.input(operand.dtype, operand.axes) for operand in score.inputs]
@@ -65,7 +47,7 @@ def derivative(score: Spec) -> tuple[Spec, float]:
         if step.op == "acc" or (step.dtype.is_floating_point and varying.intersection(step.operands)):
             varying.add(index)
     gradients = {score.stored[0]: build.accumulator(1)}
-    result = build.constant(0, torch.float32)
+    result = None
     for index in sorted(varying, reverse=True):
         step = score.program[index]
         if index not in gradients:
@@ -73,13 +55,34 @@ def derivative(score: Spec) -> tuple[Spec, float]:
         if step.op == "acc":
             result = gradients[index]
             continue
-        if step.op not in _DERIVATIVES:
-            raise Unsupported(f"the backward kernel has no derivative of {step.op}")
-        parts = _DERIVATIVES[step.op](build, gradients[index], values[index], *(values[at] for at in step.operands))
+        parts = _gradients(build, step.op, [values[at] for at in step.operands], values[index], gradients[index])
         for operand, part in zip(step.operands, parts, strict=True):
             if part is not None and operand in varying:
                 gradients[operand] = build("add", gradients[operand], part) if operand in gradients else part
+    if result is None:
+        raise Unsupported("no gradient reaches the queries and keys")
     return factored(build.finish(score.name, score.dtype, [(torch.float32, "bmn", [result])], 2), keep_factor=False)
+
+
+def _gradients(build: Builder, op: str, operands: list[Value], result: Value, upstream: Value) -> list[Value | None]:
+    """Of an operation's operands: autograd's own formula, traced from the operation's meaning in PyTorch."""
+    if op == "cast":
+        return [upstream]
+    given, calls, gradients = trace_gradients(OPERATIONS[op].reference, [each.dtype for each in operands])
+    # Autograd unpacks what it saved as new tensors, so a value is known by its address.
+    known = dict(zip((each.data_ptr() for each in given), (*operands, result, upstream), strict=True))
+
+    def argument(each: Any) -> Any:
+        return Term(known[each.data_ptr()], each) if isinstance(each, torch.Tensor) else each
+
+    try:
+        for name, arguments, tensor in (call for call in calls if call[2] is not given[-2]):
+            terms = {key: argument(each) for key, each in arguments.items()}
+            known[tensor.data_ptr()] = translate_call(build, name, terms, tensor.dtype)
+    except (Unsupported, KeyError):
+        raise Unsupported(f"the backward kernel has no derivative of {op}") from None
+    parts = [None if each is None else known[each.data_ptr()] for each in gradients]
+    return [None if part is None or build.literal(part) == 0 else part for part in parts]
 
 
 def _product(build: Builder, value: Value, factor: float) -> Value:

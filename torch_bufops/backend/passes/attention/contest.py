@@ -10,9 +10,9 @@ from ....kernels.attention.summarize import allocate_summary
 from ....kernels.attention.template import AttentionTemplate
 from ....ops.attention_fused import allocate, forward_operands
 from ....runtime import tuning
+from ....toolchain.sizes import hint_of
 from ....toolchain.torch_private import real_tensors
 from ...workers import compile_in_workers
-from ..masks.internals import hinted
 
 Tensor = torch.Tensor
 
@@ -57,5 +57,5 @@ class Contest:
 
 
 def _meta(tensor: Tensor) -> Tensor:
-    shape, strides = ([hinted(number) for number in numbers] for numbers in (tensor.shape, tensor.stride()))
+    shape, strides = ([hint_of(number) for number in numbers] for numbers in (tensor.shape, tensor.stride()))
     return torch.empty_strided(shape, strides, dtype=tensor.dtype, device="meta")

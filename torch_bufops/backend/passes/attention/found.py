@@ -5,16 +5,20 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.fx import Node
 
 from ....epilogue.builder import Unsupported
-from ..masks.calls import Arguments
-from ..masks.internals import example, fixed
-from ..masks.logic import Linear
+from ....toolchain.sizes import fixed
+from ...dynamo import Editor, Rewrite, Step, Value
 from ..masks.patterns import ALL_TRUE, CAUSAL, Window
-from ..masks.program import Program
-from .expressions import Side, Step, shape_of
 from .products import Oriented
+
+
+@dataclass(frozen=True)
+class Side:
+    """A tensor that meets the scores and does not come from them."""
+
+    value: Value
+    folded: bool = False  # it meets them where they have one batch axis
 
 
 @dataclass(frozen=True)
@@ -26,48 +30,60 @@ class Mask:
 
 @dataclass(frozen=True)
 class Found:
-    first: Node  # reads the queries and keys, and has the batch axes of the scores
-    last: Node  # reads the values, and is the result
+    """softmax(mask(steps(scale * q @ k.mT + addend_scale * addend))) @ v"""
+
+    rewrite: Rewrite
+    products: Value  # has the batch axes of the scores. For a call, it is the result.
     operands: tuple[Oriented, Oriented, Oriented]  # q, k and v, each as [..., length, head size]
-    scores: Any  # a tree
-    result_axes: tuple[int, ...]  # of `last`, among [..., query, head size]
+    result_axes: tuple[int, ...]  # among [..., query, head size]
+    frame: Value  # has the batch axes against which the sides broadcast
+    scale: float = 1
+    addend: Side | None = None
+    addend_scale: float = 1
+    steps: tuple[Step, ...] = ()  # each has an operand that comes from `products`, and the last gives the scores
     window: Window = ALL_TRUE
     mask: Mask | None = None
-    frame: torch.Tensor | None = None  # has the batch axes against which the sides broadcast, if not those of `first`
+
+    @property
+    def result(self) -> Value:
+        return self.rewrite.results[0]
 
     @property
     def is_call(self) -> bool:
-        return self.first is self.last
+        return self.products is self.result
 
     @property
-    def batch(self) -> tuple[Linear, ...]:
-        return shape_of(example(self.first) if self.frame is None else self.frame)[:-2]
+    def batch(self) -> tuple[Any, ...]:
+        return self.frame.shape[:-2]
+
+    @property
+    def scores(self) -> set[Value]:
+        return {self.products, *(step.result for step in self.steps)}
+
+    @property
+    def sides(self) -> list[Side]:
+        scores = self.scores
+        sides = (Side(each, step.result.rank == 3) for step in self.steps for each in step.inputs if each not in scores)
+        return [*filter(None, [self.addend]), *sides]
 
 
-def from_call(program: Program, call: Node) -> Found:
+def number(argument: Any) -> Any:
+    if argument is not None and fixed(argument) is None:
+        raise Unsupported("a number in it depends on a tensor's data")
+    return fixed(argument)
+
+
+def from_call(editor: Editor, call: Step) -> Found:
     """A call of `scaled_dot_product_attention`."""
-    arguments = Arguments.of(call)
-    tensors = [arguments.query, arguments.key, arguments.value]
-    if call not in program.position or not all(
-        program.has_stable_example(node) for node in (call, *tensors, arguments.attn_mask) if node is not None
-    ):
-        raise Unsupported("it is in a subgraph, or an operand is not a plain tensor")
-    given, result = arguments.examples(), example(call)
-    if fixed(given.dropout_p) != 0:
+    rewrite, given = editor.join([call], call.result), call["attn_mask"]
+    if call["dropout_p"]:
         raise Unsupported("the kernel has no dropout")
-    if program.backends[call] is not None:
+    if call.context.modes.names_sdpa_kernels:
         raise Unsupported("sdpa_kernel names the kernels to use")
-    if not isinstance(given.is_causal, bool) or (given.is_causal and given.attn_mask is not None):
-        raise Unsupported("is_causal is not a constant, or comes with a mask")
-    size = fixed(given.query.shape[-1])
-    scale = size and size**-0.5 if given.scale is None else fixed(given.scale)
-    if scale is None:
-        raise Unsupported("the scale depends on a tensor's data")
-    q, k, v = (Oriented.plain(node, result.dim()) for node in tensors)
-    scores = Step("mul", (Step("products", (), result), scale), result)
-    mask = None
-    if given.attn_mask is not None:
-        mask = Mask(Side(arguments.attn_mask, call), -math.inf if given.attn_mask.dtype == torch.bool else None)
-    return Found(
-        call, call, (q, k, v), scores, tuple(range(result.dim())), CAUSAL if given.is_causal else ALL_TRUE, mask
-    )
+    if call["is_causal"] and given:
+        raise Unsupported("is_causal comes with a mask")
+    scale = max(number(call["query"].example.shape[-1]), 1) ** -0.5 if call["scale"] is None else call["scale"]
+    q, k, v = (Oriented.plain(each, call.result.rank) for each in call.operands[:3])
+    mask = given and Mask(Side(given), -math.inf if given.dtype == torch.bool else None)
+    window, axes = CAUSAL if call["is_causal"] else ALL_TRUE, tuple(range(call.result.rank))
+    return Found(rewrite, call.result, (q, k, v), axes, call.result, scale, window=window, mask=mask)

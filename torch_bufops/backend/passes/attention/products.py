@@ -1,23 +1,11 @@
-"""Matrix products in Dynamo's graph, however they are spelled, as sums over named axes."""
+"""Matrix products, as sums over named axes."""
 
-import operator
 from dataclasses import dataclass
-from typing import Any
 
 import torch
-from torch.fx import Node
 
-from ..masks.internals import example, is_plain
+from ...dynamo import Build, Step, Value
 
-_FUNCTIONS: dict[Any, str] = {
-    operator.matmul: "matmul",
-    torch.matmul: "matmul",
-    torch.bmm: "bmm",
-    torch.mm: "mm",
-    torch.baddbmm: "baddbmm",
-    torch.einsum: "einsum",
-}
-_OPERAND_NAMES = ("input", "other", "mat2", "batch1", "batch2")
 _BATCH_LETTERS = "αβγδεζηθ"  # for the axes that an equation leaves unnamed
 
 
@@ -25,32 +13,28 @@ _BATCH_LETTERS = "αβγδεζηθ"  # for the axes that an equation leaves unna
 class Oriented:
     """A tensor with its axes in the order `axes`. None is a new axis of size 1."""
 
-    node: Node
+    value: Value
     axes: tuple[int | None, ...]
 
     @classmethod
-    def plain(cls, node: Node, rank: int) -> "Oriented":
-        own = example(node).dim()
-        return cls(node, (*[None] * (rank - own), *range(own)))
+    def plain(cls, value: Value, rank: int) -> "Oriented":
+        return cls(value, (*[None] * (rank - value.rank), *range(value.rank)))
 
-    def view(self, build: Any, tensor: Any) -> Any:
-        present = [axis for axis in self.axes if axis is not None]
-        tensor = tensor if present == sorted(present) else build("permute", tensor, present)
+    def view(self, build: Build) -> Value:
+        value, present = self.value, [axis for axis in self.axes if axis is not None]
+        value = value if present == sorted(present) else build(torch.ops.aten.permute.default, value, present)
         for position, axis in enumerate(self.axes):
-            tensor = build("unsqueeze", tensor, position) if axis is None else tensor
-        return tensor
+            value = build(torch.ops.aten.unsqueeze.default, value, position) if axis is None else value
+        return value
 
 
 @dataclass(frozen=True)
 class Product:
-    """alpha * (the sum over the letter that `result` lacks) + beta * addend."""
+    """The sum over the letter that `result` lacks."""
 
-    operands: tuple[Node, Node]
+    operands: list[Value]
     letters: tuple[str, str]
     result: str
-    addend: Node | None = None
-    alpha: Any = 1
-    beta: Any = 1
 
     def oriented(self, index: int, letters: str) -> Oriented | None:
         """One operand with its axes in the order of `letters`. It may lack any of them but the last two."""
@@ -60,27 +44,17 @@ class Product:
         return Oriented(self.operands[index], tuple(own.index(each) if each in own else None for each in letters))
 
 
-def as_product(node: Node) -> Product | None:
-    name = (
-        node.target if node.op == "call_method" else _FUNCTIONS.get(node.target) if node.op == "call_function" else None
-    )
-    if name not in _FUNCTIONS.values() or not is_plain(example(node)):
+def as_product(step: Step) -> Product | None:
+    if step.name not in ("matmul", "mm", "bmm", "baddbmm", "einsum"):
         return None
-    keywords: dict[str, Any] = dict(node.kwargs)
-    arguments: list[Any] = [*node.args, *(keywords.pop(key) for key in _OPERAND_NAMES if key in keywords)]
-    first = arguments.pop(0) if name in ("einsum", "baddbmm") and arguments else None
-    operands = arguments[0] if len(arguments) == 1 and isinstance(arguments[0], list | tuple) else arguments
-    if len(operands) != 2 or not all(isinstance(each, Node) and is_plain(example(each)) for each in operands):
-        return None
-    ranks = [example(each).dim() for each in (*operands, node)]
-    equation = first if name == "einsum" else "...ik,...kj->...ij"
-    if not isinstance(equation, str) or "->" not in equation or not 2 <= min(ranks) <= max(ranks) <= 8:
-        return None
-    if keywords.keys() - {"alpha", "beta"}:
+    operands = step.operands[1:] if step.name == "baddbmm" else step.operands
+    ranks = [each.rank for each in (*operands, step.result)]
+    equation = step.arguments.get("equation", "...ik,...kj->...ij")
+    if len(operands) != 2 or "->" not in equation or not 2 <= min(ranks) <= max(ranks) <= len(_BATCH_LETTERS):
         return None
     terms = equation.replace(" ", "").replace("->", ",").split(",")
     left, right, result = (
         term.replace("...", _BATCH_LETTERS[len(_BATCH_LETTERS) - (rank - len(term) + 3) :])
         for term, rank in zip(terms, ranks, strict=True)
     )
-    return Product(tuple(operands), (left, right), result, first if name == "baddbmm" else None, **keywords)
+    return Product(operands, (left, right), result)

@@ -1,41 +1,33 @@
 """Follow a matrix product through elementwise steps and a softmax into a second product."""
 
-from typing import Any
+from dataclasses import replace
 
 import torch
-from torch.fx import Node
 
 from ....epilogue.builder import Unsupported
-from ..masks.internals import example, fixed, is_plain, storage_of, target_name, tensors_in
-from ..masks.program import Program
-from .expressions import Side, Step, follow, has_scores, shape_of, walk
-from .found import Found
-from .products import Product, as_product
+from ....epilogue.calls import COPIES
+from ...dynamo import Editor, Step, Value
+from ...dynamo.steps import steps_behind
+from .found import Found, Side, number
+from .products import as_product
 
-SEARCH_DEPTH = 24
+SOFTMAX = "_softmax"
+RESHAPES = ("view", "_unsafe_view", "reshape", "unsqueeze", "squeeze", "expand", "slice")
+SEARCH_DEPTH = 32
+MAX_STEPS = 128  # a kernel with more would spill
+_SCORE_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
 
-def is_softmax(node: Node) -> bool:
-    return node.op in ("call_function", "call_method") and target_name(node) == "softmax"
-
-
-def products_around(softmax: Node) -> tuple[Node, Node] | None:
+def products_around(softmax: Step) -> tuple[Step, Step] | None:
     """The nearest products before and after a softmax that can be attention's, by their shapes alone."""
-    if not is_plain(example(softmax)):
-        return None
-    lengths = shape_of(example(softmax))[-2:]
 
-    def carries_scores(node: Node) -> bool:
-        return is_plain(example(node)) and shape_of(example(node))[-2:] == lengths
-
-    def nearest(backwards: bool) -> Node | None:
-        nodes = [softmax]
+    def nearest(backwards: bool) -> Step | None:
+        steps = [softmax]
         for _ in range(SEARCH_DEPTH):
-            reached = dict.fromkeys(
-                each for node in nodes for each in (node.all_input_nodes if backwards else node.users)
-            )
-            nodes = list(filter(carries_scores, reached))
-            if product := next(filter(as_product, nodes if backwards else reached), None):
+            values = (each for step in steps for each in (step.inputs if backwards else step.results))
+            scores = [each for each in values if each.shape[-2:] == softmax.result.shape[-2:]]
+            steps = list(dict.fromkeys(step for each in scores for step in ([each.step] if backwards else each.users)))
+            if product := next(filter(as_product, steps), None):
                 return product
         return None
 
@@ -43,17 +35,21 @@ def products_around(softmax: Node) -> tuple[Node, Node] | None:
     return (first, last) if first and last else None
 
 
-def from_products(program: Program, first: Node, last: Node) -> Found:
+def from_products(editor: Editor, first: Step, last: Step) -> Found:
     """Raises Unsupported, with the reason, unless the two products are attention's."""
     opening, closing = as_product(first), as_product(last)
     assert opening and closing
-    if first not in program.position or not program.has_stable_example(last):
-        raise Unsupported("it is in a subgraph, or its result changes shape in place")
-    trees = _follow_scores(program, first, last, _start(first, opening))
-    sources = [index for index, operand in enumerate(closing.operands) if operand in trees]
-    weights = trees[closing.operands[sources[0]]] if len(sources) == 1 else None
-    if weights is None or weights.name != "softmax" or closing.addend is not None:
+    between = _steps_between(first, closing.operands)
+    rewrite = editor.join([first, *between, last], last.result)
+    scores = {first.result, *(each for step in between for each in step.results)}
+    sources = [index for index, operand in enumerate(closing.operands) if operand in scores]
+    steps = [step for step in between if not _only_passes_on(step, scores)]
+    if any("dropout" in step.name or any("bernoulli" in each.step.name for each in step.inputs) for step in steps):
+        raise Unsupported("the kernel has no dropout")
+    if len(sources) != 1 or not steps or steps[-1].name != SOFTMAX or last.name == "baddbmm":
         raise Unsupported("something other than a cast stands between the softmax and the second product")
+    if steps[-1]["dim"] not in (-1, steps[-1].result.rank - 1):
+        raise Unsupported("the softmax is not over the keys")
 
     batch, query, key = opening.result[:-2], opening.result[-2], opening.result[-1]
     summed = "".join(set("".join(opening.letters)) - set(opening.result))
@@ -64,67 +60,53 @@ def from_products(program: Program, first: Node, last: Node) -> Found:
     v, result = closing.oriented(1 - sources[0], of_weights[:-2] + of_weights[-1] + size), of_weights[:-1] + size
     if not (q and k and v and len(summed) == len(size) == 1 and sorted(result) == sorted(closing.result)):
         raise Unsupported("its products do not have the axes of attention")
-    axes = tuple(map(result.index, closing.result))
-    own = shape_of(example(closing.operands[sources[0]]))
-    if any(size != own[axis] for axis, size in zip(axes, shape_of(example(last)), strict=True) if axis < len(own) - 1):
+    axes, own = tuple(map(result.index, closing.result)), closing.operands[sources[0]].shape
+    if any(size != own[axis] for axis, size in zip(axes, last.result.shape, strict=True) if axis < len(own) - 1):
         raise Unsupported("the second product broadcasts the weights")
-    scores = weights.operands[0]
-    return Found(first, last, (q, k, v), scores, axes, frame=_frame(scores))
+
+    found = Found(
+        rewrite, first.result, (q, k, v), axes, first.result, steps=tuple(between[: between.index(steps[-1])])
+    )
+    if first.name == "baddbmm":
+        addend = Side(first["self"], folded=True) if number(first["beta"]) else None
+        found = replace(found, scale=number(first["alpha"]), addend=addend, addend_scale=number(first["beta"]))
+    return replace(found, frame=_frame(found))
 
 
-def _start(first: Node, product: Product) -> Step:
-    result = example(first)
-    scores = Step("products", (), result)
-    if product.addend is None:
-        return scores
-    alpha, beta = (fixed(example(each) if isinstance(each, Node) else each) for each in (product.alpha, product.beta))
-    if alpha is None or beta is None:
-        raise Unsupported("a number in it depends on a tensor's data")
-    scores = Step("mul", (scores, alpha), result)
-    return Step("add", (scores, Side(product.addend, first, result.dim() == 3), beta), result) if beta else scores
+def _steps_between(first: Step, ends: list[Value]) -> list[Step]:
+    behind = steps_behind(ends, lambda value: value.step.position > first.position)
+    scores, between = {first.result}, []
+    for step in sorted(behind, key=lambda step: step.position):
+        if not scores.isdisjoint(step.inputs):
+            scores.update(step.results)
+            between.append(step)
+    if len(between) > MAX_STEPS:
+        raise Unsupported("too many steps stand between its products")
+    return between
 
 
-def _follow_scores(program: Program, first: Node, last: Node, start: Step) -> dict[Node, Any]:
-    """The tree in each node that the first product leads to, as it stands when the second product runs."""
-    trees: dict[Node, Any] = {first: start}
-    done = {last}
-    while pending := {user for node in trees for user in node.users} - done:
-        node = min(pending, key=program.position.__getitem__)
-        done.add(node)
-        name = target_name(node)
-        if name in ("size", "dim", "getattr") and not tensors_in(example(node)):
-            continue
-        if name.endswith("_like") or name.startswith("new_"):
-            continue
-        if program.position[node] > program.position[last]:
-            raise Unsupported("the scores or the weights are used elsewhere too")
-        trace = program.trace(node)
-        if isinstance(trace, str):
-            raise Unsupported(f"`{node.name}` cannot be traced: {trace}")
-        folded = any(example(source).dim() == 3 for source in trace.inputs if source in trees)
-        read = {source: trees.get(source) or Side(source, node, folded) for source in trace.inputs}
-        contents = follow(trace, read.__getitem__)
-        for source in trace.written:
-            if source not in trees:
-                raise Unsupported(f"`{node.name}` writes the scores into another tensor")
-            aliases = [each for each in trees if storage_of(example(each)) == storage_of(example(source))]
-            trees.update(dict.fromkeys(aliases, contents[id(trace.inputs[source])]))
-        if has_scores(tree := contents.get(id(trace.result))):
-            if not program.has_stable_example(node) or example(node).requires_grad != example(first).requires_grad:
-                raise Unsupported("a gradient starts or stops within it, as with a learned bias")
-            trees[node] = tree
-    return trees
+def _only_passes_on(step: Step, scores: set[Value]) -> bool:
+    """Raises Unsupported unless each score stays in its place. Their batch axes may regroup."""
+    before, after = step.source, step.result
+    if step.name in RESHAPES:
+        regroups = before.shape[-2:] == after.shape[-2:] and step.name not in ("expand", "slice")
+        if before.shape != after.shape and not regroups:
+            raise Unsupported(f"`{step.name}` rearranges the scores")
+    elif any(each in scores and each.shape != after.shape for each in step.inputs):
+        raise Unsupported(f"`{step.name}` broadcasts or reduces the scores")
+    if (step.name == "_to_copy" and after.dtype not in _SCORE_DTYPES) or (
+        before in scores and after.example.device != before.example.device
+    ):
+        raise Unsupported(f"the scores become {after.dtype} on {after.example.device}")
+    return step.name in (*RESHAPES, *COPIES, "_to_copy")
 
 
-def _frame(scores: Step) -> Any:
+def _frame(found: Found) -> Value:
     """The scores where a side with batch axes meets them."""
-    frames = {
-        shape_of(step.example): step.example
-        for step in walk(scores)
-        if isinstance(step, Step) and has_scores(step)
-        for operand in step.operands
-        if not has_scores(operand) and any(each.example.dim() > 2 for each in walk(operand))
-    }
+    scores = found.scores
+    met = [found.products] if found.addend and found.addend.value.rank > 2 else []
+    met += [step.result for step in found.steps if any(each.rank > 2 and each not in scores for each in step.inputs)]
+    frames = {each.shape: each for each in met}
     if len(frames) > 1 and sorted(map(len, frames)) != [3, 4]:
         raise Unsupported("its biases and masks group the batch and the heads in different ways")
-    return max(frames.values(), key=torch.Tensor.dim, default=None)
+    return max(frames.values(), key=lambda each: each.rank, default=found.products)

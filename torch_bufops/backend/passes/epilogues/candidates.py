@@ -9,7 +9,7 @@ from ....epilogue.spec import MATMUL_DTYPES
 from ....kernels.gemm.problem import INDEX_LIMIT, Problem
 from ....runtime.tuning import Policy
 from ....runtime.views import View
-from ....toolchain.inductor import depends_on_data, hint_of
+from ....toolchain.sizes import depends_on_data, hint_of
 from ....toolchain.torch_private import real_tensors
 from ...options import Options
 from .regions.branches import Branches

@@ -10,8 +10,9 @@ import sympy
 import torch
 from torch.fx import Graph, Node
 
-from ....toolchain.inductor import expect_strides, hint_of, returned_tensors
+from ....toolchain.inductor import expect_strides, returned_tensors
 from ....toolchain.origin import stream_of
+from ....toolchain.sizes import hint_of
 from .regions.nodes import (
     MATMULS,
     add_call,

@@ -1,214 +1,137 @@
-"""Read a loss and the path to its logits from Dynamo's graph, where calls are still as the user spelled them."""
+"""Read a cross-entropy, and the path from a linear layer to it."""
 
-import inspect
 import math
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-import torch.nn.functional as F
-from torch.fx import Node
 
-from ..masks.internals import fixed
+from ....epilogue.builder import Unsupported
+from ....epilogue.spec import MATMUL_DTYPES
+from ....toolchain.sizes import fixed, hint_of
+from ...dynamo import Build, Editor, Step, Value
+from ...options import Options
 
-_CASTS = {"float", "to", "type"}
-_RESHAPES = {"view", "reshape", "flatten", "contiguous", "squeeze", "unsqueeze"}
-_SIZE_QUERIES = {"size", "dim", "numel", "stride"}
+MIN_LOGITS = 2**26  # with fewer, the operator's many small launches cost more than the traffic that it saves
+SOFTCAPS = (1e-37, 1e37)  # that the operator takes
+RESHAPES = {"view", "_unsafe_view", "reshape", "squeeze", "unsqueeze"}
+CUTS = {"slice", "select"}
+_COPIES = {"clone", "alias", "_to_copy"}
+_ARITHMETIC = {"mul", "div", "tanh", "_log_softmax"}
+_MAY_LIE_BETWEEN = RESHAPES | CUTS | _COPIES | _ARITHMETIC | {"transpose", "permute", "add"}
+_REDUCTIONS = ("none", "mean", "sum")  # as ATen numbers them
 _NO_LABEL_IGNORED = -(2**62)
-
-
-class OtherForm(Exception):
-    """This loss is not one that the operator computes. The message says why."""
 
 
 @dataclass
 class Loss:
-    node: Node
-    scores: Node  # what the user passed as logits
-    target: Node
-    class_axis: int
-    options: dict[str, Any]
-    sign: int = 1  # -1 for a log-probability
+    """`steps` run from the linear layer to the loss."""
 
-
-@dataclass
-class Head:
-    """The linear layer, and what stands between it and the loss."""
-
-    node: Node
-    x: Node
-    weight: Node
-    transposed: bool  # the weight is [H, V]
-    bias: Node | None
-    path: list[Node] = field(default_factory=list)  # from the layer's user to the logits
-
-
-def example(node: Any) -> Any:
-    return node.meta.get("example_value") if isinstance(node, Node) else node
-
-
-def name_of(node: Any) -> str:
-    """The name of one of PyTorch's functions, methods or operators."""
-    if not isinstance(node, Node) or not node.op.startswith("call"):
-        return ""
-    if isinstance(node.target, str):
-        return node.target
-    module = getattr(node.target, "__module__", None) or ""
-    return node.target.__name__ if module.split(".")[0] in ("torch", "_operator") and "_ops" not in module else ""
-
-
-def loss_at(node: Node) -> Loss | None:
-    name = name_of(node)
-    if node.target in (F.cross_entropy, F.nll_loss):
-        bound = inspect.signature(node.target).bind(*node.args, **node.kwargs)  # type: ignore[arg-type]
-        bound.apply_defaults()
-        options = dict(bound.arguments)
-        scores, target = options.pop("input"), options.pop("target")
-        axis = min(1, example(scores).dim() - 1)
-        return (
-            Loss(node, scores, target, axis, options) if name == "cross_entropy" or _until_log_softmax(scores) else None
-        )
-    if (
-        name == "gather"
-        and len(given := (*node.args, *node.kwargs.values())) == 3
-        and list(node.kwargs) != ["index", "dim"]
-    ):
-        scores, axis, index = given
-        if _until_log_softmax(scores) and isinstance(axis, int) and axis in (-1, example(scores).dim() - 1):
-            options = {"reduction": "none", "ignore_index": _NO_LABEL_IGNORED}
-            return Loss(node, scores, index, example(scores).dim() - 1, options, sign=-1)  # type: ignore[arg-type]
-    return None
-
-
-def head_of(loss: Loss) -> Head | None:
-    """Follow the logits back to a linear layer, through calls with one tensor input or a bias."""
-    path: list[Node] = []
-    node = loss.scores
-    while name_of(node) and node.all_input_nodes:
-        name, given = name_of(node), (*node.args, *node.kwargs.values())
-        if name == "linear" and list(node.kwargs) in ([], ["bias"]):
-            x, weight, bias = (*given, None)[:3]
-            return Head(node, x, weight, False, bias, path[::-1])  # type: ignore[arg-type]
-        if name in ("matmul", "mm") and not node.kwargs:
-            return Head(node, given[0], given[1], True, None, path[::-1])  # type: ignore[arg-type]
-        if not _may_lie_between(node):
-            return None
-        path.append(node)
-        node = node.all_input_nodes[0]
-    return None
-
-
-def operator_options(loss: Loss) -> dict[str, Any]:
-    options = dict(loss.options)
-    if options.pop("weight", None) is not None:
-        raise OtherForm("it has class weights")
-    if example(loss.target).dtype != torch.int64:
-        raise OtherForm("its targets are not int64 class indices")
-    if [options.pop(name, None) for name in ("size_average", "reduce")] != [None, None]:
-        raise OtherForm("it uses size_average or reduce")
-    # Under dynamic=True every Python float is symbolic, even a default.
-    options = {name: fixed(example(value)) for name, value in options.items()}
-    if not all(isinstance(value, (str, int, float)) for value in options.values()):
-        raise OtherForm("one of its options depends on data")
-    return options
-
-
-@dataclass
-class Reading:
-    bias: Node | None
+    steps: list[Step]
+    bias: Value | None = None
     softcap: float | None = None
-    row_steps: list[Node] = field(default_factory=list)  # reshapes and slices, which apply to the hidden states too
+    token_steps: list[Step] = field(default_factory=list)  # reshapes and cuts, which apply to the hidden states too
+    settings: dict[str, Any] = field(default_factory=dict)  # the operator's keywords
+
+    @property
+    def layer(self) -> Step:
+        return self.steps[0]
+
+    @property
+    def last(self) -> Step:
+        return self.steps[-1]
+
+    @property
+    def target(self) -> Value:
+        return self.last.operands[1]
+
+    def weight(self, build: Build) -> Value:
+        """As [classes, width]."""
+        weight = self.layer.operands[1]
+        return weight if self.layer.name == "linear" else build(torch.ops.aten.t.default, weight)
 
 
-def read_path(loss: Loss, head: Head, returned: bool = False) -> Reading:
-    """Raises OtherForm unless the path only casts, caps, adds a bias, and regroups or drops tokens.
+def losses_in(editor: Editor, options: Options) -> list[Loss]:
+    """Those whose logits come from a layer that our kernels can run. Only their `steps` are filled in."""
+    losses = []
+    for last in editor.find("cross_entropy_loss", "nll_loss_nd", "gather"):
+        steps = [last, last.source.step]
+        while steps[-1].name in _MAY_LIE_BETWEEN:
+            # A bias or a factor may be the first operand. The logits are the larger one.
+            steps.append(max(steps[-1].operands, key=lambda each: each.rank).step)
+        layer, names = steps[-1], {step.name for step in steps}
+        is_loss = layer.name in ("linear", "matmul", "mm") and names & {"cross_entropy_loss", "_log_softmax"}
+        if is_loss and layer.result.dtype in MATMUL_DTYPES and options.runs_kernels_on(layer.result.example.device):
+            losses.append(Loss(steps[::-1]))
+    return losses
 
-    With `returned`, the layer's own result may also leave the graph.
-    """
-    if example(head.weight).dim() != 2 or (head.bias is not None and example(head.bias).dim() != 1):
-        raise OtherForm("its weight is no matrix, or its bias no vector")
-    classes, reading, axis = example(head.node).shape[-1], Reading(head.bias), -1
+
+def read_loss(loss: Loss, options: Options) -> None:
+    """Fill in the rest. Raises Unsupported unless the steps only cast, cap, add a bias, and regroup or cut tokens."""
+    loss.settings, loss.bias = _settings(loss.last), loss.layer.arguments.get("bias")
+    scores, classes = loss.last.source, loss.layer.result.shape[-1]
+    if loss.layer.operands[1].rank != 2 or (loss.bias and loss.bias.rank > 1):
+        raise Unsupported("its weight is no matrix, or its bias no vector")
+    axis = -1
     arithmetic: list[tuple[str, Any]] = []
-    for source, node in zip([head.node, *head.path], [*head.path, loss.node], strict=True):
-        others = [user for user in source.users if user is not node and name_of(user) not in _SIZE_QUERIES]
-        if any(not (returned and source is head.node and user.op == "output") for user in others):
-            raise OtherForm("the logits are used elsewhere too")
-        name, before, after = name_of(node), example(source), example(node)
-        if node is loss.node:
-            break
-        if name in _CASTS and after.dtype in (before.dtype, torch.float32) and after.device == before.device:
-            continue
-        if name == "log_softmax" and _is_last_softmax(node, axis) and loss.node.target is not F.cross_entropy:
-            arithmetic.append((name, None))
-        elif name in ("transpose", "permute") and axis == -1 and _moves_classes_second(node):
-            axis = 1
-        elif name in _RESHAPES | {"getitem"} and axis == -1 and after.dim() and _same(after.shape[-1], classes):
-            reading.row_steps.append(node)
-        elif name == "add" and not arithmetic and axis == -1 and reading.bias is None and _is_bias(node, classes, head):
-            reading.bias = node.all_input_nodes[1]
-        elif (
-            name in ("mul", "truediv", "div", "tanh") and not node.kwargs and (name == "mul" or node.args[0] is source)
-        ):
-            arithmetic.append((name, next((each for each in node.args if each is not source), None)))
+    for before, step in zip((each.result for each in loss.steps), loss.steps[1:-1], strict=False):
+        after, others = step.result, [each for each in step.operands if each is not before]
+        keeps_classes = axis == -1 and after.shape[-1:] == (classes,)
+        if step.name in _COPIES and after.dtype in (before.dtype, torch.float32):
+            is_understood = after.example.device == before.example.device
+        elif step.name in ("transpose", "permute"):
+            is_understood, axis = axis == -1 and _moves_classes_second(step), 1
+        elif step.name in RESHAPES | CUTS:
+            is_understood = keeps_classes and (step.name != "select" or step["dim"] % before.rank < after.rank)
+            loss.token_steps.append(step)
+        elif step.name == "add" and others and not (arithmetic or loss.bias) and step["alpha"] == 1:
+            # The operator rounds the sum to the layer's type, so a float32 sum stays as it is.
+            loss.bias = others[0]
+            is_understood = keeps_classes and loss.bias.rank <= 1 and after.dtype == loss.layer.result.dtype
+            is_understood = is_understood and loss.bias.dtype == after.dtype and after.shape == before.shape
         else:
-            raise OtherForm(f"{name} stands between the layer and the loss")
-    if axis % example(loss.scores).dim() != loss.class_axis:
-        raise OtherForm("its classes are not the layer's outputs")
-    if loss.node.target is not F.cross_entropy and arithmetic.pop()[0] != "log_softmax":
-        raise OtherForm("arithmetic follows the log_softmax")
-    rows = example(loss.scores).shape[:-1]
-    if loss.sign < 0 and not all(map(_same, example(loss.target).shape, (*rows, 1))):
-        raise OtherForm("it does not gather one class for each token")
-    reading.softcap = _softcap(arithmetic) if arithmetic else None
-    return reading
+            is_over_classes = step.name != "_log_softmax" or step["dim"] % after.rank == axis % after.rank
+            is_plain = len(step.operands) == 1 and not step.arguments.get("rounding_mode")
+            is_understood = step.name in _ARITHMETIC and is_plain and is_over_classes
+            arithmetic.append((step.name, fixed(step.arguments.get("other"))))
+        if not is_understood:
+            raise Unsupported(f"{step.name} stands between the layer and the loss")
+    is_gather = loss.last.name == "gather"
+    if axis % scores.rank != (loss.last["dim"] % scores.rank if is_gather else min(1, scores.rank - 1)):
+        raise Unsupported("its classes are not the layer's outputs")
+    if is_gather and (axis != -1 or loss.target.shape != (*scores.shape[:-1], 1)):
+        raise Unsupported("it does not gather one class for each token")
+    if loss.last.name != "cross_entropy_loss" and arithmetic.pop()[0] != "_log_softmax":
+        raise Unsupported("arithmetic follows the log_softmax")
+    loss.softcap = _softcap(arithmetic) if arithmetic else None
+    if not options.force and hint_of(scores.example.numel()) < MIN_LOGITS:
+        raise Unsupported("there are too few of them to repay its many launches")
 
 
-def _may_lie_between(node: Node) -> bool:
-    name = name_of(node)
-    if name == "getitem":
-        index = node.args[1] if isinstance(node.args[1], tuple) else (node.args[1],)
-        return isinstance(example(node.args[0]), torch.Tensor) and all(
-            isinstance(each, slice) or each is ... for each in index
-        )
-    return name in _CASTS | _RESHAPES | {"transpose", "permute", "log_softmax", "add", "mul", "truediv", "div", "tanh"}
+def _settings(last: Step) -> dict[str, Any]:
+    if last.arguments.get("weight") is not None:
+        raise Unsupported("it has class weights")
+    if last.operands[1].dtype != torch.int64:
+        raise Unsupported("its targets are not int64 class indices")
+    if last.name == "gather":
+        return {"ignore_index": _NO_LABEL_IGNORED, "reduction": "none", "label_smoothing": 0.0}
+    if (ignore_index := fixed(last["ignore_index"])) is None:
+        raise Unsupported("its ignore_index depends on data")
+    smoothing = last.arguments.get("label_smoothing", 0.0)
+    return {"ignore_index": ignore_index, "reduction": _REDUCTIONS[last["reduction"]], "label_smoothing": smoothing}
 
 
-def _until_log_softmax(node: Any) -> bool:
-    while name_of(node) and name_of(node) != "log_softmax" and _may_lie_between(node):
-        node = node.all_input_nodes[0]
-    return name_of(node) == "log_softmax"
-
-
-def _is_last_softmax(node: Node, class_axis: int) -> bool:
-    axis, rank = node.args[1] if len(node.args) > 1 else node.kwargs.get("dim"), example(node).dim()
-    widens = example(node).dtype in (example(node.all_input_nodes[0]).dtype, torch.float32)
-    return isinstance(axis, int) and axis % rank == class_axis % rank and widens
-
-
-def _moves_classes_second(node: Node) -> bool:
+def _moves_classes_second(step: Step) -> bool:
     """As `cross_entropy` wants them for [batch, classes, length]."""
-    axes: Any = node.args[1] if isinstance(node.args[-1], (tuple, list)) else node.args[1:]
-    if example(node).dim() != 3 or node.kwargs or not all(isinstance(axis, int) for axis in axes):
-        return False
-    axes = [axis % 3 for axis in axes]
-    return axes == [0, 2, 1] if name_of(node) == "permute" else sorted(axes) == [1, 2]
-
-
-def _is_bias(node: Node, classes: Any, head: Head) -> bool:
-    bias = example(node.args[-1])
-    vector = isinstance(bias, torch.Tensor) and bias.dim() == 1 and _same(bias.shape[0], classes)
-    return vector and not node.kwargs and bias.dtype == example(head.node).dtype
+    if step.name == "permute":
+        return [axis % step.result.rank for axis in step["dims"]] == [0, 2, 1]
+    return step.result.rank == 3 and {step["dim0"] % 3, step["dim1"] % 3} == {1, 2}
 
 
 def _softcap(arithmetic: list[tuple[str, Any]]) -> float:
     """The c of `tanh(x / c) * c`."""
     match arithmetic:
-        case [(inward, int() | float() as first), ("tanh", _), ("mul", int() | float() as cap)] if cap > 0:
-            if inward != "log_softmax" and math.isclose(first, 1 / cap if inward == "mul" else cap, rel_tol=1e-9):
+        case [("mul" | "div" as inward, int() | float() as first), ("tanh", _), ("mul", int() | float() as cap)]:
+            if SOFTCAPS[0] <= cap <= SOFTCAPS[1] and math.isclose(first, 1 / cap if inward == "mul" else cap):
                 return float(cap)
-    raise OtherForm("the logits are scaled or capped by something other than tanh(x / c) * c, with a fixed c")
-
-
-def _same(one: Any, other: Any) -> bool:
-    """Without adding a guard."""
-    return str(one) == str(other)
+    raise Unsupported("the logits are scaled or capped by something other than tanh(x / c) * c, with a fixed c")

@@ -7,9 +7,11 @@ import math
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 
+import sympy
 import torch
 
-from .internals import rounded
+from ....toolchain.sizes import bounds_of, expression_of
+from ....toolchain.tracing import rounded
 from .logic import (
     FALSE,
     ONE,
@@ -79,6 +81,21 @@ class SymbolicTensor:
             except Unknown as obstacle:
                 origin = f"{origin}, with {obstacle}"
         return self.function_of(tuple(map(single, index)), origin)
+
+
+def linear_size(size: int | torch.SymInt) -> Linear:
+    """A size as a term. Its variables are bounded by what the graph's guards already check."""
+    if isinstance(size, int):
+        return Linear(int(size))
+    expression = sympy.expand(expression_of(size))
+    parts = expression.as_coefficients_dict()
+    if not all(factor.is_Integer for factor in parts.values()):
+        parts = {expression: 1}
+    total = Linear(int(parts.pop(1, 0)))
+    for part, factor in parts.items():
+        lower, upper = (None if bound is None else Linear(bound) for bound in bounds_of(part, size))
+        total += Variable(part, lower, upper).term * int(factor)
+    return total
 
 
 def single(value: Value) -> Element:

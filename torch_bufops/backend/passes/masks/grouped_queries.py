@@ -1,68 +1,58 @@
-"""Find the keys or values that were repeated to give every query head a copy."""
+"""Find the keys and values that were repeated to give every query head a copy."""
 
 from __future__ import annotations
 
-from torch.fx import Node
-
-from .internals import example, tensors_in
-from .interpreter import Interpreter, data_like
+from ....epilogue.builder import Unsupported
+from ...dynamo import Rewrite, Step, Value
+from .calls import SDPA
+from .interpreter import Interpreter, data_like, sizes_of
 from .logic import Linear, all_of, any_index, equal, implies
-from .program import Program, is_attention
 
-MAX_STEPS = 6
+MAX_STEPS = 12
 HEAD_AXIS = 1
+NATURAL = (0, 1, 2, 3)
 
 
-def unrepeated(program: Program, repeated: Node, call: Node) -> Node | None:
-    """The tensor whose head `h // groups` is head `h` of `repeated`, if `call` can read it instead."""
-    chain = [repeated]
-    while len(chain) <= MAX_STEPS:
-        step = chain[-1]
-        inputs = [node for node in step.all_input_nodes if tensors_in(example(node))]
-        if len(inputs) != 1 or not program.has_stable_example(inputs[0]) or _has_other_uses(step, [*chain, call]):
-            return None
-        source = inputs[0]
-        if not _is_differentiated_normally(step, source):
-            return None
-        if _repeats_heads(program, source, repeated, call):
-            # Even a write after the call counts, since backward now reads the source and not a copy.
-            history = program.history(source)
-            if history.suspect or any(program.position[w] >= program.position[step] for w in history.writers):
-                return None
-            return source
-        chain.append(source)
-    return None
+def unrepeated(rewrite: Rewrite, keys: Value, values: Value, key_axes: tuple[int, ...] = NATURAL) -> list[Value] | None:
+    """The two tensors whose head `h // groups` is head `h` of these, short of a cast; `rewrite` may then read them."""
+    chains = [_chain(rewrite, keys, key_axes), _chain(rewrite, values, NATURAL)]
+    if not all(chains) or len({chain[-1].source.shape[HEAD_AXIS] for chain in chains}) > 1:
+        return None
+    try:
+        rewrite.look_through([*chains[0], *chains[1]])
+    except Unsupported:
+        return None
+    return [chain[-1].source for chain in chains]
 
 
-def _is_differentiated_normally(step: Node, source: Node) -> bool:
-    """Equal values do not make equal gradients: `detach` cuts them, and a user's function may have its own."""
-    package = str(getattr(step.target, "__module__", "")).partition(".")[0]
-    if step.op != "call_method" and package not in ("torch", "_operator", "einops"):
+def _chain(rewrite: Rewrite, repeated: Value, axes: tuple[int, ...]) -> list[Step]:
+    """The steps back to the original. Another user would keep the copy alive, and may be a hook on its gradient."""
+    chain: list[Step] = []
+    value, device = repeated, repeated.example.device
+    while len(chain) < MAX_STEPS and len(set(value.step.inputs)) == 1 and not value.step.is_draft:
+        if not all(user in chain or user in rewrite.steps or user.name == SDPA for user in value.users):
+            break
+        chain.append(value.step)
+        value = value.step.source
+        if len(chain) == 1 and chain[0].name == "_to_copy":
+            repeated = value
+        elif value.example.device == device and _repeats_heads(value, repeated, axes):
+            return chain
+    return []
+
+
+def _repeats_heads(source: Value, repeated: Value, axes: tuple[int, ...]) -> bool:
+    if not source.rank == repeated.rank == 4 or source.dtype != repeated.dtype:
         return False
-    result = example(step)
-    return not result.is_leaf if example(source).requires_grad else not result.requires_grad
-
-
-def _has_other_uses(step: Node, chain: list[Node]) -> bool:
-    """Such a use keeps the copy alive, and may be a hook that expects its gradient."""
-    return not all(
-        user in chain or is_attention(user) or (example(user) is not None and not tensors_in(example(user)))
-        for user in step.users
-    )
-
-
-def _repeats_heads(program: Program, source: Node, repeated: Node, call: Node) -> bool:
-    narrow, wide = data_like(example(source), "keys or values"), data_like(example(repeated), "keys or values")
-    if len(narrow.shape) != 4 or narrow.dtype != wide.dtype or example(source).device != example(repeated).device:
+    narrow, wide = data_like(source, "keys or values"), [sizes_of(repeated)[axis] for axis in axes]
+    if any(narrow.shape[axis] != wide[axis] for axis in NATURAL if axis != HEAD_AXIS):
         return False
-    if any(narrow.shape[axis] != wide.shape[axis] for axis in range(4) if axis != HEAD_AXIS):
-        return False
-    heads, all_heads = narrow.shape[HEAD_AXIS], wide.shape[HEAD_AXIS]
+    heads, all_heads = narrow.shape[HEAD_AXIS], wide[HEAD_AXIS]
     groups = _leading_factor(all_heads) // max(_leading_factor(heads), 1)
     if groups < 2 or heads * groups != all_heads:
         return False
-    index = tuple(map(any_index, wide.shape))
-    element = Interpreter(program, {program.definition(source): narrow}).read(repeated, call).at(index)
+    index = tuple(map(any_index, wide))
+    element = Interpreter({source: narrow}).read(repeated).at(tuple(index[axes.index(axis)] for axis in NATURAL))
     expected = (index[0], index[HEAD_AXIS] // groups, *index[2:])
     positions = {value: position for position, read in narrow.elements_read() for _, value in read}
     return all(

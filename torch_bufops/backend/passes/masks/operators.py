@@ -133,7 +133,7 @@ def _same(result: SymbolicTensor, index: Index, arguments: Arguments) -> Element
     return _read_as(arguments["self"], index, result.dtype)
 
 
-@_rule("view", "_unsafe_view", "squeeze", "unsqueeze")
+@_rule("view", "_unsafe_view", "reshape", "squeeze", "unsqueeze")
 def _reshape(result: SymbolicTensor, index: Index, arguments: Arguments) -> Element:
     source = arguments["self"]
     if source.dtype != result.dtype:

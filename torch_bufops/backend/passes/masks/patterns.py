@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
 from ....kernels.attention.recipe import HIDING_BIAS
-from .elements import Element, SymbolicTensor, dependencies, truth
+from ...dynamo import Value
+from .elements import Element, SymbolicTensor, boolean, dependencies, truth
+from .interpreter import Interpreter, sizes_of
 from .logic import (
     TRUE,
     Formula,
@@ -21,6 +24,7 @@ from .logic import (
     at_least,
     implies,
     inequalities,
+    negate,
     never,
 )
 
@@ -47,6 +51,22 @@ class Pattern:
     window: Window | None = None
     obstacle: str | None = None
     rows_are_equal: bool = False
+
+
+class Prover:
+    """Proves each mask once, however many layers use it."""
+
+    def __init__(self) -> None:
+        self.interpreter = Interpreter()
+        self._patterns: dict[tuple[Any, ...], Pattern] = {}
+
+    def pattern(self, mask: Value, queries: Value, keys: Value, inverted: bool = False) -> Pattern:
+        """`queries` and `keys` are [..., length, head size]. In an `inverted` mask, true means hidden."""
+        tensor, lengths = self.interpreter.read(mask), (sizes_of(queries)[-2], sizes_of(keys)[-2])
+        if (key := (tensor, inverted, lengths)) not in self._patterns:
+            inverse = SymbolicTensor(tensor.shape, torch.bool, "", lambda _, at: boolean(negate(truth(tensor.at(at)))))
+            self._patterns[key] = find_pattern(inverse if inverted else tensor, *lengths)
+        return self._patterns[key]
 
 
 def find_pattern(mask: SymbolicTensor, queries: Linear, keys: Linear) -> Pattern:

@@ -9,7 +9,7 @@ from torch.fx import Node
 from .....epilogue.aten import operator_name
 from .....epilogue.builder import Unsupported
 from .....epilogue.table import OPERATIONS
-from .....toolchain.inductor import hint_of
+from .....toolchain.sizes import hint_of
 from .elementwise import check_translatable
 from .layout import Layout, broadcast_from, pieces_of, reshaped
 from .nodes import MATMULS, RESHAPES, addend_of, aten, bytes_of, example, first_input, is_tensor, shape_of

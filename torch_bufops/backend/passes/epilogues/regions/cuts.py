@@ -12,7 +12,7 @@ from torch.fx import Node
 
 from .....epilogue.builder import Unsupported
 from .....epilogue.table import PAIR_DISTANCES
-from .....toolchain.inductor import expression_of
+from .....toolchain.sizes import expression_of
 from .layout import Dimension, Piece, layout_of, missing_columns, quotient, size_of
 from .nodes import argument, aten, example, first_input, shape_of
 from .region import Halves, Member, Region

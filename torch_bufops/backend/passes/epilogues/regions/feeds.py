@@ -8,7 +8,7 @@ import sympy
 import torch
 from torch.fx import Node
 
-from .....toolchain.inductor import expression_of, hint_of
+from .....toolchain.sizes import expression_of, hint_of
 from .branches import Side
 from .layout import Layout, memory_order, pieces_of, size_of, with_gaps
 from .nodes import aten, example

@@ -10,7 +10,7 @@ from torch.fx import Node
 
 from .....epilogue.builder import Unsupported
 from .....epilogue.spec import MATMUL_DTYPES, SPANS
-from .....toolchain.inductor import expression_of
+from .....toolchain.sizes import expression_of
 from .cuts import CUTS, place_concatenation, place_cut
 from .elementwise import check_translatable
 from .layout import Layout, Piece, broadcast_from, layout_of, missing_columns, pieces_of, quotient, reshaped, size_of

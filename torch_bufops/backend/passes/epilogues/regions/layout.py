@@ -10,7 +10,7 @@ from typing import NamedTuple
 import sympy
 
 from .....epilogue.builder import Unsupported
-from .....toolchain.inductor import hint_of
+from .....toolchain.sizes import hint_of
 
 AXES = "bmsn"  # in memory order
 ONE = sympy.Integer(1)

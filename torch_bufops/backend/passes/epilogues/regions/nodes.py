@@ -11,8 +11,8 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from .....epilogue.aten import operator_name
-from .....toolchain.inductor import expression_of, hint_of
 from .....toolchain.origin import inherit_origin
+from .....toolchain.sizes import expression_of, hint_of
 
 aten = torch.ops.aten
 

@@ -13,7 +13,8 @@ from torch.fx import Graph, Node
 from .....ops.fused import describe, fused_gemm
 from .....ops.statistics import join_exponential_sums
 from .....runtime.tuning import Policy
-from .....toolchain.inductor import FloorDiv, expression_of, trace_before
+from .....toolchain.inductor import trace_before
+from .....toolchain.sizes import FloorDiv, expression_of
 from .description import Description
 from .feeds import Step, steps_from_result
 from .layout import AXES, memory_order, pieces_of

@@ -3,7 +3,7 @@
 from torch.fx import Node
 
 from .....epilogue.spec import Part
-from .....toolchain.inductor import hint_of
+from .....toolchain.sizes import hint_of
 from .layout import Layout, layout_of, memory_order, pieces_of
 from .nodes import example, shape_of
 

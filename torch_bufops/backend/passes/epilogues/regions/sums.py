@@ -6,7 +6,7 @@ import torch
 from torch.fx import Graph, Node
 
 from .....ops.token_losses import token_losses
-from .....toolchain.inductor import hint_of
+from .....toolchain.sizes import hint_of
 from ....report.sites import phase_of
 from .nodes import (
     MATMULS,

@@ -13,7 +13,7 @@ from torch.fx import Node
 from .....epilogue.builder import Unsupported
 from .....epilogue.spec import SPANS
 from .....epilogue.table import GROUP_ROWS
-from .....toolchain.inductor import hint_of
+from .....toolchain.sizes import hint_of
 from .branches import Branches
 from .elementwise import is_elementwise
 from .nodes import MATMULS, base_of, bytes_of, consumers, example, inductor_fuses, is_view, reachable

@@ -1,0 +1,75 @@
+"""Run a rewrite's last step after the compiled graph, in eager mode, with the little that depends on it."""
+
+import operator
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch.fx import Graph, GraphModule, Node
+
+from ...epilogue.builder import Unsupported
+from ...toolchain.dynamo import example
+from ...toolchain.sizes import hint_of
+from .emitter import Emitter
+from .rewrite import Rewrite
+from .steps import Context, Step, Value
+
+MAX_FOLLOWERS = 16
+MAX_ELEMENTS = 2**20  # in the result of one, which eager then computes without fusion
+
+Wrapper = Callable[[Callable[..., Any]], Callable[..., Any]]
+
+
+def followers_of(rewrite: Rewrite, steps_of: Mapping[Node, list[Step]], final: Context) -> list[Node]:
+    """The nodes that have to move outside too, where the modes are `final`. Raises Unsupported if they cannot."""
+    joined = {step.node for step in rewrite.joined}
+    moved = dict.fromkeys(value.step.node for value in rewrite.results)
+    if (rewrite.anchor.context.graph, rewrite.anchor.context.stream) != (final.graph, final.stream):
+        raise Unsupported("it is in a subgraph, or on a stream of its own")
+    for node in final.graph.nodes:
+        steps = steps_of.get(node, [])
+        is_query = not steps and not isinstance(example(node), torch.Tensor)
+        if node in joined or node.op == "output" or is_query or moved.keys().isdisjoint(node.all_input_nodes):
+            continue
+        moved[node] = None
+        for step in steps:
+            if step.obstacle or step.context != final or not step.results:
+                raise Unsupported(f"`{node.name}` depends on it, and needs the graph's modes or compiler")
+            if any(hint_of(each.example.numel()) > MAX_ELEMENTS for each in step.results):
+                raise Unsupported(f"`{node.name}` depends on it, and is large")
+    for step in (step for node in moved if node not in joined for step in steps_of.get(node, [])):
+        if any(memory.first.step.node not in moved for memory in step.written) or any(
+            write.node not in moved for each in step.inputs for write in each.later_writes
+        ):
+            raise Unsupported(f"`{step.node.name}` depends on it, and must keep its place among in-place steps")
+    if len(moved) > MAX_FOLLOWERS:
+        raise Unsupported("too much depends on it")
+    return [node for node in moved if node not in joined]
+
+
+def move_outside(rewrite: Rewrite, followers: list[Node], emitter: Emitter) -> Wrapper:
+    """The graph then returns what the step and its followers read. Their old nodes stay behind as dead code."""
+    graph, outside, step = rewrite.anchor.context.graph, Graph(), rewrite.new[0].step
+    output, arguments = graph.output_node(), graph.find_nodes(op="placeholder")
+    given, computed = outside.placeholder("given"), outside.placeholder("computed")
+    results: list[Node] = []
+    copies: dict[Node, Node] = {}
+
+    def fetch(node: Any) -> Any:
+        if isinstance(node, Node) and node not in copies:
+            results.extend([] if node in arguments else [node])
+            place = (given, arguments.index(node)) if node in arguments else (computed, len(results) - 1)
+            copies[node] = outside.call_function(operator.getitem, place)
+        return copies[node] if isinstance(node, Node) else node
+
+    arguments_of_step = step.passed(
+        lambda each: fetch(emitter.node_of(each, graph) if isinstance(each, Value) else each)
+    )
+    call = outside.call_function(step.op, *arguments_of_step)
+    for old, new in zip(rewrite.results, rewrite.new, strict=True):
+        copies[old.step.node] = outside.call_function(operator.getitem, (call, step.results.index(new)))
+    for node in (*followers, output):
+        copies[node] = outside.node_copy(node, fetch)
+    output.args = (tuple(results),)
+    finish = GraphModule({}, outside).forward
+    return lambda compiled: lambda *given: finish(given, compiled(*given))

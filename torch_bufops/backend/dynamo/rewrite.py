@@ -1,0 +1,116 @@
+"""One replacement in the making: which steps it may join, and the steps that take their place."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from ...epilogue.builder import Unsupported
+from ...toolchain import tracing
+from .steps import OUTPUT, Step, Value, hints, mapped
+
+if TYPE_CHECKING:
+    from .editor import Editor
+
+Build = Callable[..., Any]  # takes an operator and its arguments; gives a Value, or a list of them
+
+
+class Rewrite:
+    """Call it with an operator and values to draft a step. Each method raises Unsupported, with the reason."""
+
+    def __init__(self, editor: Editor, joined: list[Step], results: list[Value]) -> None:
+        self.results, self.anchor, self._editor = results, results[0].step, editor
+        # A step that an earlier pass drafted stands for all that its rewrite replaces.
+        self.parent = editor.owners.get(self.anchor)
+        self.steps: dict[Step, None] = dict(self.parent.steps) if self.parent else {}
+        self.joined = joined
+        self.new: list[Value] = []
+        if not self.parent:
+            self._check_joined()
+
+    @property
+    def original(self) -> Value:
+        """The result as the rest of the graph knows it."""
+        return (self.parent or self).results[0]
+
+    def __call__(self, op: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return self._draft(op, tracing.by_name(op, args, kwargs), shared=False)
+
+    def once(self, op: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """The same, for work that all layers can share, such as on a mask."""
+        return self._draft(op, tracing.by_name(op, args, kwargs), shared=True)
+
+    def look_through(self, steps: Iterable[Step]) -> None:
+        """Allow drafts to read the operands of these earlier steps. Other users of their results keep them."""
+        steps = [step for step in steps if not step.is_draft]
+        for step in steps:
+            self._check(step, in_any_mode=not any(each.requires_grad for each in (*step.inputs, *step.results)))
+            if step.written:
+                raise Unsupported(f"`{step.node.name}` changes a tensor in place")
+        self.steps.update(dict.fromkeys(steps))
+
+    def commit(self, *new: Value, outside: bool = False) -> None:
+        """With `outside`, the one draft that makes them runs after the compiled graph, with all that depends on it."""
+        for old, value in zip(self.results, new, strict=True):
+            if len({(*hints(each.example), each.dtype, each.requires_grad) for each in (old, value)}) > 1:
+                raise Unsupported("the new form differs in its shape, its type or its need for a gradient")
+        self.new = list(new)
+        self._editor.accept(self, outside)
+
+    def parts_of(self, step: Step) -> list[str]:
+        """The names of the operators that a composite step calls."""
+        return self._editor.drafts.parts_of(step)
+
+    def reader_of(self, operand: Value) -> Step:
+        return min((step for step in self.steps if operand in step.operands), key=lambda step: step.position)
+
+    def _check_joined(self) -> None:
+        self.steps.update(dict.fromkeys(self.joined))
+        for step in self.joined:
+            self._check(step)
+            if step in self._editor.replaced:
+                raise Unsupported(f"another rewrite has replaced `{step.node.name}`")
+            if any(memory.first.step not in self.steps for memory in step.written):
+                raise Unsupported(f"`{step.node.name}` writes into another tensor")
+            for value in step.results if step is not self.anchor else ():
+                others = (user for user in value.users if user not in self.steps)
+                if any(user.name != OUTPUT or value not in self.results for user in others):
+                    raise Unsupported(f"the result of `{step.node.name}` is used elsewhere too")
+        if any(value.nodes.get(value.step.context.graph) is not value.step.node for value in self.results):
+            raise Unsupported(f"it is only a part of `{self.anchor.node.name}`")
+
+    def _check(self, step: Step, in_any_mode: bool = False) -> None:
+        ours, theirs, name = self.anchor.context, step.context, step.node.name
+        if step.obstacle:
+            raise Unsupported(f"it involves {step.obstacle}")
+        differences = {
+            "checkpoint": ours.graph is not theirs.graph,
+            "stream": ours.stream != theirs.stream,
+            "grad mode": not in_any_mode and ours.modes.grad != theirs.modes.grad,
+            "autocast": not in_any_mode and ours.modes.autocast != theirs.modes.autocast,
+        }
+        if different := [what for what, differs in differences.items() if differs]:
+            raise Unsupported(f"`{name}` and `{self.anchor.node.name}` differ in their {different[0]}")
+        flows_in = theirs.modes.grad and any(each.requires_grad for each in step.inputs)
+        if flows_in and (step.name == "detach" or not any(each.requires_grad for each in step.results)):
+            raise Unsupported(f"a gradient stops at `{name}`")
+
+    def _draft(self, op: Any, arguments: dict[str, Any], shared: bool) -> Any:
+        arguments = {name: mapped(self._readable, each) for name, each in arguments.items()}
+        step = self._editor.drafts.add(self.anchor, op, arguments, shared)
+        return step.result if isinstance(step.returned, torch.Tensor) else step.results
+
+    def _readable(self, argument: Any) -> Any:
+        """A tensor inside one of the user's calls, such as autocast's copy of an operand, has to be made again."""
+        graph = self.anchor.context.graph
+        if not isinstance(argument, Value):
+            self._editor.emitter.check_number(graph, argument)
+        elif not argument.step.is_draft and graph not in argument.nodes:
+            step = argument.step
+            self.look_through([step])
+            if torch.Tag.nondeterministic_seeded in step.op.tags or len(step.results) > 1:
+                raise Unsupported(f"it needs a tensor that `{step.node.name}` does not return")
+            return self._draft(step.op, step.arguments, shared=not argument.requires_grad)
+        return argument

@@ -1,0 +1,67 @@
+"""Keep the attention that stays with PyTorch away from the faults of cuDNN and of Inductor's patterns."""
+
+import contextlib
+from typing import Any
+
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from ...epilogue.builder import Unsupported
+from ...toolchain.modes import guard_on_sdpa_backends
+from ...toolchain.sizes import fixed
+from ..dynamo import Editor, Rewrite, Step
+from ..options import Options
+from .attention.written_out import SOFTMAX, products_around
+from .masks import calls
+from .masks.calls import SDPA, Kernel, gradient_may_be_a_slice
+
+aten = torch.ops.aten
+_SEARCH_DEPTH = 8
+
+
+def guard_attention(editor: Editor, options: Options) -> None:
+    if any(step.name == SDPA or (step.name == SOFTMAX and products_around(step)) for step in editor.steps):
+        guard_on_sdpa_backends()
+    for step in editor.find(SDPA, SOFTMAX):
+        with contextlib.suppress(Unsupported):  # then it is as it would be under Inductor
+            if step.name == SDPA:
+                _guard_call(editor.join([step], step.result))
+            elif products_around(step) and _misleads_inductor(step):
+                # Two negations change no bit and cost nothing once fused, but no pattern holds them.
+                rewrite = editor.join([step], step.result)
+                rewrite.commit(rewrite(aten.neg.default, rewrite(aten.neg.default, rewrite(step.op, **step.arguments))))
+
+
+def _misleads_inductor(softmax: Step) -> bool:
+    """Inductor's attention patterns overlook the softmax's axis, and its kernels give NaN for an unusual scale."""
+    if softmax["dim"] not in (-1, softmax.result.rank - 1):
+        return True
+    step = softmax
+    for _ in range(_SEARCH_DEPTH):
+        step = step.source.step if step.inputs else step
+        number = fixed(step.arguments.get("other")) if step.name in ("mul", "div") else None
+        if isinstance(number, int | float) and not (0 < number <= 1 if step.name == "mul" else number >= 1):
+            return True
+    return False
+
+
+def _guard_call(rewrite: Rewrite) -> None:
+    call, mask, once = rewrite.anchor, rewrite.anchor["attn_mask"], rewrite.once
+    if calls.kernel_for(rewrite, call) is not Kernel.CUDNN:
+        return
+    # cuDNN's backward faults on a gradient that starts off a 16-byte boundary.
+    faults = gradient_may_be_a_slice(rewrite.original) and not call.context.modes.names_sdpa_kernels
+    if mask and mask.dtype == torch.bool:
+        # PyTorch gives cuDNN a finite number for false, so a row that sees no key would see them all.
+        layout = {"dtype": call.result.dtype, "memory_format": torch.contiguous_format}
+        mask = once(aten.where.ScalarOther, mask, once(aten.zeros_like.default, mask, **layout), -torch.inf)
+    if faults or mask:  # for any mask, the editor then gives the result and the gradients the other kernels' layouts
+        rewrite.commit(rewrite(attention_without_cudnn if faults else call.op, **call.arguments | {"attn_mask": mask}))
+
+
+def attention_without_cudnn(
+    query: Any, key: Any, value: Any, attn_mask: Any, dropout_p: float, is_causal: bool, *, scale: Any, enable_gqa: bool
+) -> torch.Tensor:
+    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+        arguments = query, key, value, attn_mask, dropout_p, is_causal
+        return aten.scaled_dot_product_attention.default(*arguments, scale=scale, enable_gqa=enable_gqa)
