@@ -254,7 +254,7 @@ def scores_from_a_checkpoint(q, k, v):
         (clamped_without_grad, "differ in their grad mode"),
         (clamped_through_data, "a gradient stops"),
         (clamped_through_detach, "a gradient stops"),
-        (list_index, "index_put"),
+        (list_index, "is not an elementwise operation"),
         (softmax_under_autocast, "differ in their autocast"),
         (scores_from_a_checkpoint, "differ in their checkpoint"),
     ],
@@ -377,7 +377,7 @@ def test_a_float_that_changes_between_training_calls(device):
         for limit in limits:
             with kernels_run(device) as names:
                 assert compiled(x, w, limit).max() == limit
-            assert any("clamp" in name for name in names)
+            assert any(name.startswith("bufops_mm") for name in names)
 
 
 def test_an_option_key_that_is_no_string():
