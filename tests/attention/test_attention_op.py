@@ -1,5 +1,7 @@
 """`torch.ops.bufops.attention` against attention written out in PyTorch."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from attention_support import FORWARD, INF, expect_kernels, positions, qkv
@@ -12,7 +14,7 @@ from torch_bufops.kernels.attention.problem import Problem
 from torch_bufops.kernels.attention.summarize import summarize
 from torch_bufops.kernels.attention.template import AttentionTemplate
 from torch_bufops.ops.attention import standard_recipe
-from torch_bufops.ops.attention_fused import forward_operands
+from torch_bufops.ops.attention_fused import forward_operands, fused_attention
 from torch_bufops.runtime.tuning import Policy, choose
 
 attention = torch.ops.bufops.attention
@@ -56,6 +58,44 @@ def check_op(*args, fused=True, **options):
 )
 def test_lengths_with_grouped_queries(device, queries, keys, is_causal):
     check_op(*qkv(device, queries, keys, batch=2, heads=4, key_heads=2, grad=True), is_causal=is_causal)
+
+
+FEW_KEYS = {
+    "one": (70, 1, {}),
+    "two": (4, 2, {}),
+    "causal": (3, 300, {"is_causal": True}),
+    "window of one": (200, 200, {"window": (0, 0)}),
+    "padding": (200, 200, {"lengths": [1, 1]}),
+    "padding beside a long row": (4, 200, {"lengths": [2, 200]}),
+    "capped": (4, 2, {"softcap": 30.0}),
+}
+
+
+@pytest.mark.parametrize("case", [*list(FEW_KEYS)[:-1], pytest.param("capped", marks=slow)])
+def test_gradients_with_few_keys(device, case):
+    """Where one key takes nearly all the weight, eager's gradients are nearly exact."""
+    queries, keys, options = FEW_KEYS[case]
+    options, masks = dict(options), []
+    if lengths := options.pop("lengths", None):
+        masks.append(torch.arange(keys, device=device) < torch.tensor(lengths, device=device).view(2, 1, 1, 1))
+    for sharpness in (1, 4, 16):
+        q, k, v = qkv(device, queries, keys, batch=2, heads=2, key_heads=1, grad=True)
+        q.detach().mul_(sharpness)
+        v.detach().add_(3)
+        check_op(q, k, v, *masks, **options)
+
+
+def test_exact_deltas_match_attention_in_float32(device):
+    recipe = str(replace(standard_recipe(torch.bfloat16, 0.125, None, (None, None), None)[0], exact_deltas=True))
+    q, _, v = args = qkv(device, 70, 300, grad=True)
+    q.detach().mul_(4)
+    v.detach().add_(3)
+    with kernels_run(device) as names:
+        got = judge.execute(lambda *each: fused_attention(*each, None, None, [], recipe, True, "")[0], args).results
+    expect_kernels(names, args)
+    exact = judge.execute(written_out, args, float64=True).results
+    for name, value in exact.items():
+        judge.compare(name, got[name].contiguous(), value.bfloat16().contiguous(), value)
 
 
 @pytest.mark.parametrize(

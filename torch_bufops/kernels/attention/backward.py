@@ -2,6 +2,10 @@
 
 Both run the same loop. A band keeps its own two operands, (q, dout) or (k, v), and steps through blocks of the other
 two. It recomputes the scores and the weights' gradients, and adds up the gradients of its own rows.
+
+A score's gradient is weight * (weight's gradient - delta), where a row's delta is dout . out. That inherits the
+rounding of out, which outweighs the difference when a row has few keys. Such a band of queries steps through its keys
+twice: the first time, it corrects each delta so that the row's gradients sum to zero, for both launches.
 """
 
 from triton.experimental import gluon
@@ -10,10 +14,10 @@ from triton.experimental.gluon import language as gl
 from ... import language as bl
 from ...language.attention_parts import chained_mma, mma_finish, operand_layout
 from .pacing import await_turn, pass_turn, skip, turns_for
-from .schedule import BAND, Schedule, clear_blocks, reach, tile_origin, waves
+from .schedule import BAND, Schedule, clear_blocks, reach, sees_few_keys, tile_origin, waves
 from .tiles import apply_masks, as_operand, load_inputs, own_operand, result_queue, store_result
 
-ROW_TERMS = gl.constexpr(3)  # for each query: the exponent's offset, dout . out, and the largest score
+ROW_TERMS = gl.constexpr(3)  # for each query: the exponent's offset, the delta, and the largest score
 
 
 @gluon.jit
@@ -74,7 +78,11 @@ def _load(
         for query_head in range(first_head, last_head):
             start, stop = reach(schedule, summary, (batch, query_head, row), 0, CONFIG)[0]
             other_head = query_head if CONFIG.by_keys else head // schedule.group
-            for block in range(start, stop):
+            end = stop
+            if CONFIG.few_keys:
+                end += gl.where(sees_few_keys(schedule, summary, (batch, head, row), CONFIG), stop - start, 0)
+            for visit in range(start, end):
+                block = gl.where(visit < stop, visit, visit - stop + start) if CONFIG.few_keys else visit
                 slot, column = streamed.acquire(position), block * CONFIG.tiling.block
                 for index in gl.static_range(2):
                     slot.load(tensors[2 + index], (batch, other_head, column, 0), slot.buffers[index])
@@ -84,15 +92,95 @@ def _load(
 
 
 @gluon.jit
-def _terms_of_band(terms: gl.tensor, schedule: Schedule, origin: gl.tuple, CONFIG: gl.constexpr) -> gl.tuple:
-    flat_head, row = origin
+def _term_places(terms: gl.tensor, schedule: Schedule, origin: gl.tuple, CONFIG: gl.constexpr) -> gl.tuple:
+    """Pointers to the first term of a band's rows, the distance to the next term, and which rows exist."""
+    batch, head, row = origin
     padded = gl.cdiv(schedule.rows, BAND) * BAND
     rows = row + gl.arange(0, BAND, gl.SliceLayout(1, bl.accumulator_layout(CONFIG.tiling.block)))
-    pointers = terms + flat_head.to(gl.int64) * ROW_TERMS * padded + rows
+    pointers = terms + (batch * schedule.heads + head).to(gl.int64) * ROW_TERMS * padded + rows
+    return pointers, padded, (rows >= 0) & (rows < padded)
+
+
+@gluon.jit
+def _terms_of_band(terms: gl.tensor, schedule: Schedule, origin: gl.tuple, CONFIG: gl.constexpr) -> gl.tuple:
+    pointers, distance, exists = _term_places(terms, schedule, origin, CONFIG)
     loaded = ()
     for index in gl.static_range(ROW_TERMS - CONFIG.moderate):
-        loaded += (gl.load(pointers + index * padded, (rows >= 0) & (rows < padded))[:, None],)
+        loaded += (gl.load(pointers + index * distance, exists)[:, None],)
     return loaded
+
+
+@gluon.jit
+def _recompute(
+    streamed: bl.Ring,
+    step: gl.tensor,
+    origin: gl.tuple,
+    band: gl.tuple,
+    terms: gl.tuple,
+    EDGE: gl.constexpr,
+    CONFIG: gl.constexpr,
+    SCORE: gl.constexpr,
+) -> gl.tuple:
+    """A block's buffers, its weights, its products (the scores', then the weights' gradients), and what they used."""
+    schedule, inputs, mask, rate, turns, who, own = band
+    BLOCK: gl.constexpr = CONFIG.tiling.block
+    slot = streamed.wait(step)
+    await_turn(turns, step, who, CONFIG)
+    due = (chained_mma(own_operand(own[0], who, step, CONFIG), slot[0], bl.accumulator(BAND, BLOCK), False, True),)
+    if CONFIG.wants_scores:
+        due += (chained_mma(own_operand(own[1], who, step, CONFIG), slot[1], bl.accumulator(BAND, BLOCK), False, True),)
+    sides = load_inputs(inputs, schedule, origin, CONFIG)
+    products = mma_finish(due)
+    pass_turn(turns, step, who, CONFIG)
+    if EDGE:
+        # It passes at once. Its branch keeps the assembler from computing the masks early and spilling.
+        streamed.wait(step)
+    for index in gl.static_range(2, len(slot)):
+        terms += (bl.to_tensor(slot[index], bl.accumulator_layout(BLOCK)),)
+    scores, kept = SCORE((products[0],), sides, ())[0], ()
+    if EDGE:
+        scores, kept = apply_masks(scores, mask, schedule, origin, CONFIG)
+    if not CONFIG.moderate:
+        scores -= terms[2]
+    return slot, gl.exp2(scores * rate + terms[0]), products, (terms[1], sides, kept)
+
+
+@gluon.jit
+def _refine_deltas(
+    streamed: bl.Ring,
+    position: gl.tensor,
+    terms: gl.tensor,
+    summary: gl.tuple,
+    tile: gl.tuple,
+    band: gl.tuple,
+    own_terms: gl.tuple,
+    WHO: gl.constexpr,
+    CONFIG: gl.constexpr,
+    SCORE: gl.constexpr,
+) -> gl.tuple:
+    """Correct the band's deltas, in `terms` too. Returns the ring's next position and the band's terms.
+
+    A row's weights sum to 1, so the sum of its scores' gradients is the error of its delta.
+    """
+    schedule, turns = band[0], band[4]
+    batch, head, row = tile[0], tile[1], tile[2] + WHO * BAND
+    if sees_few_keys(schedule, summary, tile, CONFIG):
+        loaded, used, _clear = reach(schedule, summary, tile, WHO, CONFIG)
+        base = position - loaded[0]
+        skip((streamed,), turns, position, base + used[0], WHO, CONFIG)
+        errors = gl.zeros_like(own_terms[1])
+        for block in range(used[0], used[1]):
+            origin = (batch, head, row, block * CONFIG.tiling.block)
+            weights, products = _recompute(streamed, base + block, origin, band, own_terms, True, CONFIG, SCORE)[1:3]
+            streamed.release(base + block)
+            errors += gl.sum(weights * (products[1] - own_terms[1]), 1)[:, None]
+        position = base + loaded[1]
+        skip((streamed,), turns, base + used[1], position, WHO, CONFIG)
+        deltas = own_terms[1] + errors
+        pointers, distance, exists = _term_places(terms, schedule, (batch, head, row), CONFIG)
+        gl.store(pointers[:, None] + distance, deltas, exists[:, None])
+        own_terms = (own_terms[0], deltas) if CONFIG.moderate else (own_terms[0], deltas, own_terms[2])
+    return position, own_terms
 
 
 @gluon.jit
@@ -103,38 +191,19 @@ def _step(
     block: gl.tensor,
     origin: gl.tuple,
     band: gl.tuple,
+    terms: gl.tuple,
     EDGE: gl.constexpr,
     CONFIG: gl.constexpr,
     SCORE: gl.constexpr,
     GRADIENT: gl.constexpr,
 ) -> gl.tuple:
     """Add one block to the totals: the gradient of the band's first operand, then that of the values."""
-    schedule, inputs, mask, rate, turns, who, own, terms = band
-    BLOCK: gl.constexpr = CONFIG.tiling.block
-    step, origin = base + block, (origin[0], origin[1], origin[2], block * BLOCK)
-    slot = streamed.wait(step)
-    await_turn(turns, step, who, CONFIG)
-    due = (chained_mma(own_operand(own[0], who, step, CONFIG), slot[0], bl.accumulator(BAND, BLOCK), False, True),)
-    if CONFIG.wants_scores:
-        due += (chained_mma(own_operand(own[1], who, step, CONFIG), slot[1], bl.accumulator(BAND, BLOCK), False, True),)
-    sides = load_inputs(inputs, schedule, origin, CONFIG)
-    products = mma_finish(due)
-    pass_turn(turns, step, who, CONFIG)
-    if EDGE:
-        streamed.wait(
-            step
-        )  # passes at once; its branch keeps the assembler from computing the masks early and spilling
-    for index in gl.static_range(2, len(slot)):
-        terms += (bl.to_tensor(slot[index], bl.accumulator_layout(BLOCK)),)
-    scores = SCORE((products[0],), sides, ())[0]
-    if EDGE:
-        scores, kept = apply_masks(scores, mask, schedule, origin, CONFIG)
-    if not CONFIG.moderate:
-        scores -= terms[2]
-    weights = gl.exp2(scores * rate + terms[0])
+    step, origin = base + block, (origin[0], origin[1], origin[2], block * CONFIG.tiling.block)
+    slot, weights, products, used = _recompute(streamed, step, origin, band, terms, EDGE, CONFIG, SCORE)
+    deltas, sides, kept = used
     operands, due = (), ()
     if CONFIG.wants_scores:
-        gradient = GRADIENT((products[0], weights * (products[1] - terms[1])), sides, ())[0]
+        gradient = GRADIENT((products[0], weights * (products[1] - deltas)), sides, ())[0]
         if EDGE and not CONFIG.plain:
             gradient = gl.where(kept, gradient, 0.0)
         gradient = as_operand(gradient, slot[0].dtype, CONFIG)
@@ -178,7 +247,7 @@ def _consume(
         row = tile_row + WHO * BAND
         own_terms, own, totals = (), (), ()
         if not CONFIG.by_keys:
-            own_terms = _terms_of_band(terms, schedule, (batch * schedule.heads + head, row), CONFIG)
+            own_terms = _terms_of_band(terms, schedule, (batch, head, row), CONFIG)
         stacks = owned.wait(wave)
         for index in gl.static_range(2):
             if CONFIG.tiling.in_registers:
@@ -190,7 +259,11 @@ def _consume(
             owned.release(wave)
         for _ in gl.static_range(len(outputs)):
             totals += (gl.zeros([BAND, CONFIG.width], gl.float32, bl.accumulator_layout(CONFIG.width)),)
-        band = (schedule, inputs, mask, rate, turns, WHO, own, own_terms)
+        band = (schedule, inputs, mask, rate, turns, WHO, own)
+        if CONFIG.few_keys:
+            position, own_terms = _refine_deltas(
+                streamed, position, terms, summary, (batch, head, tile_row), band, own_terms, WHO, CONFIG, SCORE
+            )
         first_head, last_head = _query_heads(schedule, head, CONFIG)
         for query_head in range(first_head, last_head):
             loaded, used, clear = reach(schedule, summary, (batch, query_head, tile_row), WHO, CONFIG)
@@ -201,9 +274,13 @@ def _consume(
             origin = (batch, query_head, row)
             for side in range(2):
                 for block in range(used[0] if side == 0 else clear_last, clear_first if side == 0 else used[1]):
-                    totals = _step(totals, streamed, base, block, origin, band, True, CONFIG, SCORE, GRADIENT)
+                    totals = _step(
+                        totals, streamed, base, block, origin, band, own_terms, True, CONFIG, SCORE, GRADIENT
+                    )
                 for block in range(clear_first, clear_last if side == 0 else clear_first):
-                    totals = _step(totals, streamed, base, block, origin, band, False, CONFIG, SCORE, GRADIENT)
+                    totals = _step(
+                        totals, streamed, base, block, origin, band, own_terms, False, CONFIG, SCORE, GRADIENT
+                    )
             position = base + loaded[1]
             skip((streamed,), turns, base + used[1], position, WHO, CONFIG)
         if not CONFIG.tiling.in_registers:

@@ -39,6 +39,7 @@ class Config:
     gradients: str = ""  # which of q, k and v a backward kernel finds
     plain: bool = True  # the score function is the identity
     moderate: bool = True  # a row's largest score and the logarithm of its total can share one float
+    few_keys: int = 0  # a tile whose bands each reach at most this many keys refines its rows' deltas
 
     @property
     def by_keys(self) -> bool:

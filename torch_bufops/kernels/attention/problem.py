@@ -10,10 +10,12 @@ import torch
 from ...runtime.launch import Pointer, Wide
 from ...runtime.views import ALIGNED_COLUMNS, View, round_up
 from ..access import Reached
+from ..hopper import BAND_ROWS
 from .config import Config, Tiling
 from .recipe import Recipe
 
 LENGTH_LIMIT = 2**30 - 2**10  # a position plus a window's reach must fit 32 bits
+FEW_KEYS = 96  # that 64 queries reach together, as under a window of 33
 
 T = TypeVar("T")
 
@@ -119,7 +121,17 @@ class Problem:
             zero_empty_rows=recipe.zero_empty_rows or bool(gradients),
             plain=not gradients or (recipe.plain and fill in (None, -math.inf) and recipe.zero_empty_rows),
             moderate=not gradients or (hides_for_certain and last_step in ("acc", "tanh")),
+            few_keys=self._few_keys() if gradients == "q" else 0,
         )
+
+    def _few_keys(self) -> int:
+        """0 where no tile can have so few, which spares the kernel the code."""
+        recipe = self.recipe
+        if recipe.exact_deltas:
+            return LENGTH_LIMIT
+        left = 0 if self.queries <= BAND_ROWS else recipe.left  # the first band has no keys before it
+        is_narrow = left is not None and recipe.right is not None and left + BAND_ROWS + recipe.right <= FEW_KEYS
+        return FEW_KEYS if is_narrow or self.keys <= BAND_ROWS or len(self.views.mask) == 2 else 0
 
     def sides(self, config: Config) -> tuple[Any, ...]:
         """The kernels' argument: inputs, mask and summary."""

@@ -28,6 +28,7 @@ class Recipe:
     right: int | None = None
     fill: float = -math.inf  # the score where a boolean mask is false
     zero_empty_rows: bool = True  # or else a row whose scores are all -inf gives NaN
+    exact_deltas: bool = False  # backward passes over the keys once more, to match a peer that computes in float32
 
     @classmethod
     def of(
@@ -67,11 +68,12 @@ class Recipe:
         return (True, True) if finite_hides and self.fill <= HIDING_BIAS else None
 
     def __str__(self) -> str:
-        return f"{self.scale!r} {self.left} {self.right} {self.fill!r} {self.zero_empty_rows:d} {to_text(self.score)}"
+        flags = f"{self.zero_empty_rows:d}{self.exact_deltas:d}"
+        return f"{self.scale!r} {self.left} {self.right} {self.fill!r} {flags} {to_text(self.score)}"
 
 
 @cache
 def parse_recipe(text: str) -> Recipe:
-    scale, *window, fill, zero_empty_rows, score = text.split(" ", 5)
+    scale, *window, fill, flags, score = text.split(" ", 5)
     left, right = (None if side == "None" else int(side) for side in window)
-    return Recipe(parse(score), float(scale), left, right, float(fill), zero_empty_rows == "1")
+    return Recipe(parse(score), float(scale), left, right, float(fill), *(flag == "1" for flag in flags))

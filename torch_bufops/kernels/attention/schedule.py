@@ -59,7 +59,7 @@ def tile_origin(schedule: Schedule, wave: gl.tensor, CONFIG: gl.constexpr) -> tu
 
 @gluon.jit
 def _band_reach(schedule: Schedule, summary: gl.tuple, origin: gl.tuple, CONFIG: gl.constexpr) -> gl.tuple:
-    """The blocks that a band needs, and the columns that all its rows see with no mask. `origin` has a query head."""
+    """The columns that a band needs, if any, and those that all its rows see unmasked. `origin` has a query head."""
     batch, head, row = origin
     exists = (row >= 0) & (row < schedule.rows)
     end = gl.minimum(row + BAND, schedule.rows)
@@ -73,23 +73,33 @@ def _band_reach(schedule: Schedule, summary: gl.tuple, origin: gl.tuple, CONFIG:
         clear_last = gl.minimum(clear_last, gl.load(entry + 3, exists))
     elif CONFIG.mask is not None:
         clear_last = clear_first
-    needed = exists & (first < last)
-    BLOCK: gl.constexpr = CONFIG.tiling.block
-    return gl.where(needed, first // BLOCK, 0), gl.where(needed, gl.cdiv(last, BLOCK), 0), (clear_first, clear_last)
+    return exists & (first < last), first, last, (clear_first, clear_last)
 
 
 @gluon.jit
 def reach(schedule: Schedule, summary: gl.tuple, origin: gl.tuple, WHO: gl.constexpr, CONFIG: gl.constexpr) -> gl.tuple:
     """The blocks that a tile loads, those among them that band WHO uses, and that band's clear columns."""
     batch, head, row = origin
+    BLOCK: gl.constexpr = CONFIG.tiling.block
     start, stop = schedule.columns, 0
     for band in gl.static_range(CONFIG.tiling.consumers):
-        first, last, clear = _band_reach(schedule, summary, (batch, head, row + band * BAND), CONFIG)
+        needed, first, last, clear = _band_reach(schedule, summary, (batch, head, row + band * BAND), CONFIG)
+        first, last = gl.where(needed, first // BLOCK, 0), gl.where(needed, gl.cdiv(last, BLOCK), 0)
         start, stop = gl.where(first < last, gl.minimum(start, first), start), gl.maximum(stop, last)
         if band == WHO:
             own_first, own_last, own_clear = first, last, clear
     start = gl.minimum(start, stop)
     return (start, stop), (gl.maximum(own_first, start), gl.maximum(own_last, start)), own_clear
+
+
+@gluon.jit
+def sees_few_keys(schedule: Schedule, summary: gl.tuple, origin: gl.tuple, CONFIG: gl.constexpr) -> gl.tensor:
+    batch, head, row = origin
+    most = 0
+    for band in gl.static_range(CONFIG.tiling.consumers):
+        needed, first, last, _ = _band_reach(schedule, summary, (batch, head, row + band * BAND), CONFIG)
+        most = gl.maximum(most, gl.where(needed, last - first, 0))
+    return most <= CONFIG.few_keys
 
 
 @gluon.jit
