@@ -10,30 +10,40 @@ import torch
 from jobs import JOBS, Job
 from model_worker import Worker, all_prepared, race_workers, selected_cases
 
-from torch_bufops.backend.options import REWRITES
+from torch_bufops.backend.pipeline import SKIPPABLE
 
 LLAMA = {"num_hidden_layers": 2, "vocab_size": 16032}
 GPT2 = {"num_hidden_layers": 2, "vocab_size": 8377}
 PACKED_QKV = LLAMA | {"hidden_size": 2048, "num_key_value_heads": 8, "pad_token_id": 0}
+VIT = JOBS["vit:infer"].resized(num_hidden_layers=2)
 WORKLOADS = {
     **{f"llama:{mode}": JOBS[f"llama1b:{mode}"].resized(**LLAMA) for mode in ("infer", "train", "decode1", "decode32")},
     "llama:lora": replace(JOBS["llama1b:train"].resized(**LLAMA), lora=torch.bfloat16),
     "gpt2:train": JOBS["gpt2:train"].resized(**GPT2),
     "gpt2:loss": replace(JOBS["gpt2:train"].resized(**GPT2), output="loss"),
     "phi3:infer": Job("phi3", 4, 2048, PACKED_QKV),
-    "vit:infer": JOBS["vit:infer"].resized(num_hidden_layers=2),
+    "gpt2:late_dropout": JOBS["gpt2:train"].resized(**GPT2, embd_pdrop=0.0, attn_pdrop=0.0),
+    "gpt2:logits_in_graph": JOBS["gpt2:train"].resized(**GPT2),
+    "vit:infer": VIT,
+    "vit:narrow": replace(VIT.resized(hidden_size=192, intermediate_size=768, num_attention_heads=3), batch=1024),
+    "vit:written_out": replace(VIT, attention="eager"),
 }
 # A pass that is not named here is tried on "llama:infer".
 ACTS_ON = {
+    "drop_second_softmax": ["vit:written_out"] if torch.__version__ >= "2.14" else [],  # older ones write no second
+    "make_seeds_early": ["gpt2:late_dropout"],
+    "share_padded_copies": ["gpt2:logits_in_graph"],
+    "spell_moments_as_means": ["vit:narrow"],
     "fuse_losses": ["gpt2:loss"],
     "move_norm_scales": ["llama:infer", "llama:decode1", "llama:decode32"],
     "patches_as_matmuls": ["vit:infer"],
     "returned_logits": ["gpt2:train"],
     "scale_thin_summands_first": ["llama:lora"],
     "split_projections": ["phi3:infer"],
-    "tables": ["llama:infer", "llama:train"],
+    "store_tables": ["llama:infer", "llama:train"],
 }
 FORCED = ("llama:decode1", "llama:decode32")  # on both sides, since these are below the passes' size thresholds
+SKIPPED = {"gpt2:logits_in_graph": "returned_logits", "vit:written_out": "fuse_attention"}  # on both sides
 
 
 @pytest.fixture(scope="module")
@@ -42,14 +52,14 @@ def workers(request):
     wanted = [(case["workload"], skip) for case in selected_cases(request) for skip in ("", case["name"])]
     started = {}
     for workload, skip in dict.fromkeys(wanted):
-        options = {"bufops.skip": skip, "bufops.force": workload in FORCED}
+        options = {"bufops.skip": f"{skip} {SKIPPED.get(workload, '')}", "bufops.force": workload in FORCED}
         started[workload, skip] = Worker(WORKLOADS[workload], "bufops", options, is_small=True)
     with all_prepared(started.values()):
         yield started
 
 
 @pytest.mark.parametrize(
-    ("name", "workload"), [(name, workload) for name in REWRITES for workload in ACTS_ON.get(name, ["llama:infer"])]
+    ("name", "workload"), [(name, workload) for name in SKIPPABLE for workload in ACTS_ON.get(name, ["llama:infer"])]
 )
 def test_pass(contest, workers, name, workload):
     pair = {"bufops": workers[workload, ""], "without": workers[workload, name]}

@@ -1,7 +1,5 @@
 """`torch.ops.bufops.attention` against attention written out in PyTorch."""
 
-from dataclasses import replace
-
 import pytest
 import torch
 from attention_support import FORWARD, INF, expect_kernels, positions, qkv
@@ -14,7 +12,7 @@ from torch_bufops.kernels.attention.problem import Problem
 from torch_bufops.kernels.attention.summarize import summarize
 from torch_bufops.kernels.attention.template import AttentionTemplate
 from torch_bufops.ops.attention import standard_recipe
-from torch_bufops.ops.attention_fused import forward_operands, fused_attention
+from torch_bufops.ops.attention_fused import forward_operands
 from torch_bufops.runtime.tuning import Policy, choose
 
 attention = torch.ops.bufops.attention
@@ -83,19 +81,6 @@ def test_gradients_with_few_keys(device, case):
         q.detach().mul_(sharpness)
         v.detach().add_(3)
         check_op(q, k, v, *masks, **options)
-
-
-def test_exact_deltas_match_attention_in_float32(device):
-    recipe = str(replace(standard_recipe(torch.bfloat16, 0.125, None, (None, None), None)[0], exact_deltas=True))
-    q, _, v = args = qkv(device, 70, 300, grad=True)
-    q.detach().mul_(4)
-    v.detach().add_(3)
-    with kernels_run(device) as names:
-        got = judge.execute(lambda *each: fused_attention(*each, None, None, [], recipe, True, "")[0], args).results
-    expect_kernels(names, args)
-    exact = judge.execute(written_out, args, float64=True).results
-    for name, value in exact.items():
-        judge.compare(name, got[name].contiguous(), value.bfloat16().contiguous(), value)
 
 
 @pytest.mark.parametrize(

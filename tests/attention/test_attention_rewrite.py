@@ -342,6 +342,32 @@ def test_the_race_decides(fn, times, monkeypatch):
     assert bool(names) == wins
 
 
+def sharp_and_shifted(args):
+    """One key takes most of a row's weight, and the result is large beside the values' differences."""
+    args[0].detach().mul_(4)
+    args[2].detach().add_(3)
+    return args
+
+
+def test_written_out_attention_with_few_keys_never_goes_to_pytorchs_kernel(monkeypatch):
+    def unforced(module, inputs):
+        run_dynamo_passes(module, Options(simulate=True))
+        assert "scaled_dot_product_attention" not in module.code
+        return inductor.compile_graph(module, inputs, {})
+
+    monkeypatch.setattr(contest.Contest, "times", lambda self: [2.0, 1.0])
+    judge.check(unforced, plain, sharp_and_shifted(qkv("cpu", 4, 2, grad=True)))
+
+
+def test_gradients_with_few_keys(device):
+    check_compiled(plain, sharp_and_shifted(qkv(device, 4, 2, grad=True)))
+
+
+def test_gradients_where_eager_computes_in_float32(device):
+    args = [random(2, length, 64, device=device, grad=True) for length in (70, 300, 300)]
+    check_compiled(lambda q, k, v: sdpa(q, k, v), sharp_and_shifted(args))
+
+
 def test_explain_lists_the_six_matmuls(device):
     report = torch_bufops.explain(plain, *qkv(device, batch=2, grad=True))
     assert [(site.phase, site.fused) for site in report.sites] == [("forward", True)] * 2 + [("backward", True)] * 4

@@ -7,8 +7,9 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ...epilogue.builder import Unsupported
+from ...kernels.attention.problem import FEW_KEYS
 from ...toolchain.modes import guard_on_sdpa_backends
-from ...toolchain.sizes import fixed
+from ...toolchain.sizes import fixed, hint_of
 from ..dynamo import Editor, Rewrite, Step
 from ..options import Options
 from .attention.written_out import SOFTMAX, products_around
@@ -33,8 +34,13 @@ def guard_attention(editor: Editor, options: Options) -> None:
 
 
 def _misleads_inductor(softmax: Step) -> bool:
-    """Inductor's attention patterns overlook the softmax's axis, and its kernels give NaN for an unusual scale."""
+    """Inductor's attention patterns overlook the softmax's axis.
+
+    Their kernels give NaN for an unusual scale, and with few keys, gradients with several times eager's error.
+    """
     if softmax["dim"] not in (-1, softmax.result.rank - 1):
+        return True
+    if softmax.result.requires_grad and hint_of(softmax.result.example.shape[-1]) <= FEW_KEYS:
         return True
     step = softmax
     for _ in range(_SEARCH_DEPTH):

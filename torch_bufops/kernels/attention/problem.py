@@ -15,7 +15,8 @@ from .config import Config, Tiling
 from .recipe import Recipe
 
 LENGTH_LIMIT = 2**30 - 2**10  # a position plus a window's reach must fit 32 bits
-FEW_KEYS = 96  # that 64 queries reach together, as under a window of 33
+FEW_KEYS = 64  # up to this many, the rounding of the result can show in the gradients
+NARROW_REACH = 96  # the keys that 64 queries reach together, as under a window of 33
 
 T = TypeVar("T")
 
@@ -130,8 +131,8 @@ class Problem:
         if recipe.exact_deltas:
             return LENGTH_LIMIT
         left = 0 if self.queries <= BAND_ROWS else recipe.left  # the first band has no keys before it
-        is_narrow = left is not None and recipe.right is not None and left + BAND_ROWS + recipe.right <= FEW_KEYS
-        return FEW_KEYS if is_narrow or self.keys <= BAND_ROWS or len(self.views.mask) == 2 else 0
+        is_narrow = left is not None and recipe.right is not None and left + BAND_ROWS + recipe.right <= NARROW_REACH
+        return NARROW_REACH if is_narrow or self.keys <= FEW_KEYS or len(self.views.mask) == 2 else 0
 
     def sides(self, config: Config) -> tuple[Any, ...]:
         """The kernels' argument: inputs, mask and summary."""

@@ -4,9 +4,11 @@ import math
 from dataclasses import dataclass, replace
 
 import torch
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from ....epilogue.builder import Unsupported
 from ....epilogue.spec import MATMUL_DTYPES
+from ....kernels.attention.problem import FEW_KEYS
 from ....kernels.attention.programs import derivative
 from ....kernels.attention.recipe import MAX_HEAD_SIZE, Recipe
 from ....runtime.tuning import NoKernel
@@ -43,7 +45,7 @@ def decide(found: Found, prover: Prover, options: Options) -> Decision:
     """Raises Unsupported, with the reason, where the graph should stay as it is."""
     decision = _describe(found, prover, options)
     found, (q, k, _), result = decision.found, decision.attending, found.result
-    contested = not options.force and _pytorch_can_serve(found, decision.recipe)
+    contested = not options.force and _pytorch_can_serve(decision)
     is_small = any(hint_of(each.example.shape[2]) < least for each, least in zip((q, k), SMALLEST_UNTIMED, strict=True))
     if is_small and not (options.force or contested or found.is_call):
         raise Unsupported("it is too short to fill the kernel's tiles")
@@ -86,6 +88,8 @@ def _describe(found: Found, prover: Prover, options: Options) -> Decision:
     window, mask_dtype = (found.window.left, found.window.right), mask.dtype if mask else None
     recipe = Recipe.of(build, score, result.dtype, window, mask_dtype, fill, zero_empty_rows=found.is_call)
     if result.requires_grad:
+        if found.is_call and calls.kernel_for(found.rewrite, found.rewrite.anchor) is Kernel.MATH:
+            recipe = replace(recipe, exact_deltas=True)
         if any(each and each.requires_grad for each in (mask, *inputs)):
             raise Unsupported("the kernel finds no gradient for a bias")
         derivative(recipe.score)
@@ -95,13 +99,21 @@ def _describe(found: Found, prover: Prover, options: Options) -> Decision:
     return Decision(found, recipe, attending, mask, inputs, heads_inner, [])
 
 
-def _pytorch_can_serve(found: Found, recipe: Recipe) -> bool:
+def _pytorch_can_serve(decision: Decision) -> bool:
     """cuDNN's backward faults on a gradient that starts off a 16-byte boundary."""
-    rewrite = found.rewrite
+    found, recipe, rewrite = decision.found, decision.recipe, decision.found.rewrite
     if found.is_call:
         return calls.kernel_for(rewrite, rewrite.anchor) is not Kernel.CUDNN or not gradient_may_be_a_slice(
             rewrite.original
         )
     is_standard = recipe.plain and found.mask is None and found.window in (ALL_TRUE, CAUSAL)
     is_free = not rewrite.anchor.context.modes.names_sdpa_kernels
-    return is_standard and is_free and not gradient_may_be_a_slice(rewrite.original)
+    is_exact_enough = not (found.result.requires_grad and _may_see_few_keys(decision))
+    return is_standard and is_free and is_exact_enough and not gradient_may_be_a_slice(rewrite.original)
+
+
+def _may_see_few_keys(decision: Decision) -> bool:
+    """PyTorch's fused kernels then give gradients with several times the error of written-out attention."""
+    queries, keys = (each.example.shape[2] for each in decision.attending[:2])
+    limits = (keys, queries) if decision.found.window == CAUSAL else (keys,)
+    return not all(statically_known_true(limit > FEW_KEYS) for limit in limits)
