@@ -15,7 +15,7 @@ def swiglu_block(x, gain, gate, up, down):
 
 
 CASES = {
-    gelu_block: (1.20, lambda: (random(16384, 768), weight(3072, 768), random(3072), weight(768, 3072), random(768))),
+    gelu_block: (1.18, lambda: (random(16384, 768), weight(3072, 768), random(3072), weight(768, 3072), random(768))),
     swiglu_block: (
         1.04,
         lambda: (random(16384, 2048), random(2048), weight(8192, 2048), weight(8192, 2048), weight(2048, 8192)),

@@ -18,9 +18,9 @@ def residual(x, w, y):
 
 
 CASES = {
-    bias_gelu: (1.40, lambda: (random(16384, 768), weight(3072, 768), random(3072))),
+    bias_gelu: (1.55, lambda: (random(16384, 768), weight(3072, 768), random(3072))),
     swiglu: (1.17, lambda: (random(8192, 2048), weight(8192, 2048), weight(8192, 2048))),
-    residual: (1.08, lambda: (random(8192, 2048), weight(2048, 2048), random(8192, 2048))),
+    residual: (1.15, lambda: (random(8192, 2048), weight(2048, 2048), random(8192, 2048))),
 }
 
 

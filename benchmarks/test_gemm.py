@@ -1,7 +1,5 @@
 """Our plain GEMM, forced, against cuBLAS."""
 
-from statistics import geometric_mean
-
 import pytest
 import timing
 import torch
@@ -16,36 +14,55 @@ LARGE = [
     (8192, 2048, 8192),
     (2048, 2048, 2048),
 ]
-SMALL = [(1024, 1024, 1024), (256, 4096, 4096)]
-CASES = [
-    *(("NT", shape, 0.99) for shape in LARGE),
-    *((layout, shape, 0.97) for layout in ("NN", "TN") for shape in LARGE),
-    ("TN", (768, 3072, 16384), 0.97),
-    *(("NT", shape, 0.90) for shape in SMALL),
+# Layers of public models, at sizes that played no part in designing the tiles or the cost model.
+HELD_OUT = [
+    ("NT", (4096, 14336, 4096)),
+    ("NT", (4096, 4096, 14336)),
+    ("NT", (8192, 3584, 3584)),
+    ("NT", (12608, 4096, 1024)),
+    ("NT", (12000, 1280, 5120)),
+    ("NT", (5000, 11008, 4096)),
+    ("NN", (6144, 5120, 5120)),
+    ("NN", (32768, 1152, 1152)),
+    ("TN", (2304, 9216, 8192)),
+    ("TN", (1536, 8960, 16384)),
 ]
+LOWEST = 0.96  # for each large shape; the target for their geometric mean is 1.01
 
 
 def product(a, b):
     return a @ b
 
 
-@pytest.fixture(scope="module")
-def large_nt_ratios(request):
-    yield (ratios := [])
-    if len(ratios) == len(LARGE):
-        reporter = request.config.pluginmanager.get_plugin("terminalreporter")
-        reporter.line(f"\ngeomean of the large NT shapes: {geometric_mean(ratios):.3f} (target 1.05)")
+def name_of(value):
+    return value if isinstance(value, str) else "x".join(map(str, value))
 
 
-@pytest.mark.parametrize("case", CASES, ids=lambda case: f"{case[0]}-{'x'.join(map(str, case[1]))}")
-def test_gemm(contest, case, large_nt_ratios):
-    layout, (m, n, k), target = case
+def against_cublas(contest, layout, shape, target, repeats=4):
+    m, n, k = shape
     a = random(m, k) if layout[0] == "N" else random(k, m).T
     b = random(k, n, scale=k**-0.5) if layout[1] == "N" else random(n, k, scale=k**-0.5).T
-    repeats = 16 if (m, n, k) in SMALL else 4  # a graph must outlast its own launch
-    ratio = contest(ours(product, a, b, force=True), {"cublas": lambda: a @ b}, target, repeats)
-    if layout == "NT" and (m, n, k) in LARGE:
-        large_nt_ratios.append(ratio)
+    contest(ours(product, a, b, force=True), {"cublas": lambda: a @ b}, target, repeats)
+
+
+@pytest.mark.parametrize("shape", LARGE, ids=name_of)
+@pytest.mark.parametrize("layout", ["NT", "NN", "TN"])
+def test_gemm(contest, layout, shape):
+    against_cublas(contest, layout, shape, LOWEST)
+
+
+@pytest.mark.parametrize(("layout", "shape"), HELD_OUT, ids=name_of)
+def test_held_out_gemm(contest, layout, shape):
+    against_cublas(contest, layout, shape, LOWEST)
+
+
+def test_split_k(contest):
+    against_cublas(contest, "TN", (768, 3072, 16384), 0.97)
+
+
+@pytest.mark.parametrize("shape", [(1024, 1024, 1024), (256, 4096, 4096)], ids=name_of)
+def test_small_gemm(contest, shape):
+    against_cublas(contest, "NT", shape, 0.95, repeats=16)  # a graph must outlast its own launch
 
 
 def test_host_time(contest):

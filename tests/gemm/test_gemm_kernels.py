@@ -22,6 +22,7 @@ from torch_bufops.runtime.views import View
 BF16 = torch.bfloat16
 LAYOUTS = ("NT", "NN", "TN", "TT")
 PINGPONG, COOPERATIVE = Tiling(128, 128, 64, pingpong=True), Tiling(128, 256, 64, pingpong=False)
+TWO_PANELS, UNEVEN = Tiling(192, 128, 64, pingpong=False, panels=2), Tiling(320, 128, 64, pingpong=False)
 SMALL = Tiling(64, 64, 128, pingpong=True)
 CASES = [(tiling, layout) for tiling in (PINGPONG, COOPERATIVE) for layout in LAYOUTS]
 CASES += [(each, LAYOUTS[i % 4]) for i, each in enumerate(TILINGS) if each not in (PINGPONG, COOPERATIVE)]
@@ -188,3 +189,21 @@ def test_a_classifier_with_a_bias_and_an_odd_width_gathers_statistics_without_sp
     problem = problem_of(spec, tensors)
     plan = fused_plan(problem, configure(problem, PINGPONG))
     assert plan.fits and agrees([problem], plan)
+
+
+@pytest.mark.parametrize("depth", [8, 128, 256, 320])
+def test_staggered_consumers_with_few_steps(device, depth):
+    a, b, bias, residual = inputs = [*operands("NT", 1000, 264, depth), random(264), random(1000, 264)]
+    plan, (got,) = run(bias_and_residual(), inputs, device, COOPERATIVE)
+    assert plan.launches[0].config.stagger == 3 and "cp.async.bulk.prefetch" in plan.launches[0].binary.text("ptx")
+    assert_rounded_from(got, a.double() @ b.double() + bias + residual)
+
+
+@pytest.mark.parametrize(("tiling", "slices"), [(TWO_PANELS, 1), (UNEVEN, 3)], ids=str)
+def test_gates_on_consumers_that_differ(device, tiling, slices):
+    build = Builder()
+    spec = build.finish("test", BF16, [(BF16, "mn", [build("mul", *map(build.accumulator, (0, 1)))])], n_segments=2)
+    (a, first), (_, second) = operands("NN", 600, 200, 392), operands("NN", 600, 200, 392)
+    plan, (got,) = run(spec, [a, first, second], device, tiling, slices)
+    assert len(plan.launches) == 1 + (slices > 1)
+    assert_rounded_from(got, (a.double() @ first.double()) * (a.double() @ second.double()))

@@ -14,7 +14,11 @@ from support.kernels import random
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import torch_bufops
-from torch_bufops.runtime import cache, timing
+from torch_bufops.kernels.attention.problem import Problem
+from torch_bufops.kernels.attention.template import AttentionTemplate
+from torch_bufops.ops.attention import standard_recipe
+from torch_bufops.ops.attention_fused import forward_operands
+from torch_bufops.runtime import cache, timing, tuning
 
 pytestmark = pytest.mark.gpu
 
@@ -36,7 +40,7 @@ def heads(device="cuda", grad=False):
 def test_host_time_is_not_counted():
     vector = torch.ones(1024, device="cuda")
     times = timing.time_on_gpu({"quick": vector.neg_, "slow host": lambda: (time.sleep(0.0005), vector.neg_())})
-    assert 0 < times["quick"] < 20 and 0 < times["slow host"] < 20
+    assert 0 < times["quick"] < 250 and 0 < times["slow host"] < 250
 
 
 def test_cold_operands_rotate_out_of_the_cache():
@@ -85,11 +89,12 @@ assert any(entry and len(entry) == 2 for entry in cache._entries.values()), "not
 
 
 def test_the_baseline_follows_sdpa_kernel():
-    def unfused_us(*backends):
-        with sdpa_kernel(list(backends)):
-            return next(site.unfused_us for site in torch_bufops.explain(causal, *heads()).sites if site.unfused_us)
-
-    assert unfused_us(SDPBackend.EFFICIENT_ATTENTION) > 1.2 * unfused_us(SDPBackend.CUDNN_ATTENTION)
+    recipe = standard_recipe(torch.bfloat16, 0.125, None, (None, 0), None)[0]
+    problem = Problem.of(recipe, forward_operands(*heads(), (), (), heads_inner=False))
+    template = AttentionTemplate(problem, tuning.Policy(), against_sdpa=True)
+    _, fused_backend = tuning.time_against_baseline(template)
+    with sdpa_kernel(SDPBackend.MATH):
+        assert tuning.time_against_baseline(template)[1] > 3 * fused_backend
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")

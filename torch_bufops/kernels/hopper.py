@@ -6,6 +6,7 @@ import torch
 
 INSTRUCTION_CACHE_BYTES, INSTRUCTION_BYTES = 128 * 1024, 16
 BAND_ROWS = 64  # rows of one wgmma
+SIMULATED_CACHE_BYTES = 1 << 20  # small, so that small tests reach every rasterization
 SIMULATED_PROCESSORS = 3  # few, so that small tests wrap their rings and run several tiles in a block
 
 
@@ -19,3 +20,9 @@ def processors(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).multi_processor_count
     return SIMULATED_PROCESSORS
+
+
+@cache
+def cache_bytes(device: torch.device) -> int:
+    """The size of L2."""
+    return torch.cuda.get_device_properties(device).L2_cache_size if device.type == "cuda" else SIMULATED_CACHE_BYTES

@@ -14,6 +14,7 @@ from ..toolchain.drift import thread_barrier
 from .buffers import alloc, register_layout, to_buffer, to_tensor
 from .matrix_copies import ldmatrix, stmatrix
 from .pipelines import Ring, Slot, StoreQueue, Turns, ring, store_queue, turns
+from .prefetch import TilePrefetcher, tile_prefetcher
 from .products import accumulator, accumulator_layout, mma, mma_result, mma_wait, split_columns
 from .roles import follow_previous_kernel, prefetch_descriptors, role, specialize
 from .schedules import TileSchedule, tile_schedule
@@ -26,6 +27,7 @@ __all__ = [
     "Ring",
     "Slot",
     "StoreQueue",
+    "TilePrefetcher",
     "TileSchedule",
     "Turns",
     "accumulator",
@@ -53,6 +55,7 @@ __all__ = [
     "store_queue",
     "subview",
     "thread_barrier",
+    "tile_prefetcher",
     "tile_schedule",
     "to_buffer",
     "to_tensor",

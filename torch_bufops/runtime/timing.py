@@ -7,6 +7,7 @@ import math
 import random
 import statistics
 import time
+import timeit
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -18,12 +19,17 @@ from .views import View, ceil_div
 
 Call = Callable[[], object]
 Timer = Callable[[Mapping[Any, Call]], dict[Any, float]]  # microseconds of each call
+Reading = Callable[[], float]  # waits for a turn to end, and gives the microseconds of one call in it
 
-SHORT_TURNS, SHORT_TURN_CALLS = 3, 16
-LONG_TURN_US = 100_000
-HEAVY_US = 60  # a run of calls this long can reach the power limit
+SHORT_TURN_US, SHORT_TURN_CALLS, SHORT_ROUNDS = 2000, 16, 3
+WARM_UP_US = 200_000  # an idle GPU first runs above its power limit and then below it, for about this long
+SETTLING_US, LONG_TURN_US = 30_000, 50_000  # the clock follows a change of kernel within the first
+POWER_MARGIN = 1.15  # a lower power draw has not made up for more than this
+CLOCK_NOISE = 1.04  # the clock wanders by about this much at the power limit
 MAX_ROTATION = 64
 _CYCLES_PER_US = 2000  # no Hopper GPU's clock is faster
+
+_loaded_until: dict[int, float] = {}  # when each GPU last ran a long turn
 
 
 def timer_for(device: torch.device) -> Timer | None:
@@ -44,34 +50,57 @@ def rotation(tensors: Sequence[torch.Tensor], cold: Sequence[int]) -> list[list[
 
 
 def time_on_gpu(calls: Mapping[Hashable, Call]) -> dict[Hashable, float]:
-    """Device microseconds of each call, on the current device and stream."""
+    """Device microseconds of each call, on the current device and stream. The likeliest winner comes first.
+
+    Short turns compare the calls at one clock. Calls that outlast their host time hold the GPU at its power limit,
+    where one that draws more gets a lower clock: those that could still win are then timed in long turns.
+    """
     host_us = {name: _host_us(call) for name, call in calls.items()}
+    first = _medians([(name, _turn(call, 2, host_us[name])) for name, call in calls.items()])
+    turn_us = min(SHORT_TURN_US, SHORT_TURN_CALLS * min(first.values()))
     order = random.Random(0)
-    turns = [name for _ in range(SHORT_TURNS) for name in order.sample(list(calls), len(calls))]
-    readings = [(name, _turn(calls[name], SHORT_TURN_CALLS, host_us[name])) for name in turns]
-    times = {name: statistics.median(read() for owner, read in readings if owner == name) for name in calls}
-    if any(times[name] < max(HEAVY_US, host_us[name]) for name in calls):
-        return times
-    long_turns = {}
-    for name, call in calls.items():
-        count = math.ceil(LONG_TURN_US / 2 / times[name])
-        _turn(call, count, 0)
-        long_turns[name] = _turn(call, count, 0)
-    return {name: read() for name, read in long_turns.items()}
+    names = [name for _ in range(SHORT_ROUNDS) for name in order.sample(list(calls), len(calls))]
+    short = _medians([(name, _turn(calls[name], math.ceil(turn_us / first[name]), host_us[name])) for name in names])
+    close = [name for name in calls if short[name] <= POWER_MARGIN * min(short.values())]
+    if len(close) == 1 or any(short[name] < 1.5 * host_us[name] for name in close):
+        return short
+    sustained = _sustained({name: calls[name] for name in close}, short)
+    slowdown = max(sustained[name] / short[name] for name in close)
+    return {name: sustained.get(name, short[name] * slowdown) for name in calls}
+
+
+def _sustained(calls: Mapping[Hashable, Call], short: Mapping[Hashable, float]) -> dict[Hashable, float]:
+    """A long turn each. If the favourite loses by no more than noise, it and the winner get another."""
+
+    def long_turn(name: Hashable, settling_us: float = SETTLING_US) -> tuple[Hashable, Reading]:
+        _turn(calls[name], math.ceil(settling_us / short[name]))
+        return name, _turn(calls[name], math.ceil(LONG_TURN_US / short[name]))
+
+    device, (favourite, *others) = torch.cuda.current_device(), calls
+    idle_us = (time.monotonic() - _loaded_until.get(device, -math.inf)) * 1e6
+    turns = [long_turn(favourite, min(WARM_UP_US, SETTLING_US + 2 * idle_us)), *map(long_turn, others)]
+    times = _medians(turns)
+    winner = min(times, key=times.__getitem__)
+    if times[winner] < times[favourite] < CLOCK_NOISE * times[winner]:
+        times = _medians([*turns, long_turn(winner), long_turn(favourite)])
+    _loaded_until[device] = time.monotonic()
+    return times
+
+
+def _medians(turns: Sequence[tuple[Hashable, Reading]]) -> dict[Hashable, float]:
+    return {name: statistics.median(read() for owner, read in turns if owner == name) for name in dict(turns)}
 
 
 def _host_us(call: Call) -> float:
-    call()  # the first call loads code and plans the launch
-    start = time.perf_counter()
-    call()
-    return (time.perf_counter() - start) * 1e6
+    """The least of three, since the first call also loads code and plans its launch."""
+    return min(timeit.repeat(call, number=1, repeat=3)) * 1e6
 
 
-def _turn(call: Call, count: int, host_us: float) -> Callable[[], float]:
-    """Queue `count` calls behind a stall that outlasts their host time. The result reads the time of one."""
+def _turn(call: Call, count: int, host_us: float = 0) -> Reading:
+    """Queue `count` calls, behind a stall that outlasts their host time if that is given."""
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     if host_us:
-        stall_stream(round(1.5 * host_us * count * _CYCLES_PER_US))
+        stall_stream(round(2 * host_us * count * _CYCLES_PER_US))
     start.record()
     for _ in range(count):
         call()

@@ -12,7 +12,7 @@ from .. import bufops
 from ..passes.masks import MaskDecision
 from .sites import Site, recording
 
-_COLUMNS = ("module", "phase", "shape", "kernel", "tiling", "fused us", "unfused us", "note")
+_COLUMNS = ("module", "phase", "shape", "kernel", "tiling", "fused us", "est. unfused us", "note")
 
 
 @dataclass(frozen=True)

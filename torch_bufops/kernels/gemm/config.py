@@ -3,31 +3,39 @@
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from ...runtime.views import ceil_div
 from ...toolchain.capacity import SHARED_BYTES
 from ..access import Access
 from ..hopper import BAND_ROWS, INSTRUCTION_BYTES, INSTRUCTION_CACHE_BYTES
 
 BARRIER_BYTES = 1024  # barriers, the roles' arguments, and padding
-MAX_STAGES = 8
-_NARROW_EPILOGUES = ((32, 3, 2), (32, 2, 2), (32, 2, 1), (32, 1, 1))  # chunk, input stages and output stages
+CONSUMERS = 2
+MAX_STAGES, MAX_OUTPUT_STAGES, MAX_STAGGER = 8, 4, 3
 
 
 @dataclass(frozen=True)
 class Tiling:
-    """With `pingpong` two consumers take turns on tiles of their own; otherwise they share each tile by rows."""
+    """With `pingpong` the consumers alternate, on tiles of their own.
+
+    Otherwise they cooperate: they divide each tile by rows or, where it has two panels, take a panel each.
+    """
 
     rows: int
-    columns: int  # over all N segments
+    columns: int  # of one panel, over all N segments
     depth: int  # of one K step
     pingpong: bool
-    consumers: int = 2
+    panels: int = 1  # side by side
 
     @property
-    def consumers_of_a_tile(self) -> int:
-        return 1 if self.pingpong else self.consumers
+    def all_columns(self) -> int:
+        return self.columns * self.panels
+
+    @property
+    def step_bytes(self) -> int:
+        return 2 * (self.rows + self.all_columns) * self.depth
 
     def __str__(self) -> str:
-        return f"{'pingpong' if self.pingpong else 'cooperative'} {self.rows}x{self.columns}x{self.depth}"
+        return f"{'pingpong' if self.pingpong else 'cooperative'} {self.rows}x{self.all_columns}x{self.depth}"
 
 
 @dataclass(frozen=True)
@@ -45,16 +53,38 @@ class Config:
     input_stages: int = 2
     output_stages: int = 2
     strip_elements: int = 1024  # few, so that many blocks add up a tile's slices
+    consumer: int = 0  # whose view of the kernel this is
 
     @property
     def width(self) -> int:
-        """Columns of a tile in one N segment."""
+        """Columns of a panel in one N segment."""
         return self.tiling.columns // self.n_segments
 
     @property
+    def by_consumer(self) -> tuple["Config", ...]:
+        return tuple(replace(self, consumer=index) for index in range(CONSUMERS))
+
+    @property
+    def panel(self) -> int:
+        return self.consumer % self.tiling.panels
+
+    @property
+    def first_band(self) -> int:
+        return self._own_bands.start
+
+    @property
     def bands(self) -> int:
-        """Accumulators of one consumer."""
-        return self.tiling.rows // BAND_ROWS // self.tiling.consumers_of_a_tile
+        """Accumulators of this consumer."""
+        return len(self._own_bands)
+
+    @property
+    def stagger(self) -> int:
+        """K steps by which the second cooperative consumer ends a tile after the first.
+
+        Each one's epilogue then overlaps that many of the other's steps. The steps of a small tile are too short.
+        """
+        is_large = self.tiling.rows * self.tiling.all_columns >= 128 * 256
+        return min(MAX_STAGGER, self.stages - 1) if is_large and not self.tiling.pingpong else 0
 
     @property
     def chunks(self) -> int:
@@ -132,9 +162,8 @@ class Config:
         staged = self.output_stages * sum(access.itemsize for access in self.outputs if access.by_tma)
         # Triton changes the layout of a pointer store through scratch memory.
         scratch = max((access.itemsize for access in self.outputs if not (access.by_tma or access.grouped)), default=0)
-        epilogue = 2 * BAND_ROWS * self.chunk * (streamed + staged + scratch)
-        stage = 2 * (self.tiling.rows + self.tiling.columns) * self.tiling.depth
-        return min(MAX_STAGES, (SHARED_BYTES - BARRIER_BYTES - epilogue) // stage)
+        epilogue = CONSUMERS * BAND_ROWS * self.chunk * (streamed + staged + scratch)
+        return min(MAX_STAGES, (SHARED_BYTES - BARRIER_BYTES - epilogue) // self.tiling.step_bytes)
 
     def fitted(self, instructions: float) -> "Config | None":
         """This configuration with the roomiest epilogue that leaves the operand ring deep enough, if any does.
@@ -147,17 +176,32 @@ class Config:
         if self.crowded and (self.span or self.scattered or laps > 1):
             return None  # beside so many accumulators a whole span spills, as do an address for each row and a loop
         tight = self.crowded or (laps > 1 and self.streamed_inputs < len(self.inputs))
-        options = [
+        first = (32 if tight else 64, 2, 2)
+        options = (
             replace(self, chunk=self.span or chunk, input_stages=input_stages, output_stages=output_stages)
-            for chunk, input_stages, output_stages in ((32 if tight else 64, 2, 2), *_NARROW_EPILOGUES)
-        ]
-        chosen = next((option for wanted in (5, 4, 3, 2) for option in options if option.stages >= wanted), None)
-        return chosen and replace(chosen, laps=min(laps, chosen.chunks))
+            for chunk, input_stages, output_stages in (first, (32, 3, 2), (32, 2, 2), (32, 2, 1), (32, 1, 1))
+        )
+        # A second output stage is worth more than a fifth operand stage: without it, each chunk waits for a copy.
+        chosen = max(options, key=lambda each: (min(each.stages, 4), each.output_stages, min(each.stages, 5)))
+        if chosen.stages < 2:
+            return None
+        # Output stages take what is left, unless Triton may need it as scratch memory.
+        most = MAX_OUTPUT_STAGES if self.streamed_outputs == len(self.outputs) else chosen.output_stages
+        deeper = (replace(chosen, output_stages=count) for count in range(most, 0, -1))
+        return replace(next(each for each in deeper if each.stages >= chosen.stages), laps=min(laps, chosen.chunks))
+
+    @property
+    def _own_bands(self) -> range:
+        """Where the consumers divide an odd number of bands, the first has one more."""
+        bands = self.tiling.rows // BAND_ROWS
+        if self.tiling.pingpong or self.tiling.panels > 1:
+            return range(bands)
+        return range(*(ceil_div(index * bands, CONSUMERS) for index in (self.consumer, self.consumer + 1)))
 
     def _laps_for(self, instructions: float) -> int:
         """Each consumer has its own copy of the epilogue. Kernels of 140 to 220 KB ran at half speed or less."""
         moves, elements = self.streamed_inputs + self.streamed_outputs, self.bands * self.width // 2
-        unrolled = 2 * INSTRUCTION_BYTES * (instructions + moves) * elements
+        unrolled = CONSUMERS * INSTRUCTION_BYTES * (instructions + moves) * elements
         # The main loop takes about 24 KB, and a loop over chunks 20 KB more.
         sizes = {laps: unrolled / laps + (44 if laps > 1 else 24) * 1024 for laps in (1, 2, 4)}
         return next((laps for laps, size in sizes.items() if size <= 0.94 * INSTRUCTION_CACHE_BYTES), 8)

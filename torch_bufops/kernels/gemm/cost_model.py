@@ -1,12 +1,17 @@
 """The tilings on offer, and a cost model that ranks them for a problem."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 from ...runtime.views import ceil_div
 from ..hopper import processors
 from .config import Config, Tiling
 from .plan import configure, schedule_for
 from .problem import Problem
+
+T = TypeVar("T")
 
 # Sizes that change from call to call use only these, so that a few kernels serve them all.
 GENERAL_TILINGS = (Tiling(128, 128, 64, pingpong=True), Tiling(64, 128, 64, pingpong=True))
@@ -16,6 +21,8 @@ TILINGS = (
     WIDEST_ROWS,
     Tiling(192, 128, 64, pingpong=True),
     Tiling(128, 256, 64, pingpong=False),
+    Tiling(192, 128, 64, pingpong=False, panels=2),
+    Tiling(320, 128, 64, pingpong=False),  # a little slower, but fills last waves that the others leave half empty
     Tiling(128, 64, 64, pingpong=False),
     Tiling(64, 128, 128, pingpong=True),
     Tiling(64, 64, 128, pingpong=True),
@@ -24,11 +31,13 @@ TILINGS = (
 # The model counts a multiprocessor's clock cycles. It only has to order candidates roughly.
 _FLOPS_PER_CYCLE = 4096
 _L2_BYTES_PER_CYCLE = 60
-_PARTIAL_BYTES_PER_CYCLE = 25  # all blocks write theirs at once
+_PARTIAL_BYTES_PER_CYCLE = 6  # written, then read
 _FINISHING_KERNEL_CYCLES = 5000
+_BARRIER_CYCLES = 120  # of a step, which the short MMAs of the smallest tiles do not hide
+_LOAD_LATENCY_CYCLES = 1400
 _MAX_SLICES = 32
 
-CLEAR_LOSS = 1.2  # a choice that the model puts this far behind the best is not timed
+_MARGIN, _MARGIN_CYCLES = 1.06, 6000  # how far the model can be off
 
 
 @dataclass(frozen=True)
@@ -57,10 +66,15 @@ def ranked(problem: Problem, dynamic: bool) -> list[tuple[float, Choice]]:
     return sorted(estimates, key=lambda estimate: estimate[0])
 
 
+def shortlist(estimates: Sequence[tuple[float, T]], count: int) -> list[T]:
+    """Of choices with their cycles, fastest first, at most `count` that could turn out the fastest."""
+    return [choice for cycles, choice in estimates[:count] if cycles <= _MARGIN * estimates[0][0] + _MARGIN_CYCLES]
+
+
 def best_slices(problem: Problem, config: Config) -> int:
     """The best number of slices above 1, or 1 if there is nothing to cut."""
     whole, blocks = schedule_for(problem, config), processors(problem.device)
-    if not problem.spec.is_elementwise or whole.units % blocks == 0:
+    if not problem.spec.is_elementwise or config.tiling.panels > 1 or whole.units % blocks == 0:
         return 1
     options = range(2, min(_MAX_SLICES, whole.steps // 2) + 1)
     return min(options, key=lambda slices: cycles(problem, config, blocks, slices), default=1)
@@ -68,10 +82,14 @@ def best_slices(problem: Problem, config: Config) -> int:
 
 def cycles(problem: Problem, config: Config, blocks: int, slices: int) -> float:
     tiling, schedule = config.tiling, schedule_for(problem, config, slices)
-    area, step_bytes = tiling.rows * tiling.columns, 2 * (tiling.rows + tiling.columns) * tiling.depth
-    multiply, load = 2 * area * tiling.depth / _FLOPS_PER_CYCLE, step_bytes / _L2_BYTES_PER_CYCLE
+    area = tiling.rows * tiling.all_columns
+    multiply, load = 2 * area * tiling.depth / _FLOPS_PER_CYCLE, tiling.step_bytes / _L2_BYTES_PER_CYCLE
     # The shorter of the two still costs power, which the GPU takes out of its clock rate.
-    step = (max(multiply, load) + 0.1 * min(multiply, load)) * (1.1 if config.stages < 4 else 1)
+    step = (max(multiply, load) + 0.1 * min(multiply, load)) + _BARRIER_CYCLES * (area <= 64 * 128)
+    step *= (
+        1.1 if (config.stages - 1) * multiply < _LOAD_LATENCY_CYCLES else 1
+    )  # too shallow a ring shows the loads' latency
+    step *= 1.03 if len({each.bands for each in config.by_consumer}) > 1 else 1  # one consumer waits for the other
     instructions = (problem.spec.instructions + 2) * area / config.n_segments / 128
     epilogue = 600 + instructions
     main_loop = schedule.steps * step
@@ -79,9 +97,9 @@ def cycles(problem: Problem, config: Config, blocks: int, slices: int) -> float:
     if tiling.pingpong:
         total = waves * max(main_loop, (main_loop + epilogue) / 2, instructions) + 1.5 * epilogue
     else:
-        total = waves * (main_loop + epilogue)
+        total = waves * (main_loop + epilogue - min(epilogue, config.stagger * multiply) / 3)
     if schedule.sliced_tiles:
-        slice_waves = ceil_div(schedule.units - schedule.whole_tiles, blocks)
-        partial_sum = 2 * 4 * area / _PARTIAL_BYTES_PER_CYCLE  # written, then read
-        total += slice_waves * (schedule.slice_steps * step + partial_sum) + _FINISHING_KERNEL_CYCLES
+        slices_a_block = (schedule.units - schedule.whole_tiles) / blocks
+        total += math.ceil(slices_a_block) * schedule.slice_steps * step + _FINISHING_KERNEL_CYCLES
+        total += slices_a_block * 4 * area / _PARTIAL_BYTES_PER_CYCLE
     return total

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from ... import language as bl
 from .loader import KSegment, tma_loader
 from .mainloop import wgmma_mainloop
 from .pipeline import run_pipeline
@@ -21,11 +22,13 @@ class Arguments(NamedTuple):
 
 
 @gluon.jit
-def dense_gemm(arguments: Arguments, CONFIG: gl.constexpr, EPILOGUE: gl.constexpr) -> None:
-    loader = tma_loader(arguments.k_segments, CONFIG)
+def dense_gemm(
+    arguments: Arguments, side_inputs: bl.TilePrefetcher, CONFIG: gl.constexpr, EPILOGUE: gl.constexpr
+) -> None:
+    loader = tma_loader(arguments.k_segments, side_inputs, CONFIG)
     mainloop = wgmma_mainloop(loader.ring, CONFIG)
     stores = ()
-    for _ in gl.static_range(CONFIG.tiling.consumers):
+    for _ in gl.static_range(len(CONFIG.by_consumer)):
         stores += (epilogue_store(arguments.inputs, arguments.outputs, arguments.partials, CONFIG, EPILOGUE),)
     run_pipeline(tile_scheduler(arguments.schedule), loader, mainloop, stores, CONFIG)
 
@@ -39,4 +42,4 @@ def run_one_of(members: gl.tuple, CONFIG: gl.constexpr, EPILOGUE: gl.constexpr) 
         for index in gl.static_range(1, len(members)):
             if gl.program_id(0) >= members[index].schedule.share[0]:
                 own = members[index]
-        dense_gemm(own, CONFIG, EPILOGUE)
+        dense_gemm(own, bl.tile_prefetcher(()), CONFIG, EPILOGUE)

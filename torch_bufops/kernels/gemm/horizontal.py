@@ -18,7 +18,7 @@ from ...runtime.views import View, ceil_div
 from ..hopper import processors
 from . import trial
 from .config import Config, Tiling
-from .cost_model import CLEAR_LOSS, cycles, tilings_for
+from .cost_model import cycles, shortlist, tilings_for
 from .plan import Operands, configure, fused_plan, schedule_for
 from .problem import Problem, tensor_ranges
 from .source import joint_module, joint_name
@@ -68,14 +68,14 @@ class HorizontalTemplate(Template[Joint]):
         return [member.key for member in self.members]
 
     def candidates(self) -> list[Joint]:
-        problems, estimates = self.problems, {}
+        problems, estimates = self.problems, []
         if any(0 in each.sizes.values() or Operands(each).stages for each in problems):
             return []  # TMA must be able to read each operand as it lies
         for tiling in tilings_for(max(each.spec.span for each in problems), bool(self.policy.dynamic)):
             if configs := _configs(problems, tiling):
-                estimates[tiling] = max(map(partial(cycles, slices=1), problems, configs, _shares(problems, configs)))
-        best = sorted(estimates, key=estimates.__getitem__)[:MAX_CANDIDATES]
-        return [Joint(tiling) for tiling in best if estimates[tiling] <= CLEAR_LOSS * estimates[best[0]]]
+                slowest = max(map(partial(cycles, slices=1), problems, configs, _shares(problems, configs)))
+                estimates.append((slowest, Joint(tiling)))
+        return shortlist(sorted(estimates, key=lambda estimate: estimate[0]), MAX_CANDIDATES)
 
     def alternatives(self) -> list[Joint]:
         """At sizes that change, nothing at compile time has timed the launch against separate ones."""

@@ -8,6 +8,7 @@ from triton.experimental.gluon import language as gl
 from ... import language as bl
 from ...toolchain.frontend import Record, builtin
 from ..hopper import BAND_ROWS
+from .config import CONSUMERS
 from .scheduler import BAND, Work
 
 
@@ -20,7 +21,10 @@ class KSegment(NamedTuple):
 
 
 class TmaLoader(Record):
-    """Loads dense operands by TMA. A slot of `ring` holds the bands of `a`, and the N segments of `b` side by side."""
+    """Loads dense operands by TMA. A slot of `ring` holds the bands of `a`, and the panels of `b`.
+
+    `side_inputs` are the epilogue's full-size inputs, which the loader only brings as far as L2.
+    """
 
     @gluon.jit
     def load(self, work: Work, position: gl.tensor, CONFIG: gl.constexpr) -> gl.tensor:
@@ -32,26 +36,38 @@ class TmaLoader(Record):
                 _load_step(self.ring.acquire(position), segment, work.origin, step * CONFIG.tiling.depth, CONFIG)
                 position += 1
             first -= segment.steps
+        if CONFIG.streamed_inputs:
+            # The epilogue starts a few steps from now, and its own ring is too shallow to hide the memory's latency.
+            batch, row, column = work.origin
+            for chunk in range(CONFIG.chunks * CONFIG.tiling.panels):
+                for band in gl.static_range(CONFIG.tiling.rows // BAND):
+                    self.side_inputs.fetch((batch, row + band * BAND, column + chunk * CONFIG.chunk))
         return position
 
 
 @builtin
-def tma_loader(k_segments: tuple[KSegment, ...], constants: Any) -> TmaLoader:
+def tma_loader(k_segments: tuple[KSegment, ...], side_inputs: bl.TilePrefetcher, constants: Any) -> TmaLoader:
     config, dtype = constants.source, k_segments[0].a.dtype
     a = bl.alloc(dtype, (config.stages, config.tiling.rows // BAND_ROWS, *config.a_block))
-    b = bl.alloc(dtype, (config.stages, *config.b_tile))
-    return TmaLoader(ring=bl.ring((a, b), consumers=config.tiling.consumers_of_a_tile), k_segments=k_segments)
+    b = bl.alloc(dtype, (config.stages, config.tiling.panels, *config.b_tile))
+    return TmaLoader(
+        ring=bl.ring((a, b), consumers=1 if config.tiling.pingpong else CONSUMERS),
+        k_segments=k_segments,
+        side_inputs=side_inputs,
+    )
 
 
 @gluon.jit
 def _load_step(slot: bl.Slot, segment: KSegment, origin: gl.tuple, k: gl.tensor, CONFIG: gl.constexpr) -> None:
     batch, row, column = origin
-    a_bands, b_tile = slot.buffers
+    a_bands, panels = slot.buffers
     for band in gl.static_range(CONFIG.tiling.rows // BAND):
         m = row + band * BAND
         slot.load(segment.a, (batch, k, m) if CONFIG.a_transposed else (batch, m, k), a_bands[band])
-    for j in gl.static_range(CONFIG.n_segments):
-        if CONFIG.b_transposed:
-            slot.load(segment.b[j], (batch, column, k), b_tile.subview((j * CONFIG.width, 0), CONFIG.b_block))
-        else:
-            slot.load(segment.b[j], (batch, k, column), b_tile.subview((0, j * CONFIG.width), CONFIG.b_block))
+    for panel in gl.static_range(CONFIG.tiling.panels):
+        n, b_tile = column + panel * CONFIG.width, panels[panel]
+        for j in gl.static_range(CONFIG.n_segments):
+            if CONFIG.b_transposed:
+                slot.load(segment.b[j], (batch, n, k), b_tile.subview((j * CONFIG.width, 0), CONFIG.b_block))
+            else:
+                slot.load(segment.b[j], (batch, k, n), b_tile.subview((0, j * CONFIG.width), CONFIG.b_block))

@@ -26,45 +26,42 @@ def _produce(loader: gl.base_value, scheduler: gl.base_value, CONFIG: gl.constex
 
 
 @gluon.jit
-def _share(scheduler: gl.base_value, WHO: gl.constexpr, CONFIG: gl.constexpr) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
+def _share(scheduler: gl.base_value, CONFIG: gl.constexpr) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
     """A consumer's first unit, the distance between its units, and its first row within a tile."""
     block, blocks = scheduler.place()
     if CONFIG.tiling.pingpong:
-        return block + WHO * blocks, CONFIG.tiling.consumers * blocks, 0
+        return block + CONFIG.consumer * blocks, len(CONFIG.by_consumer) * blocks, 0
     else:
-        return block, blocks, WHO * CONFIG.bands * BAND
+        return block, blocks, CONFIG.first_band * BAND
 
 
 @gluon.jit
-def _produce_inputs(inputs: gl.base_value, scheduler: gl.base_value, WHO: gl.constexpr, CONFIG: gl.constexpr) -> None:
-    first_unit, stride, own_row = _share(scheduler, WHO, CONFIG)
+def _produce_inputs(inputs: gl.base_value, scheduler: gl.base_value, CONFIG: gl.constexpr) -> None:
+    first_unit, stride, own_row = _share(scheduler, CONFIG)
     position = 0
     bl.follow_previous_kernel()
     for tile in range(first_unit, scheduler.whole_tiles(), stride):
         batch, row, column = scheduler.origin(tile, CONFIG)
-        inputs.load((batch, row + own_row, column), position, CONFIG)
+        inputs.load((batch, row + own_row, column + CONFIG.panel * CONFIG.width), position, CONFIG)
         position += CONFIG.chunks * CONFIG.bands
 
 
 @gluon.jit
-def _consume(
-    mainloop: gl.base_value, store: gl.base_value, scheduler: gl.base_value, WHO: gl.constexpr, CONFIG: gl.constexpr
-) -> None:
-    first_unit, stride, own_row = _share(scheduler, WHO, CONFIG)
-    position, turn, chunks_done = 0, WHO + 0, 0
+def _consume(mainloop: gl.base_value, store: gl.base_value, scheduler: gl.base_value, CONFIG: gl.constexpr) -> None:
+    first_unit, stride, own_row = _share(scheduler, CONFIG)
+    position, turn, chunks_done = 0, CONFIG.consumer + 0, 0
     for unit in range(first_unit, scheduler.units(), stride):
         work = scheduler.work(unit, CONFIG)
         batch, row, column = work.origin
-        origin = (batch, row + own_row, column)
+        origin = (batch, row + own_row, column + CONFIG.panel * CONFIG.width)
         bl.follow_previous_kernel(after=origin)
         prefetched = store.prefetch(scheduler.extent(), origin, CONFIG)
         if CONFIG.tiling.pingpong:  # noqa: SIM102  # one condition is known at compile time, the other is not
             if turn > 0:
                 position += scheduler.steps(unit - scheduler.place()[1])  # the other consumer's
-        totals = mainloop.multiply(position, work.steps, turn, WHO, CONFIG)
+        totals = mainloop.multiply(position, work.steps, turn, CONFIG)
         position += work.steps
-        if CONFIG.tiling.pingpong:
-            turn += CONFIG.tiling.consumers
+        turn += len(CONFIG.by_consumer)
         if unit < scheduler.whole_tiles():
             store.finish(totals, prefetched, scheduler.extent(), origin, chunks_done, CONFIG)
             chunks_done += CONFIG.chunks * CONFIG.bands
@@ -81,10 +78,14 @@ def run_pipeline(
     consumers = ()
     producers = (bl.role(_produce, (loader, scheduler, CONFIG), 1, CONFIG.registers[1]),)
     for who in gl.static_range(len(stores)):
-        consumers += (bl.role(_consume, (mainloop, stores[who], scheduler, who, CONFIG), 4, CONFIG.registers[0]),)
+        consumers += (
+            bl.role(_consume, (mainloop, stores[who], scheduler, CONFIG.by_consumer[who]), 4, CONFIG.registers[0]),
+        )
         if CONFIG.streamed_inputs:
             # A warp of its own: waiting for the epilogue must not hold up the next tile's operands.
             producers += (
-                bl.role(_produce_inputs, (stores[who].inputs, scheduler, who, CONFIG), 1, CONFIG.registers[1]),
+                bl.role(
+                    _produce_inputs, (stores[who].inputs, scheduler, CONFIG.by_consumer[who]), 1, CONFIG.registers[1]
+                ),
             )
     bl.specialize(consumers + producers)

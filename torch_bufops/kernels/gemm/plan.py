@@ -11,7 +11,7 @@ from ...runtime.launch import Launch, Pointer, Tiles
 from ...runtime.plan import Plan, Stage
 from ...runtime.views import View, ceil_div
 from ..access import Reached
-from ..hopper import BAND_ROWS, processors
+from ..hopper import BAND_ROWS, cache_bytes, processors
 from .config import Config, Tiling
 from .dense import Arguments
 from .loader import KSegment
@@ -20,7 +20,7 @@ from .scheduler import Schedule
 from .source import module_of
 from .store import Routes
 
-CACHED_BYTES = 40 << 20  # what stays in L2 while results stream through it
+SQUARE_WAVE_ROWS = 1536  # a wave of large tiles is about square at this height, and so reads the least
 
 
 class Operands:
@@ -57,21 +57,35 @@ def configure(problem: Problem, tiling: Tiling) -> Config | None:
 
 def schedule_for(problem: Problem, config: Config, slices: int = 1) -> Schedule:
     """With `slices` above 1, each tile of the last, partly filled wave is cut along K into at most that many."""
-    tile_rows, tile_columns = ceil_div(problem.rows, config.tiling.rows), ceil_div(problem.columns, config.width)
+    tile_rows, tile_columns = (
+        ceil_div(problem.rows, config.tiling.rows),
+        ceil_div(problem.columns, config.width * config.tiling.panels),
+    )
     tiles = problem.batches * tile_rows * tile_columns
     steps = sum(ceil_div(depth, config.tiling.depth) for depth in problem.depths)
     slice_steps = max(1, ceil_div(steps, slices))
     sliced = tiles % processors(problem.device) if slice_steps < steps else 0
     units = tiles - sliced + sliced * ceil_div(steps, slice_steps)
-    # Measured: small tiles do best in a flat wave, which shares rows of a; large ones in a tall one.
-    group = 2048 // config.tiling.rows if config.tiling.rows * config.tiling.columns > 128 * 128 else 4
-    row_bytes = max(1, 2 * sum(problem.depths))
-    if row_bytes * problem.columns * config.n_segments > CACHED_BYTES:
-        # Each group then reads all of b from memory, so groups are as tall as L2 can hold their part of a.
-        group = max(group, CACHED_BYTES // 4 // (row_bytes * config.tiling.rows))
+    group = _group_height(problem, config.tiling, tile_columns)
     return Schedule(
         problem.rows, problem.columns, tile_rows, tile_columns, group, steps, tiles - sliced, sliced, slice_steps, units
     )
+
+
+def _group_height(problem: Problem, tiling: Tiling, tile_columns: int) -> int:
+    """The rasterization: how many rows of tiles a wave goes down before it moves to the next column."""
+    # Each half of L2 keeps its own copy of what all blocks read, and results stream through both.
+    kept_bytes, row_bytes = cache_bytes(problem.device) // 4, max(1, 2 * sum(problem.depths))
+    b_bytes = row_bytes * problem.columns * problem.spec.n_segments
+    flat = 4 if tiling.all_columns >= tiling.rows else 1  # neighbouring blocks then share the larger operand tile
+    if b_bytes <= kept_bytes or tile_columns <= 4:
+        return flat  # b stays in L2, or a wave spans it anyway
+    if not tiling.pingpong:
+        return SQUARE_WAVE_ROWS // tiling.rows
+    if tiling.rows <= 128 and b_bytes <= 4 * kept_bytes:
+        return flat  # small tiles are bound by L2's bandwidth, which a flat wave spares, and not by the memory's
+    # Ping-pong blocks drift apart, so they share a group's rows of a only if those stay in L2.
+    return max(4, min(kept_bytes // row_bytes, 2048) // tiling.rows)
 
 
 def fused_plan(problem: Problem, config: Config, slices: int = 1) -> Plan:
@@ -88,7 +102,12 @@ def fused_plan(problem: Problem, config: Config, slices: int = 1) -> Plan:
     partial_sums = (schedule.units - schedule.whole_tiles) * tiling.rows * tiling.columns
     partials = Pointer(View.dense(len(problem.views) + len(operands.stages), torch.float32, (partial_sums,)), True)
     inputs, outputs = (_by_route(side, (BAND_ROWS, config.chunk)) for side in (problem.inputs, problem.outputs))
-    grid = (min(schedule.units, processors(problem.device)), 1, 1)
+    blocks = min(schedule.units, processors(problem.device))
+    if not schedule.sliced_tiles:
+        blocks = ceil_div(
+            schedule.units, ceil_div(schedule.units, blocks)
+        )  # the same number of waves, all of them full
+    grid = (blocks, 1, 1)
     launches = [Launch(module.main_kernel, grid, (Arguments(k_segments, inputs, outputs, partials, schedule),), config)]
     if schedule.sliced_tiles:
         grid = (schedule.sliced_tiles, tiling.rows // config.strip[0], 1)

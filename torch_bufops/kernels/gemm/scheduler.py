@@ -90,7 +90,11 @@ def tile_origin(schedule: Schedule, tile: gl.tensor, CONFIG: gl.constexpr) -> tu
     height = gl.minimum(schedule.tile_rows - group * schedule.group, schedule.group)
     # Every other group runs backwards, and so starts on the columns that are still in L2.
     column = gl.where(group % 2 == 1, schedule.tile_columns - 1 - within // height, within // height)
-    return tile // per_batch, (group * schedule.group + within % height) * CONFIG.tiling.rows, column * CONFIG.width
+    return (
+        tile // per_batch,
+        (group * schedule.group + within % height) * CONFIG.tiling.rows,
+        column * (CONFIG.width * CONFIG.tiling.panels),
+    )
 
 
 @gluon.jit

@@ -22,7 +22,7 @@ from {finish.__name__} import finish_products, finish_slices
 @gluon.jit
 def {name}(arguments, CONFIG: gl.constexpr):
     bl.prefetch_descriptors(arguments)
-    dense_gemm(arguments, CONFIG, epilogue)
+    dense_gemm(arguments, bl.tile_prefetcher(arguments.inputs.descriptors), CONFIG, epilogue)
 
 
 @gluon.jit

@@ -13,7 +13,7 @@ from ...runtime.plan import Plan
 from ...runtime.template import Baseline, Policy, Scratch, Template
 from . import trial
 from .config import Tiling
-from .cost_model import CLEAR_LOSS, Choice, best_slices, ranked
+from .cost_model import Choice, best_slices, ranked, shortlist
 from .plan import Operands, configure, fused_plan, library_plan
 from .problem import Problem
 from .source import kernel_name
@@ -51,8 +51,7 @@ class GemmTemplate(Template[Choice]):
     def candidates(self) -> list[Choice]:
         if 0 in self.problem.depths:
             return [LIBRARY]  # TMA refuses an empty dimension
-        best = self._ranked[:MAX_CANDIDATES]
-        return [choice for cycles, choice in best if cycles <= CLEAR_LOSS * best[0][0]]
+        return shortlist(self._ranked, MAX_CANDIDATES)
 
     def fallbacks(self) -> Iterable[Choice]:
         return [choice for _, choice in self._ranked] if all(self.problem.depths) else []

@@ -1,0 +1,38 @@
+"""Bring tiles into L2 ahead of the copies that will load them."""
+
+from typing import Any
+
+from triton.experimental.gluon import language as gl
+
+from ..toolchain.frontend import Record, builtin, emit, parameter_symbol, side_effect
+
+
+class TilePrefetcher(Record):
+    """Knows some of the kernel's descriptors by their parameter names, so any role can use it."""
+
+    @builtin
+    def fetch(self, coordinates: tuple[Any, ...]) -> None:
+        """Start fetching each descriptor's tile at `coordinates`. What lies outside a tensor is ignored."""
+        for symbol, block, box_columns in self.descriptors:
+            *outer, column = (emit(gl.to_tensor, each) for each in coordinates[-len(block) :])
+            operands = ", ".join(f"${index + 1}" for index in range(len(block)))
+            for offset in range(0, block[-1], box_columns):
+                side_effect(
+                    f"{{ .reg .pred one; .reg .b64 map; mov.b64 map, {symbol}; cvta.param.u64 map, map; "
+                    "elect.sync _|one, -1; "
+                    f"@one cp.async.bulk.prefetch.tensor.{len(block)}d.L2.global [map, {{{operands}}}]; }}",
+                    (emit(gl.add, column, offset, sanitize_overflow=False), *reversed(outer)),
+                )
+
+
+@builtin
+def tile_prefetcher(descriptors: tuple[Any, ...]) -> TilePrefetcher:
+    """Only in the kernel's own function, for descriptors among its arguments."""
+    return TilePrefetcher(descriptors=tuple(map(_describe, descriptors)))
+
+
+def _describe(descriptor: Any) -> tuple[str, tuple[int, ...], int]:
+    block, swizzle_bytes = tuple(map(int, descriptor.block_shape)), descriptor.layout.swizzle_byte_width
+    # Triton copies a tile that is wider than its swizzle as several boxes.
+    box_columns = 8 * swizzle_bytes // descriptor.dtype.primitive_bitwidth
+    return parameter_symbol(descriptor), block, box_columns or block[-1]
