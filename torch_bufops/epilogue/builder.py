@@ -87,6 +87,13 @@ class Builder:
             raise Unsupported(f"the constant {number} does not fit {dtype}")
         return self._append(Instruction("const", dtype, literal=number))
 
+    def scaled(self, value: Value, factor: float) -> Value:
+        """`value` times a launch argument, so that one kernel serves every factor but 1, which needs no product."""
+        if factor == 1:
+            return value
+        rounded = self.literal(self.constant(factor, torch.float32))
+        return self("mul", value, self._append(Instruction("number", torch.float32, literal=rounded)))
+
     def cast(self, value: Value, dtype: torch.dtype) -> Value:
         if value.dtype == dtype:
             return value

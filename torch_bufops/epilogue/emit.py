@@ -25,8 +25,8 @@ _RENAMED |= {torch.float8_e4m3fn: "float8e4nv", torch.float8_e5m2: "float8e5"}
 def emit_epilogue(spec: Spec, name: str = "epilogue") -> str:
     """Source of a function that returns a tile for each of `spec.stored`. Bools are bytes outside it.
 
-    A program with indices or reductions also takes `place`: the batch, the rows, the columns, and which of these rows
-    and columns exist.
+    The spec must be generic. A program with indices or reductions also takes `place`: the batch, the rows, the
+    columns, and which of these rows and columns exist.
     """
     lines = ["@gluon.jit", f"def {name}(acc, inputs, place=()):"]
     lines += [f"    v{position} = {_expression(step, spec)}" for position, step in enumerate(spec.program)]

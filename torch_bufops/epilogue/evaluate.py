@@ -24,7 +24,7 @@ def evaluate(
         operands = [values[index] for index in step.operands]
         if step.op in sources:
             values.append(sources[step.op][int(step.literal or 0)])
-        elif step.op == "const":
+        elif step.op in ("const", "number"):
             values.append(torch.tensor(step.literal, dtype=step.dtype, device=accumulators[0].device))
         elif step.op == "cast":
             values.append(operands[0].to(step.dtype))

@@ -4,7 +4,7 @@ import collections
 import math
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -14,7 +14,7 @@ from .table import DTYPE_NAMES, GROUP_ROWS, INDICES, OPERATIONS, PAIRINGS, REDUC
 
 MATMUL_DTYPES = (torch.bfloat16, torch.float16)
 
-SOURCES = ("acc", "input", "const", "index")
+SOURCES = ("acc", "input", "const", "number", "index")  # a number is a float that a launch passes as an argument
 SPANS = (64, 128, 256)
 
 Number = bool | int | float
@@ -133,6 +133,21 @@ class Spec:
         contracted = sum(step.op in ("add", "sub") and not products.isdisjoint(step.operands) for step in steps)
         return sum(costs.get(step.op, 0.75 * (step.op == "cast")) for step in steps) - contracted
 
+    @cached_property
+    def numbers(self) -> tuple[float, ...]:
+        return tuple(dict.fromkeys(step.literal for step in self.program if step.op == "number"))  # type: ignore[misc]
+
+    def generic(self, numbers: Sequence[float] | None = None) -> "Spec":
+        """What a kernel is compiled from: the spec with its numbers, or with `numbers`, as further scalar inputs."""
+        numbers = self.numbers if numbers is None else numbers
+        places = {number: len(self.inputs) + place for place, number in enumerate(numbers)}
+        program = (
+            Instruction("input", step.dtype, literal=places[step.literal or 0]) if step.op == "number" else step
+            for step in self.program
+        )
+        inputs = self.inputs + (Operand(torch.float32, ""),) * len(numbers)
+        return replace(self, inputs=inputs, program=tuple(program)) if numbers else self
+
     def shape_of(self, output: Output, a_shape: Sequence[int], columns: int) -> tuple[int, ...]:
         *batch, rows, _ = a_shape
         if output.axes.endswith("gm"):
@@ -175,8 +190,8 @@ class Spec:
             return type(literal) is int and 0 <= literal < self.n_segments and dtype == torch.float32
         if op == "input":
             return type(literal) is int and 0 <= literal < len(self.inputs) and dtype == self.inputs[literal].dtype
-        if op == "const":
-            return fits(literal, dtype)
+        if op in ("const", "number"):
+            return fits(literal, dtype) and (op == "const" or dtype == torch.float32)
         if op == "index":
             return type(literal) is int and 0 <= literal < len(INDICES) and dtype == torch.int32
         if op == "cast":

@@ -6,7 +6,7 @@ The text holds no quotes, which would break Inductor's C++ wrapper.
 """
 
 import re
-from functools import cache
+from functools import lru_cache
 
 import torch
 
@@ -33,7 +33,7 @@ def to_text(spec: Spec) -> str:
     return SEPARATOR.join(statements)
 
 
-@cache
+@lru_cache(maxsize=4096)
 def parse(text: str) -> Spec:
     first, *statements = text.split(SEPARATOR)
     header = re.fullmatch(rf"(\w+) ({_TYPE}) k(\d+) n(\d+)(?: s(\d+))?", first)
@@ -50,7 +50,7 @@ def parse(text: str) -> Spec:
             outputs.append(Output(_DTYPES[match[1]], match[2], _indices(match[3]), parts))
         elif match := re.fullmatch(rf"v{len(program)} ({_TYPE}) ({'|'.join(SOURCES)}) (\S+)", statement):
             dtype = _DTYPES[match[1]]
-            literal = _literal(match[3], dtype if match[2] == "const" else torch.int32)
+            literal = _literal(match[3], dtype if match[2] in ("const", "number") else torch.int32)
             program.append(Instruction(match[2], dtype, literal=literal))
         elif match := re.fullmatch(rf"v{len(program)} ({_TYPE}) (\w+)((?: v\d+)+)", statement):
             program.append(Instruction(match[2], _DTYPES[match[1]], _indices(match[3])))

@@ -23,6 +23,19 @@ class Access:
     grouped: str = ""  # "m" or "n": the axis along which it holds one value for each group
     contiguous: bool = False  # along a whole row, aligned or not
     head: int = 0  # where the columns come in parts: the largest power of two that divides the innermost
+    by_value: bool = False  # a number among the launch's arguments
+
+
+@dataclass(frozen=True)
+class Passed:
+    """One of a spec's numbers, in the place of an input."""
+
+    number: float
+    access = Access(4, False, False, False, False, by_value=True)
+    tma_view = None
+
+    def by_pointer(self) -> tuple[Any, ...]:
+        return (self.number,)
 
 
 @dataclass(frozen=True)

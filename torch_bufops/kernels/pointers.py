@@ -82,8 +82,11 @@ def load_tile(
     LAYOUT: gl.constexpr,
     ACCESS: gl.constexpr,
 ) -> gl.tensor:
-    pointer, mask = _address(tensor, (extent.rows, extent.columns), origin, SHAPE, LAYOUT, ACCESS)
-    return gl.load(pointer, mask)
+    if ACCESS.by_value:
+        return tensor[0]
+    else:
+        pointer, mask = _address(tensor, (extent.rows, extent.columns), origin, SHAPE, LAYOUT, ACCESS)
+        return gl.load(pointer, mask)
 
 
 @gluon.constexpr_function

@@ -85,7 +85,7 @@ def _describe(
     policy: Policy,
 ) -> tuple[Any, ...]:
     build = Builder()
-    before = build("mul", build.accumulator(), alpha)
+    before = build.scaled(build.accumulator(), alpha)
     before = build("add", before, build.input(bias.dtype, bias.axes)) if bias else before
     result = ACTIVATIONS[activation].build(build, before)
     result = build("add", result, build.input(residual.dtype, residual.axes)) if residual else result

@@ -54,7 +54,7 @@ def _scores_spec(
 ) -> Spec:
     """The whole softmax if `span` holds a row; otherwise that of each group of columns, not yet normalized."""
     build, name = Builder(), "gemm_log_softmax" if log else "gemm_softmax"
-    scores = build("mul", build.accumulator(), scale)
+    scores = build.scaled(build.accumulator(), scale)
     scores = build("add", scores, build.input(bias.dtype, bias.axes)) if bias else scores
     if span is None:
         # Measured from their group's maximum, the scores that matter most lose least to rounding.

@@ -94,9 +94,9 @@ def _capped(build: Builder, logits: Value, softcap: float) -> tuple[Value, Value
 
     The GPU's tanh has 11 good bits. That is too few where the cap saturates, and eager's scores are nearly exact.
     """
-    twice = build("mul", logits, 2 / softcap)
+    twice = build.scaled(logits, 2 / softcap)
     gate = build("sigmoid", twice)
-    scores = build("mul", build("sub", build("mul", gate, 2), 1), softcap)
+    scores = build.scaled(build("sub", build("mul", gate, 2), 1), softcap)
     is_linear = build("lt", build("abs", twice), 2.0**-6)  # the subtraction would cancel
     return build("where", is_linear, logits, scores), build("mul", build("mul", gate, 4), build("sub", 1, gate))
 
@@ -120,8 +120,8 @@ def gradient_spec(form: Form, has_addend: bool = False) -> Spec:
     top, weight_over_total, weight = (build.input(torch.float32, "m") for _ in range(3))
     is_label = build("eq", build.index("column"), build.input(torch.int32, "m"))
     if form.smoothing:
-        others = build("mul", weight, form.smoothing / form.classes)
-        expected = build("where", is_label, build("add", others, build("mul", weight, 1 - form.smoothing)), others)
+        others = build.scaled(weight, form.smoothing / form.classes)
+        expected = build("where", is_label, build("add", others, build.scaled(weight, 1 - form.smoothing)), others)
     else:
         expected = build("where", is_label, weight, 0)  # an infinite weight times 0 would be NaN
     slope = build("sub", build("mul", build("exp_flushed", build("sub", scores, top)), weight_over_total), expected)

@@ -1,6 +1,6 @@
 """Run attention on tensors of any sizes, strides and alignment."""
 
-from functools import cache, partial
+from functools import lru_cache, partial
 
 import torch
 
@@ -20,7 +20,7 @@ def attend(recipe: str, tensors: Operands[torch.Tensor]) -> None:
     _dispatcher(recipe, timed, len(tensors.gradients), len(tensors.mask))(*tensors.flat())
 
 
-@cache
+@lru_cache(maxsize=4096)
 def _dispatcher(recipe: str, timed: bool, gradients: int, masks: int) -> Dispatcher:
     def plan(views: tuple[View, ...], device: torch.device) -> Plan:
         q, k, v, out, statistics = views[:5]

@@ -49,7 +49,7 @@ def main_launch(problem: Problem, gradients: str, tiling: Tiling) -> Launch:
         tensors = _tiles([views.q], band) + _tiles([views.k, views.v], block)
         arguments = (tensors, outputs, problem.sides(config), (rate, exact_rate), schedule)
         return Launch(
-            forward_module(recipe.score).kernel, grid, arguments, config, config.launch_registers, PARKED_BYTES
+            forward_module(*problem.programs).kernel, grid, arguments, config, config.launch_registers, PARKED_BYTES
         )
     owned, streamed = [views.q, views.gradients[0]], [views.k, views.v]
     if config.by_keys:
@@ -62,7 +62,9 @@ def main_launch(problem: Problem, gradients: str, tiling: Tiling) -> Launch:
         (rate, recipe.scale * derivative(recipe.score)[1]),
         schedule,
     )
-    return Launch(backward_module(recipe.score).kernel, grid, arguments, config, config.launch_registers, PARKED_BYTES)
+    return Launch(
+        backward_module(*problem.programs).kernel, grid, arguments, config, config.launch_registers, PARKED_BYTES
+    )
 
 
 def _copy_in(view: View, copy: View, tensors: Tensors) -> torch.Tensor:

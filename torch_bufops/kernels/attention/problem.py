@@ -7,11 +7,13 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 
+from ...epilogue.spec import Spec
 from ...runtime.launch import Pointer, Wide
 from ...runtime.views import ALIGNED_COLUMNS, View, round_up
-from ..access import Reached
+from ..access import Passed, Reached
 from ..hopper import BAND_ROWS
 from .config import Config, Tiling
+from .programs import generic_programs
 from .recipe import Recipe
 
 LENGTH_LIMIT = 2**30 - 2**10  # a position plus a window's reach must fit 32 bits
@@ -84,6 +86,14 @@ class Problem:
         return replace(self, views=views.refilled(renumbered))
 
     @property
+    def programs(self) -> tuple[Spec, ...]:
+        return generic_programs(self.recipe.score, bool(self.views.gradients))[0]
+
+    @property
+    def numbers(self) -> list[Passed]:
+        return list(map(Passed, generic_programs(self.recipe.score, bool(self.views.gradients))[1]))
+
+    @property
     def queries(self) -> int:
         return self.views.q.shape[2]
 
@@ -114,7 +124,7 @@ class Problem:
         last_step = recipe.score.program[recipe.score.stored[0]].op
         return replace(
             config,
-            inputs=tuple(side.access for side in sides[: len(self.views.inputs)]),
+            inputs=(*(side.access for side in sides[: len(self.views.inputs)]), *(Passed.access for _ in self.numbers)),
             mask=sides[-1].access if self.views.mask else None,
             fill=fill,
             summarized=len(self.views.mask) == 2,
@@ -137,6 +147,7 @@ class Problem:
     def sides(self, config: Config) -> tuple[Any, ...]:
         """The kernels' argument: inputs, mask and summary."""
         inputs = tuple(self._strided(view, config) for view in self.views.inputs)
+        inputs += tuple(each.by_pointer() for each in self.numbers)
         mask = self._strided(self.views.mask[0], config) if self.views.mask else ()
         if not config.summarized:
             return inputs, mask, ()

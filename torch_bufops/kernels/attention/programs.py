@@ -1,7 +1,7 @@
 """Transformations of a score program: gathering its constant factors, and differentiating it."""
 
 import math
-from functools import cache
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -32,7 +32,7 @@ def factored(spec: Spec, keep_factor: bool) -> tuple[Spec, float]:
     return build.finish(spec.name, spec.dtype, [(torch.float32, "bmn", [value])], spec.n_segments), factor
 
 
-@cache
+@lru_cache(maxsize=4096)
 def derivative(score: Spec) -> tuple[Spec, float]:
     """A program from the products and the scores' gradient to the products' gradient, short of a constant factor.
 
@@ -64,6 +64,13 @@ def derivative(score: Spec) -> tuple[Spec, float]:
     return factored(build.finish(score.name, score.dtype, [(torch.float32, "bmn", [result])], 2), keep_factor=False)
 
 
+def generic_programs(score: Spec, backward: bool) -> tuple[tuple[Spec, ...], tuple[float, ...]]:
+    """The score program, and for backward its derivative, with the numbers that they share as their last inputs."""
+    programs = (score, derivative(score)[0]) if backward else (score,)
+    numbers = tuple(dict.fromkeys(number for each in programs for number in each.numbers))
+    return tuple(each.generic(numbers) for each in programs), numbers
+
+
 def _gradients(build: Builder, op: str, operands: list[Value], result: Value, upstream: Value) -> list[Value | None]:
     """Of an operation's operands: autograd's own formula, traced from the operation's meaning in PyTorch."""
     if op == "cast":
@@ -86,7 +93,7 @@ def _gradients(build: Builder, op: str, operands: list[Value], result: Value, up
 
 
 def _product(build: Builder, value: Value, factor: float) -> Value:
-    return value if math.isclose(factor, 1, rel_tol=1e-9) else build("mul", value, factor)
+    return value if math.isclose(factor, 1, rel_tol=1e-9) else build.scaled(value, factor)
 
 
 def _copy(build: Builder, step: Instruction, operands: list[Value], inputs: list[Value]) -> Value:
@@ -95,7 +102,7 @@ def _copy(build: Builder, step: Instruction, operands: list[Value], inputs: list
             return build.accumulator(int(step.literal or 0))
         case "input":
             return inputs[int(step.literal or 0)]  # already widened, so that the cast which follows does nothing
-        case "const":
+        case "const" | "number":
             assert step.literal is not None
             return build.constant(step.literal, step.dtype)
         case "cast":

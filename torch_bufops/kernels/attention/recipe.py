@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from functools import cache
+from functools import lru_cache
 
 import torch
 
@@ -72,7 +72,7 @@ class Recipe:
         return f"{self.scale!r} {self.left} {self.right} {self.fill!r} {flags} {to_text(self.score)}"
 
 
-@cache
+@lru_cache(maxsize=4096)
 def parse_recipe(text: str) -> Recipe:
     scale, *window, fill, flags, score = text.split(" ", 5)
     left, right = (None if side == "None" else int(side) for side in window)

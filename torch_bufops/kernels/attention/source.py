@@ -8,7 +8,6 @@ from ...epilogue.emit import IMPORTS, emit_epilogue
 from ...epilogue.spec import Spec
 from ...runtime.source import load_generated
 from . import backward, forward
-from .programs import derivative
 
 FORWARD_KERNEL, BACKWARD_KERNEL = "bufops_attention", "bufops_attention_backward"
 
@@ -45,8 +44,8 @@ def forward_module(score: Spec) -> ModuleType:
 
 
 @cache
-def backward_module(score: Spec) -> ModuleType:
-    return _module(_BACKWARD, score=score, gradient=derivative(score)[0])
+def backward_module(score: Spec, gradient: Spec) -> ModuleType:
+    return _module(_BACKWARD, score=score, gradient=gradient)
 
 
 def _module(entry_point: str, **programs: Spec) -> ModuleType:

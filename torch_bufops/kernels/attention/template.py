@@ -63,7 +63,8 @@ class AttentionTemplate(Template[Tilings]):
         batches, heads, queries, size = problem.views.q.shape
         bucket = [(count - 1).bit_length() for count in (batches * heads, queries, problem.keys, problem.group)]
         configs = list(map(problem.config, problem.passes, self.candidates()[0].each))
-        return str(problem.recipe), bucket, size, configs
+        without_numbers = replace(problem.recipe, score=problem.programs[0], scale=1.0)
+        return str(without_numbers), bucket, size, configs
 
     def candidates(self) -> list[Tilings]:
         by_pass = (TILINGS[name, self.problem.width] for name in self.problem.passes)

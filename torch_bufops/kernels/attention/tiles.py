@@ -49,7 +49,10 @@ def load_inputs(inputs: gl.tuple, schedule: Schedule, origin: gl.tuple, CONFIG: 
     """`origin` is the batch, the query head, the first row and the first column."""
     tiles = ()
     for index in gl.static_range(len(inputs)):
-        tiles += (_load_side(inputs[index], schedule, origin, CONFIG.tiling.block, CONFIG.inputs[index]),)
+        if CONFIG.inputs[index].by_value:
+            tiles += (inputs[index][0],)
+        else:
+            tiles += (_load_side(inputs[index], schedule, origin, CONFIG.tiling.block, CONFIG.inputs[index]),)
     return tiles
 
 

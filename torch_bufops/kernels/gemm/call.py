@@ -2,7 +2,7 @@
 
 import itertools
 from dataclasses import replace
-from functools import cache, partial
+from functools import lru_cache, partial
 
 import torch
 
@@ -18,13 +18,13 @@ from .problem import Problem
 from .template import GemmTemplate, tuned_plan
 
 
-@cache
+@lru_cache(maxsize=4096)
 def kernel_for(spec: Spec, policy: Policy) -> Dispatcher:
     """Call it with the spec's tensors, outputs included. Any sizes, strides and alignment are right."""
     return Dispatcher(lambda views, device: tuned_plan(GemmTemplate(Problem(spec, views, device), policy)))
 
 
-@cache
+@lru_cache(maxsize=4096)
 def kernel(text: str, dynamic: str, forced: bool, timed: bool) -> Dispatcher:
     """Inductor's generated code calls this once for each text, a spec to a line, with the fields of a Policy.
 
@@ -34,7 +34,7 @@ def kernel(text: str, dynamic: str, forced: bool, timed: bool) -> Dispatcher:
     return Dispatcher(partial(_plan_together, specs, policy)) if len(specs) > 1 else kernel_for(specs[0], policy)
 
 
-@cache
+@lru_cache(maxsize=4096)
 def specs_in(text: str) -> tuple[Spec, ...]:
     return tuple(map(parse, text.split("\n")))
 

@@ -10,7 +10,7 @@ import torch
 from ...runtime.launch import Launch, Pointer, Tiles
 from ...runtime.plan import Plan, Stage
 from ...runtime.views import View, ceil_div
-from ..access import Reached
+from ..access import Passed, Reached
 from ..hopper import BAND_ROWS, cache_bytes, processors
 from .config import Config, Tiling
 from .dense import Arguments
@@ -147,7 +147,7 @@ def _fp32_matmul(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     return (torch.bmm if a.dim() == 3 else torch.mm)(a, b, out_dtype=torch.float32)
 
 
-def _by_route(side: Sequence[Reached], block: tuple[int, int]) -> Routes:
+def _by_route(side: Sequence[Reached | Passed], block: tuple[int, int]) -> Routes:
     descriptors = tuple(Tiles(each.tma_view, block) for each in side if each.tma_view)
     return Routes(descriptors, tuple(each.by_pointer() for each in side if not each.tma_view))
 

@@ -10,7 +10,7 @@ import torch
 
 from ...epilogue.spec import Operand, Output, Spec
 from ...runtime.views import View
-from ..access import Reached
+from ..access import Passed, Reached
 
 _GROUPED = {"mn": "", "gm": "n", "gn": "m"}
 INDEX_LIMIT = 2**31 - 2**10  # TMA coordinates are 32-bit, and a tile may hang over the edge
@@ -64,7 +64,12 @@ class Problem:
         return self.spec.operand_count
 
     @cached_property
-    def inputs(self) -> tuple[Reached, ...]:
+    def inputs(self) -> tuple[Reached | Passed, ...]:
+        """Those of the generic spec."""
+        return *self.input_tensors, *map(Passed, self.spec.numbers)
+
+    @cached_property
+    def input_tensors(self) -> tuple[Reached, ...]:
         views = self.views[self._first_input : self.first_output]
         return tuple(Reached(_typed(view, kind), kind.axes) for view, kind in zip(views, self.spec.inputs, strict=True))
 

@@ -63,8 +63,12 @@ def joint_name(specs: Sequence[Spec]) -> str:
     return "bufops_" + "_and_".join(name + f"_x{count}" * (count > 1) for name, count in counts.items())
 
 
-@cache
 def module_of(spec: Spec) -> ModuleType:
+    return _module_of(spec.generic())
+
+
+@cache
+def _module_of(spec: Spec) -> ModuleType:
     text = _TEMPLATE.format(
         imports=IMPORTS,
         language=language,
@@ -84,7 +88,7 @@ def joint_module(kinds: tuple[Spec, ...], name: str) -> ModuleType:
         imports=IMPORTS,
         language=language,
         dense=dense,
-        epilogues="\n\n".join(emit_epilogue(kinds[index], f"epilogue_{index}") for index in numbers),
+        epilogues="\n\n".join(emit_epilogue(kinds[index].generic(), f"epilogue_{index}") for index in numbers),
         calls="".join(f"    run_one_of(members[{n}], CONFIGS.each[{n}], epilogue_{n})\n" for n in numbers),
         name=name,
     )

@@ -46,7 +46,8 @@ class GemmTemplate(Template[Choice]):
         ]
         sources = [(view.source, len(view.shape)) for view in operands.a + operands.b]
         accesses = [each.access for each in (*problem.inputs, *problem.outputs)]
-        return to_text(problem.spec), bucket, operands.a_transposed, operands.b_transposed, sources, accesses
+        text = to_text(problem.spec.generic())
+        return text, bucket, operands.a_transposed, operands.b_transposed, sources, accesses
 
     def candidates(self) -> list[Choice]:
         if 0 in self.problem.depths:

@@ -97,7 +97,7 @@ def _is_right(problem: Problem, tensors: Tensors) -> bool:
 
     products = [[product(a, b) for b in problem.b_of(index)] for index, a in enumerate(problem.a)]
     sums = [torch.stack(terms).sum(0) for terms in zip(*products, strict=True)]
-    wanted = evaluate(spec, sums, list(map(gather, problem.inputs)), list(at.values()))
+    wanted = evaluate(spec, sums, list(map(gather, problem.input_tensors)), list(at.values()))
     # After an approximate function, a value can land on the other side of a step.
     jumps = any(
         not step.dtype.is_floating_point or (step.op in OPERATIONS and OPERATIONS[step.op].jumps)
