@@ -34,7 +34,7 @@ class FakeTimer:
         self.timed.append(list(calls))
         for call in calls.values():
             call()
-        return {name: self.times.get(name, 10.0) for name in calls}
+        return {name: self.times.get(name, 10.0) for name in reversed(calls)}  # a timer promises no order
 
 
 @pytest.fixture(autouse=True)

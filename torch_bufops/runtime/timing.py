@@ -21,7 +21,7 @@ Call = Callable[[], object]
 Timer = Callable[[Mapping[Any, Call]], dict[Any, float]]  # microseconds of each call
 Reading = Callable[[], float]  # waits for a turn to end, and gives the microseconds of one call in it
 
-SHORT_TURN_US, SHORT_TURN_CALLS, SHORT_ROUNDS = 2000, 16, 3
+SHORT_TURN_US, SHORT_TURN_CALLS, SHORT_ROUNDS = 1000, 12, 5
 WARM_UP_US = 200_000  # an idle GPU first runs above its power limit and then below it, for about this long
 SETTLING_US, LONG_TURN_US = 30_000, 50_000  # the clock follows a change of kernel within the first
 POWER_MARGIN = 1.15  # a lower power draw has not made up for more than this
@@ -56,17 +56,28 @@ def time_on_gpu(calls: Mapping[Hashable, Call]) -> dict[Hashable, float]:
     where one that draws more gets a lower clock: those that could still win are then timed in long turns.
     """
     host_us = {name: _host_us(call) for name, call in calls.items()}
-    first = _medians([(name, _turn(call, 2, host_us[name])) for name, call in calls.items()])
-    turn_us = min(SHORT_TURN_US, SHORT_TURN_CALLS * min(first.values()))
-    order = random.Random(0)
-    names = [name for _ in range(SHORT_ROUNDS) for name in order.sample(list(calls), len(calls))]
-    short = _medians([(name, _turn(calls[name], math.ceil(turn_us / first[name]), host_us[name])) for name in names])
+    short = _in_short_turns(calls, host_us)
     close = [name for name in calls if short[name] <= POWER_MARGIN * min(short.values())]
     if len(close) == 1 or any(short[name] < 1.5 * host_us[name] for name in close):
         return short
     sustained = _sustained({name: calls[name] for name in close}, short)
     slowdown = max(sustained[name] / short[name] for name in close)
     return {name: sustained.get(name, short[name] * slowdown) for name in calls}
+
+
+def _in_short_turns(calls: Mapping[Hashable, Call], host_us: Mapping[Hashable, float]) -> dict[Hashable, float]:
+    """The clock can fall by a fifth from one round to the next, so each call is compared within its round."""
+    first = _medians([(name, _turn(call, 2, host_us[name])) for name, call in calls.items()])
+    turn_us, order = min(SHORT_TURN_US, SHORT_TURN_CALLS * min(first.values())), random.Random(0)
+
+    def turn(name: Hashable) -> tuple[Hashable, Reading]:
+        return name, _turn(calls[name], math.ceil(turn_us / first[name]), host_us[name])
+
+    queued = [list(map(turn, order.sample(list(calls), len(calls)))) for _ in range(SHORT_ROUNDS)]
+    rounds = list(map(_medians, queued))
+    means = [statistics.geometric_mean(times.values()) for times in rounds]
+    shares = {name: [times[name] / mean for times, mean in zip(rounds, means, strict=True)] for name in calls}
+    return {name: statistics.median(shares[name]) * statistics.median(means) for name in calls}
 
 
 def _sustained(calls: Mapping[Hashable, Call], short: Mapping[Hashable, float]) -> dict[Hashable, float]:

@@ -57,8 +57,13 @@ def time_against_baseline(template: Template[Any]) -> tuple[float, float] | None
     if not (_is_timed(template) and template.baseline):
         return None
     choice = choose(template)
-    times = _measured(template, _baseline_key(template), lambda: list(_time(template, [choice]).values()))
-    return times and (times[0], times[1])
+
+    def measure() -> list[float]:
+        times = _time(template, [choice])
+        return [times[choice], times[_BASELINE]]
+
+    known = _measured(template, _baseline_key(template), measure)
+    return known and (known[0], known[1])
 
 
 def _tune(template: Template[Any]) -> list[tuple[Any, ...]]:
@@ -77,7 +82,7 @@ def _tune(template: Template[Any]) -> list[tuple[Any, ...]]:
 
 
 def _time(template: Template[Any], choices: Sequence[Any]) -> dict[Any, float]:
-    """Microseconds of each choice, and then of the baseline if there is one."""
+    """Microseconds of each choice, and of the baseline if there is one."""
     timer, scratch = timing.timer_for(template.device), template.scratch()
     assert timer, "callers check that the device can be timed"
     sets = timing.rotation(scratch.tensors, scratch.cold)
