@@ -75,26 +75,22 @@ def test_another_thread_draws_random_numbers_while_attention_is_timed():
     assert not errors and any(isinstance(entry, list) and len(entry) == 2 for entry in cache._entries.values())
 
 
+def sdpa_microseconds():
+    recipe = standard_recipe(torch.bfloat16, 0.125, None, (None, 0), None)[0]
+    problem = Problem.of(recipe, forward_operands(*heads(), (), (), heads_inner=False))
+    return tuning.time_against_baseline(AttentionTemplate(problem, tuning.Policy(), against_sdpa=True))[1]
+
+
 def test_attention_is_timed_without_the_caching_allocator():
-    program = """
-import torch, torch_bufops
-from torch_bufops.runtime import cache
-q = torch.randn(4, 8, 1024, 64, device="cuda", dtype=torch.bfloat16)
-attend = lambda q: torch.nn.functional.scaled_dot_product_attention(q, q, q, is_causal=True)
-torch.testing.assert_close(torch.compile(attend, backend="bufops")(q), attend(q), atol=0.03, rtol=0.03)
-assert any(entry and len(entry) == 2 for entry in cache._entries.values()), "nothing was timed against PyTorch"
-"""
+    program = f"import sys; sys.path[:0] = {sys.path}; import {__name__} as tests; assert tests.sdpa_microseconds() > 0"
     settings = {**os.environ, "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
     subprocess.run([sys.executable, "-c", program], env=settings, check=True, timeout=300)
 
 
 def test_the_baseline_follows_sdpa_kernel():
-    recipe = standard_recipe(torch.bfloat16, 0.125, None, (None, 0), None)[0]
-    problem = Problem.of(recipe, forward_operands(*heads(), (), (), heads_inner=False))
-    template = AttentionTemplate(problem, tuning.Policy(), against_sdpa=True)
-    _, fused_backend = tuning.time_against_baseline(template)
+    fused_backend = sdpa_microseconds()
     with sdpa_kernel(SDPBackend.MATH):
-        assert tuning.time_against_baseline(template)[1] > 3 * fused_backend
+        assert sdpa_microseconds() > 3 * fused_backend
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")

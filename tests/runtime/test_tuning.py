@@ -4,9 +4,11 @@ from dataclasses import replace
 
 import pytest
 import torch
+from support.graphs import rewrites_only
 from support.kernels import kernels_run, random
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from torch_bufops import explain_with
 from torch_bufops.epilogue.builder import Builder
 from torch_bufops.kernels.attention.problem import Problem as AttentionProblem
 from torch_bufops.kernels.attention.template import AttentionTemplate
@@ -148,3 +150,14 @@ def test_attention_is_timed_against_the_sdpa_backend_in_force(timer, backward):
     assert "aten::_scaled_dot_product_attention_math" in {event.name for event in trace.events()}
     assert tuning.time_against_baseline(template) == (5.0, 6.0)
     assert torch.equal(random_state, torch.get_rng_state())
+
+
+@pytest.mark.parametrize(("columns", "cold"), [(64, []), (4096, [1])])
+def test_weights_are_cold_unless_the_whole_graph_fits_in_the_cache(columns, cold, monkeypatch):
+    monkeypatch.setattr(timing, "timer_for", lambda device: None)
+    with rewrites_only():
+        explain_with(
+            lambda x, w: (x @ w).relu(), {"options": {"bufops.simulate": True}}, random(8, 64), random(64, columns)
+        )
+        (template,) = tuning.choose.call_args.args
+    assert list(template.scratch().cold) == cold

@@ -6,7 +6,7 @@ import torch
 
 INSTRUCTION_CACHE_BYTES, INSTRUCTION_BYTES = 128 * 1024, 16
 BAND_ROWS = 64  # rows of one wgmma
-SIMULATED_CACHE_BYTES = 1 << 20  # small, so that small tests reach every rasterization
+SIMULATED_CACHE_BYTES = 1 << 18  # small, so that small tests reach every rasterization
 SIMULATED_PROCESSORS = 3  # few, so that small tests wrap their rings and run several tiles in a block
 
 
@@ -23,6 +23,8 @@ def processors(device: torch.device) -> int:
 
 
 @cache
-def cache_bytes(device: torch.device) -> int:
-    """The size of L2."""
-    return torch.cuda.get_device_properties(device).L2_cache_size if device.type == "cuda" else SIMULATED_CACHE_BYTES
+def reusable_cache_bytes(device: torch.device) -> int:
+    """What stays in L2. Each half keeps its own copy of what all blocks read, and results stream through both."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).L2_cache_size // 4
+    return SIMULATED_CACHE_BYTES

@@ -24,7 +24,7 @@ Reading = Callable[[], float]  # waits for a turn to end, and gives the microsec
 SHORT_TURN_US, SHORT_TURN_CALLS, SHORT_ROUNDS = 1000, 12, 5
 WARM_UP_US = 200_000  # an idle GPU first runs above its power limit and then below it, for about this long
 SETTLING_US, LONG_TURN_US = 30_000, 50_000  # the clock follows a change of kernel within the first
-POWER_MARGIN = 1.15  # a lower power draw has not made up for more than this
+POWER_MARGIN = 1.2  # a lower power draw has not made up for more than this
 CLOCK_NOISE = 1.04  # the clock wanders by about this much at the power limit
 MAX_ROTATION = 64
 _CYCLES_PER_US = 2000  # no Hopper GPU's clock is faster
@@ -61,7 +61,7 @@ def time_on_gpu(calls: Mapping[Hashable, Call]) -> dict[Hashable, float]:
     if len(close) == 1 or any(short[name] < 1.5 * host_us[name] for name in close):
         return short
     sustained = _sustained({name: calls[name] for name in close}, short)
-    slowdown = max(sustained[name] / short[name] for name in close)
+    slowdown = min(sustained[name] / short[name] for name in close)
     return {name: sustained.get(name, short[name] * slowdown) for name in calls}
 
 

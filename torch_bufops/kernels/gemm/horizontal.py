@@ -91,7 +91,7 @@ class HorizontalTemplate(Template[Joint]):
         return Plan(afterwards=tuple(_Alone(replace(member, unfused_bytes=None), own) for member, own in parts))
 
     def scratch(self) -> Scratch:
-        return trial.scratch(self.problems)
+        return trial.scratch(self.problems, self.members[0].stays_cached)
 
     def agrees(self, choice: Joint) -> bool:
         return trial.agrees(self.problems, self.plan(choice))

@@ -11,7 +11,7 @@ from ...runtime.launch import Launch, Pointer, Tiles
 from ...runtime.plan import Plan, Stage
 from ...runtime.views import View, ceil_div
 from ..access import Passed, Reached
-from ..hopper import BAND_ROWS, cache_bytes, processors
+from ..hopper import BAND_ROWS, processors, reusable_cache_bytes
 from .config import Config, Tiling
 from .dense import Arguments
 from .loader import KSegment
@@ -74,8 +74,7 @@ def schedule_for(problem: Problem, config: Config, slices: int = 1) -> Schedule:
 
 def _group_height(problem: Problem, tiling: Tiling, tile_columns: int) -> int:
     """The rasterization: how many rows of tiles a wave goes down before it moves to the next column."""
-    # Each half of L2 keeps its own copy of what all blocks read, and results stream through both.
-    kept_bytes, row_bytes = cache_bytes(problem.device) // 4, max(1, 2 * sum(problem.depths))
+    kept_bytes, row_bytes = reusable_cache_bytes(problem.device), max(1, 2 * sum(problem.depths))
     b_bytes = row_bytes * problem.columns * problem.spec.n_segments
     flat = 4 if tiling.all_columns >= tiling.rows else 1  # neighbouring blocks then share the larger operand tile
     if b_bytes <= kept_bytes or tile_columns <= 4:

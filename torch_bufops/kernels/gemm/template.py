@@ -28,6 +28,7 @@ class GemmTemplate(Template[Choice]):
     problem: Problem
     policy: Policy
     unfused_bytes: int | None = None  # that the epilogue would move as kernels of its own, if the caller has those
+    stays_cached: bool = False  # all the caller's matmuls together fit in L2, so no operand is cold
 
     @property
     def device(self) -> torch.device:
@@ -75,7 +76,7 @@ class GemmTemplate(Template[Choice]):
         return fused_plan(self.problem, config, best_slices(self.problem, config) if choice.sliced else 1)
 
     def scratch(self) -> Scratch:
-        return trial.scratch([self.problem])
+        return trial.scratch([self.problem], self.stays_cached)
 
     def agrees(self, choice: Choice) -> bool:
         return trial.agrees([self.problem], self.plan(choice))

@@ -21,11 +21,11 @@ from ..hopper import BAND_ROWS
 from .problem import Problem, tensor_ranges
 
 
-def scratch(problems: Sequence[Problem]) -> Scratch:
+def scratch(problems: Sequence[Problem], stays_cached: bool) -> Scratch:
     """The left operand was written just before, so it is in L2 if it fits. The other inputs come from memory."""
     pairs = zip(problems, tensor_ranges(problems), strict=True)
     cold = [own.start + source for each, own in pairs for source in range(len(each.a), each.first_output)]
-    return Scratch(_random_tensors(problems, exact=False), cold)
+    return Scratch(_random_tensors(problems, exact=False), () if stays_cached else cold)
 
 
 def agrees(problems: Sequence[Problem], plan: Plan) -> bool:

@@ -9,6 +9,7 @@ from ....epilogue.text import to_text
 from ....kernels.gemm.horizontal import APART, HorizontalTemplate
 from ....kernels.gemm.source import kernel_name
 from ....kernels.gemm.template import GemmTemplate
+from ....kernels.hopper import reusable_cache_bytes
 from ....runtime import tuning
 from ....runtime.launch import Launch
 from ....toolchain.origin import module_path, note_on
@@ -18,7 +19,7 @@ from ...report.sites import Site, current_record, phase_of, shown_shape
 from ...workers import compile_in_workers
 from .candidates import Candidate, Declined, Finder
 from .padding import unpadded
-from .regions.nodes import MATMULS, consumers, example, matmul_sizes
+from .regions.nodes import MATMULS, bytes_of, consumers, example, matmul_operands, matmul_sizes
 from .regions.region import Region
 from .siblings import sibling_groups
 
@@ -57,6 +58,8 @@ class _Fusion:
         self.graph, self.options, self.finder = graph, options, finder
         self.phase = phase_of(graph)
         self.sites: dict[Node, Site] = {}
+        matmuls = [node for node in graph.nodes if node.target in MATMULS]
+        self.matmul_bytes = sum(bytes_of(each) for node in matmuls for each in (node, *matmul_operands(node)[:2]))
 
     def run(self) -> list[Site]:
         """All regions are found first, so that their kernels compile side by side."""
@@ -66,13 +69,27 @@ class _Fusion:
             groups = [[each] for each in found.values()]
         else:
             groups = sibling_groups(self.graph, found, self.finder.facts)
-        distinct = {_joint_template(each): each for each in groups}.values()
-        compile_in_workers(launch for group in distinct for launch in _needs(group))
+        distinct = {self._joint_template(each): each for each in groups}.values()
+        compile_in_workers(launch for group in distinct for launch in self._needs(group))
         chosen = [winners for each in groups for winners in self._decide_all(each)]
         for group in chosen:
             log.debug("%s", "\n".join(to_text(each.description.spec) for each in group))
             self.finder.splicer.splice([(each.region, each.description) for each in group], group[0].policy)
         return [self.sites[matmul] for matmul in matmuls]
+
+    def _template(self, candidate: Candidate) -> GemmTemplate:
+        unfused_bytes = int(candidate.saved_bytes * (REDUCTION_SLOWNESS if candidate.region.partials else 1))
+        stays_cached = self.matmul_bytes <= reusable_cache_bytes(candidate.problem.device)
+        return GemmTemplate(candidate.problem, candidate.policy, unfused_bytes, stays_cached)
+
+    def _joint_template(self, group: list[Candidate]) -> HorizontalTemplate:
+        return HorizontalTemplate(tuple(map(self._template, group)), group[0].policy)
+
+    def _needs(self, group: list[Candidate]) -> list[Launch]:
+        if _may_join(group):
+            return tuning.launches_needed(self._joint_template(group))
+        tried = (each for each in group if not each.reason_not_to_try)
+        return [launch for each in tried for launch in tuning.launches_needed(self._template(each))]
 
     def _decide_all(self, group: list[Candidate]) -> list[list[Candidate]]:
         """The launches that win: one for all, or else one each."""
@@ -81,7 +98,7 @@ class _Fusion:
         return [[winner] for candidate in group if (winner := self._decide(candidate))]
 
     def _join(self, group: list[Candidate]) -> bool:
-        template = _joint_template(group)
+        template = self._joint_template(group)
         try:
             choice = tuning.choose(template)
         except tuning.NoKernel:
@@ -102,7 +119,7 @@ class _Fusion:
 
     def _decide(self, candidate: Candidate, **limits: Any) -> Candidate | None:
         """A retry keeps the `limits` that `candidate` was found under, or two retries could undo each other."""
-        region, template = candidate.region, _template(candidate)
+        region, template = candidate.region, self._template(candidate)
         if reason := candidate.reason_not_to_try:
             self._decline(region.all_matmuls, Declined(reason, region.ending()))
             return None
@@ -150,27 +167,11 @@ class _Fusion:
             raise NotFused(f"bufops.strict: the {site.phase} matmul {site.shape} in {where}: {complaint}")
 
 
-def _template(candidate: Candidate) -> GemmTemplate:
-    unfused_bytes = int(candidate.saved_bytes * (REDUCTION_SLOWNESS if candidate.region.partials else 1))
-    return GemmTemplate(candidate.problem, candidate.policy, unfused_bytes)
-
-
-def _joint_template(group: list[Candidate]) -> HorizontalTemplate:
-    return HorizontalTemplate(tuple(map(_template, group)), group[0].policy)
-
-
 def _may_join(group: list[Candidate]) -> bool:
     """Untimed, or at sizes that change, joining alone is no reason to leave cuBLAS."""
     policy = group[0].policy
     is_raced = policy.timed and not policy.dynamic
     return len(group) > 1 and (is_raced or not any(each.reason_not_to_try for each in group))
-
-
-def _needs(group: list[Candidate]) -> list[Launch]:
-    if _may_join(group):
-        return tuning.launches_needed(_joint_template(group))
-    tried = (each for each in group if not each.reason_not_to_try)
-    return [launch for each in tried for launch in tuning.launches_needed(_template(each))]
 
 
 def _loses(times: Times, policy: tuning.Policy) -> bool:
