@@ -1,12 +1,10 @@
-"""Side-by-side GPU timing. Under load the card throttles on power, so contenders take turns in shuffled order."""
-
-import random
-import time
+"""The benchmarks time as `torch_bufops.compare` does. These are the parts that only they need."""
 
 import torch
 
-ROUNDS = 5
-TURN_MS = 200  # long enough for the clock to follow the power that a contender draws
+from torch_bufops.backend.report.timing import TURN_MS, device_ms, race, wall_ms
+
+__all__ = ["TURN_MS", "device_ms", "graphed", "host_ms", "race"]
 
 
 def graphed(fn, repeats=1):
@@ -24,32 +22,7 @@ def graphed(fn, repeats=1):
     return graph.replay
 
 
-def device_ms(fn, calls):
-    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    start.record()
-    for _ in range(calls):
-        fn()
-    end.record()
-    end.synchronize()
-    return start.elapsed_time(end) / calls
-
-
 def host_ms(fn, calls):
     """The time to enqueue a call."""
     torch.cuda.synchronize()
-    start = time.perf_counter()
-    for _ in range(calls):
-        fn()
-    return (time.perf_counter() - start) * 1000 / calls
-
-
-def race(contenders, seed=0, clock=device_ms, turn_ms=TURN_MS):
-    """For each name, the milliseconds a call in every round. Each turn is sized by the contender's last one."""
-    for fn in contenders.values():
-        clock(fn, 1)  # a first call uploads a graph, or refills the allocator
-    samples = {name: [clock(fn, 2)] for name, fn in contenders.items()}
-    order = random.Random(seed)
-    for _ in range(ROUNDS):
-        for name in order.sample(list(contenders), len(contenders)):
-            samples[name].append(clock(contenders[name], max(1, round(turn_ms / samples[name][-1]))))
-    return {name: times[1:] for name, times in samples.items()}
+    return wall_ms(fn, calls)

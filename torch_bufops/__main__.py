@@ -1,6 +1,6 @@
-"""`python -m torch_bufops doctor`: what is installed, and whether it works.
+"""The command line: `doctor` says what is installed and whether it works, and `compare` what a model gains.
 
-Each examination makes its own imports, so that one that fails hides no other.
+Each of the doctor's examinations makes its own imports, so that one that fails hides no other.
 """
 
 import argparse
@@ -110,10 +110,24 @@ def doctor() -> bool:
     return all(_report(title, examine) for title, examine in needing_the_last.items()) and healthy
 
 
-if __name__ == "__main__":
+def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m torch_bufops")
-    parser.add_argument(
-        "command", choices=["doctor"], help="print versions, GPU, build state and cache, and try a kernel"
-    )
-    parser.parse_args()
-    sys.exit(not doctor())
+    commands = parser.add_subparsers(dest="command", required=True)
+    commands.add_parser("doctor", help="print versions, GPU, build state and cache, and try a kernel")
+    compare = commands.add_parser("compare", help="time a Hugging Face model under eager, Inductor and bufops")
+    compare.add_argument("model", help="its name on the hub, or a folder")
+    compare.add_argument("--batch", type=int, default=8, help="default: 8")
+    compare.add_argument("--length", type=int, default=1024, help="in tokens; default: 1024, or the model's limit")
+    compare.add_argument("--train", action="store_true", help="time forward and backward")
+    given = parser.parse_args()
+    if given.command == "doctor":
+        sys.exit(not doctor())
+    if min(given.batch, given.length) < 1:
+        parser.error(f"--batch is {given.batch} and --length is {given.length}; both must be at least 1")
+    from .backend.report.hugging_face import compare_pretrained
+
+    print(compare_pretrained(given.model, given.batch, given.length, given.train))
+
+
+if __name__ == "__main__":
+    main()

@@ -12,6 +12,7 @@ from . import lowering
 from .dynamo import Editor
 from .options import Options, split_options
 from .pipeline import Stage, check_skips, run_stage
+from .report.sites import attempt
 
 __all__ = ["bufops", "lowering"]
 
@@ -51,10 +52,11 @@ def bufops(
         patches[hook] = _Rewrites(stage, ours, inductor.setting(hook, patches))
     if not any(getattr(each, "is_cuda", False) for each in inputs):
         keep_write_order(patches)
-    editor = Editor(module, allows_outside=not inductor.uses_cuda_graphs(patches))  # which would miss its launches
-    run_stage(Stage.DYNAMO, editor, ours)
-    complete = editor.finish()
-    return complete(inductor.compile_graph(module, inputs, patches))
+    with attempt():
+        editor = Editor(module, allows_outside=not inductor.uses_cuda_graphs(patches))  # they would miss its launches
+        run_stage(Stage.DYNAMO, editor, ours)
+        complete = editor.finish()
+        return complete(inductor.compile_graph(module, inputs, patches))
 
 
 bufops.reset = inductor.reset_cuda_graphs  # type: ignore[attr-defined]

@@ -26,6 +26,8 @@ from .passes.saved_inputs import save_inputs_whole
 from .passes.split_projections import split_projections
 from .passes.summed_losses import sum_losses_in_turn
 from .passes.tables import store_tables
+from .report.other_products import account_for_other_products
+from .report.unserved import warn_if_unserved
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +46,7 @@ class Pass:
     stage: Stage
     run: Callable[[Any, Options], None] | None  # None for a part of another pass that can be skipped alone
     serves: tuple[str, ...] = ()  # skipping one of these skips this pass too
-    required: bool = False  # results would be wrong without it, so it cannot be skipped
+    required: bool = False  # results or the report would be wrong without it
 
 
 def _beside_kernels(run: Callable[[Any], None]) -> Callable[[Any, Options], None]:
@@ -55,6 +57,7 @@ def _beside_kernels(run: Callable[[Any], None]) -> Callable[[Any, Options], None
 _EPILOGUES = ("fuse_epilogues",)
 
 PASSES = (
+    Pass("warn_if_unserved", Stage.DYNAMO, warn_if_unserved, required=True),
     Pass("recover_masks", Stage.DYNAMO, recover_masks),
     Pass("fuse_attention", Stage.DYNAMO, fuse_attention),
     Pass("guard_attention", Stage.DYNAMO, guard_attention, required=True),
@@ -77,6 +80,7 @@ PASSES = (
     Pass("fuse_epilogues", Stage.POST_GRAD, fuse_epilogues.rewrite),
     Pass("join_siblings", Stage.POST_GRAD, None, _EPILOGUES),
     Pass("store_tables", Stage.POST_GRAD, store_tables, _EPILOGUES),
+    Pass("account_for_other_products", Stage.POST_GRAD, account_for_other_products, required=True),
 )
 SKIPPABLE = tuple(each.name for each in PASSES if not each.required)
 

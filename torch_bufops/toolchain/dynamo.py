@@ -1,10 +1,12 @@
 """What Dynamo records on its graph's nodes, and its higher-order operators."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch._dynamo.eval_frame import innermost_fn
 from torch._dynamo.exc import TensorifyScalarRestartAnalysis
 from torch._dynamo.symbolic_convert import TensorifyState
 from torch._guards import detect_fake_mode
@@ -13,6 +15,8 @@ from torch.fx.traceback import get_current_meta
 from torch.utils._sympy.symbol import SymT, symbol_is_type
 from torch.utils.checkpoint import CheckpointPolicy
 from torch.utils.flop_counter import flop_registry
+
+from .origin import innermost_line
 
 _CONTEXT_FN = "_checkpoint_context_fn"
 _ADDED = "bufops_added"
@@ -90,3 +94,27 @@ def restart_if_floats_are_guarded() -> None:
         for name in new:
             TensorifyState.specialize(name)
         raise TensorifyScalarRestartAnalysis
+
+
+def graph_breaks() -> list[tuple[str, str]]:
+    """Since the last reset: each one's line in the user's code, and the first line of Dynamo's reason."""
+    return [
+        (innermost_line([(frame.filename, frame.lineno) for frame in each.user_stack]), each.reason.partition("\n")[0])
+        for each in torch._dynamo.utils.graph_break_reasons
+    ]
+
+
+@contextlib.contextmanager
+def uncompiled(model: Callable[..., Any]) -> Iterator[tuple[Callable[..., Any], bool]]:
+    """Yields `model` as it was before it or its parts were compiled, and whether any were."""
+    original = innermost_fn(getattr(model, "_orig_mod", model))
+    changes: list[tuple[dict[str, Any], str, Any]] = []
+    for module in original.modules() if isinstance(original, torch.nn.Module) else ():
+        changes += [(vars(module), "_compiled_call_impl", None)] * (module._compiled_call_impl is not None)
+        if (forward := vars(module).get("forward")) and innermost_fn(forward) is not forward:
+            changes.append((vars(module), "forward", innermost_fn(forward)))
+    with contextlib.ExitStack() as stack:
+        for attributes, name, value in changes:
+            stack.callback(attributes.__setitem__, name, attributes[name])
+            attributes[name] = value
+        yield original, original is not model or bool(changes)

@@ -2,9 +2,12 @@
 
 import re
 from pathlib import Path
+from typing import Any
 
+import torch
 from torch.fx import Node
 
+_TORCH = Path(torch.__file__).parent
 _ORIGIN = ("stack_trace", "nn_module_stack", "fwd_nn_module_stack", "seq_nr", "custom")
 
 
@@ -24,10 +27,29 @@ def module_path(node: Node) -> str:
     return re.sub(r"^[LG]\.((self|fn)(\.|$))?", "", path)
 
 
+def source_of(node: Node) -> str:
+    """The line that made `node`, as "model.py:12", or "" if it is not known."""
+    return innermost_line(re.findall(r'File "([^"]+)", line (\d+)', node.meta.get("stack_trace") or ""))
+
+
 def source_line(node: Node) -> str:
-    """The line that made `node`, as " (model.py:12)", or "" if it is not known."""
-    frames = re.findall(r'File "([^"]+)", line (\d+)', node.meta.get("stack_trace") or "")
-    return f" ({Path(frames[-1][0]).name}:{frames[-1][1]})" if frames else ""
+    """The same as " (model.py:12)", to follow a reason."""
+    return f" ({source})" if (source := source_of(node)) else ""
+
+
+def innermost_line(frames: list[tuple[str, Any]]) -> str:
+    """Of a stack's files and line numbers. A line inside PyTorch serves only if there is no other."""
+    frames = [frame for frame in frames if not Path(frame[0]).is_relative_to(_TORCH)] or frames
+    return f"{Path(frames[-1][0]).name}:{frames[-1][1]}" if frames else ""
+
+
+def mark_reported(node: Node) -> None:
+    """The report has its matmuls, and so those of the nodes that it is traced into."""
+    node.meta["custom"] = {**node.meta.get("custom", {}), "bufops_reported": True}
+
+
+def is_reported(node: Node) -> bool:
+    return "bufops_reported" in node.meta.get("custom", {})
 
 
 def leave_note(node: Node, note: str) -> None:

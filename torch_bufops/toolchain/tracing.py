@@ -14,7 +14,7 @@ from torch._guards import detect_fake_mode
 from torch._prims_common import is_contiguous_or_false as is_contiguous
 from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
 from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 __all__ = ["is_contiguous"]
 
@@ -74,6 +74,10 @@ def tensors_in(value: Any) -> list[torch.Tensor]:
     if isinstance(value, torch.Tensor):
         return [value]
     return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
+
+
+def map_tensors(function: Callable[[torch.Tensor], Any], value: Any) -> Any:
+    return tree_map_only(torch.Tensor, function, value)
 
 
 def is_plain(value: Any) -> bool:

@@ -29,7 +29,9 @@ class Drafts:
         key = shared and (op, context, _hashable(list(arguments.values())))
         if key in self._shared and self._shared[key].position <= place.position:
             return self._shared[key]
-        step = Step(tracing.name_of(op), op, arguments, place.node, context, place.position, is_draft=True)
+        step = Step(
+            tracing.name_of(op), op, arguments, place.node, context, place.position, is_draft=True, origin=place.origin
+        )
 
         def run() -> Any:
             args, kwargs = step.passed(self.tensor_of)

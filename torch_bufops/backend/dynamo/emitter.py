@@ -47,7 +47,7 @@ class Emitter:
             with graph.inserting_before(step.node):
                 return add_arithmetic(graph, each, self._symbols(graph).__getitem__)
 
-        call = _add(step.node, step.node, step.op, *step.passed(argument), step.returned)
+        call = _add(step.node, step.origin or step.node, step.op, *step.passed(argument), step.returned)
         for index, value in enumerate(step.results):
             is_sole = value.example is step.returned
             item = call if is_sole else _add(step.node, step.node, operator.getitem, (call, index), {}, value.example)

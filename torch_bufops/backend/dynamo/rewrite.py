@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
@@ -25,7 +26,7 @@ class Rewrite:
         # A step that an earlier pass drafted stands for all that its rewrite replaces.
         self.parent = editor.owners.get(self.anchor)
         self.steps: dict[Step, None] = dict(self.parent.steps) if self.parent else {}
-        self.joined = joined
+        self.joined, self._place = joined, dataclasses.replace(self.anchor, origin=joined[0].node)
         self.new: list[Value] = []
         if not self.parent:
             self._check_joined()
@@ -99,7 +100,7 @@ class Rewrite:
 
     def _draft(self, op: Any, arguments: dict[str, Any], shared: bool) -> Any:
         arguments = {name: mapped(self._readable, each) for name, each in arguments.items()}
-        step = self._editor.drafts.add(self.anchor, op, arguments, shared)
+        step = self._editor.drafts.add(self._place, op, arguments, shared)
         return step.result if isinstance(step.returned, torch.Tensor) else step.results
 
     def _readable(self, argument: Any) -> Any:

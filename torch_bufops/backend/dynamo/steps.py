@@ -96,6 +96,7 @@ class Step:
     results: list[Value] = field(default_factory=list)
     is_draft: bool = False  # a pass has added it, ahead of `node`. Only a draft has the fields below.
     is_shared: bool = False
+    origin: Node | None = None  # whose module and source line it takes, if not those of `node`
     returned: Any = None  # what `op` gave on examples
     saved: list[Memory] = field(default_factory=list)  # by autograd
 

@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 
+from ...toolchain import dynamo
 from ...toolchain.inductor import every_pass_runs
 from .. import bufops
 from ..passes.masks import MaskDecision
 from .sites import Site, recording
-
-_COLUMNS = ("module", "phase", "shape", "kernel", "tiling", "fused us", "est. unfused us", "note")
+from .summary import summary
 
 
 @dataclass(frozen=True)
@@ -20,16 +20,19 @@ class Report:
     sites: list[Site]
     masks: list[MaskDecision]
     unfused_attention: list[str]
+    graph_breaks: list[tuple[str, str]]  # the user's line, and Dynamo's reason
+    was_compiled: bool  # whether the model had been through `torch.compile` already
+
+    @property
+    def share(self) -> float:
+        """Of all matmul and attention FLOPs, those on our kernels."""
+        return sum(site.flops for site in self.sites if site.fused) / max(sum(site.flops for site in self.sites), 1)
 
     def to_json(self) -> str:
-        return json.dumps(asdict(self), indent=2, default=str)
+        return json.dumps({"share": self.share, **asdict(self)}, indent=2, default=str)
 
     def __str__(self) -> str:
-        rows = [_COLUMNS, *map(_row, self.sites)]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-        summary = f"{sum(site.fused for site in self.sites)} of {len(self.sites)} matmuls run on bufops kernels"
-        return "\n".join([*lines, summary, *(f"attention: {note}" for note in (*self.masks, *self.unfused_attention))])
+        return summary(self)
 
     __repr__ = __str__
 
@@ -46,14 +49,9 @@ def explain_with(model: Callable[..., Any], settings: dict[str, Any], /, *args: 
     """`explain`, with `settings` as the keywords of `torch.compile`: `mode`, `options` and `dynamic`."""
     torch.compiler.reset()
     try:
-        with recording() as record, every_pass_runs():
-            torch.compile(model, backend=bufops, **settings)(*args, **kwargs)
+        with dynamo.uncompiled(model) as (original, was_compiled), recording() as record, every_pass_runs():
+            torch.compile(original, backend=bufops, **settings)(*args, **kwargs)
+        breaks = list(dict.fromkeys(dynamo.graph_breaks()))
     finally:
         torch.compiler.reset()
-    return Report(record.sites, record.masks, record.unfused_attention)
-
-
-def _row(site: Site) -> tuple[str, ...]:
-    times = (f"{time:.1f}" if time else "-" for time in (site.fused_us, site.unfused_us))
-    shape = " x ".join(map(str, site.shape))
-    return site.module or "-", site.phase, shape, site.kernel or "unfused", site.tiling or "-", *times, site.reason
+    return Report(record.sites, record.masks, record.unfused_attention, breaks, was_compiled)

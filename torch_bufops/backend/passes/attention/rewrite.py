@@ -1,19 +1,21 @@
 """The `fuse_attention` rewrite."""
 
+import contextlib
 import logging
-import math
 from collections.abc import Iterator
 
 import torch
 
 from ....epilogue.builder import Unsupported
+from ....epilogue.spec import MATMUL_DTYPES
 from ....kernels.attention.source import BACKWARD_KERNEL, FORWARD_KERNEL
 from ....ops.attention_fused import fused_attention, summarize_mask
 from ....toolchain.origin import module_path
-from ...dynamo import Editor, Step, Value
+from ...dynamo import Editor, Rewrite, Step, Value
 from ...options import Options
-from ...report.sites import Site, current_record
-from ..masks.calls import SDPA
+from ...report.sites import NotFused, Site, attention_sizes, current_record, site_of
+from ..masks import calls
+from ..masks.calls import SDPA, Kernel
 from ..masks.patterns import CAUSAL, Prover
 from .found import from_call
 from .operands import as_result
@@ -40,11 +42,12 @@ def fuse_attention(editor: Editor, options: Options) -> None:
             log.info("%s: attention is not fused: %s", where, reason)
             if products:
                 record.unfused_attention.append(f"{where}: stays as separate matmuls: {reason}")
-            elif not anchor.obstacle:
-                record.sites += _sites(anchor, anchor.operands[:3], str(reason))
+            else:
+                with contextlib.suppress(Unsupported):  # one that is not understood is reported after autograd
+                    _leave_call(editor, anchor, str(reason), options)
         else:
             log.info("%s: %s; microseconds: %s", where, decision.objection or decision.recipe, decision.times)
-            record.sites += _sites(decision.found.result.step, decision.attending, decision.objection, decision)
+            record.sites += _sites(decision.found.rewrite, decision.attending, decision.objection, decision)
 
 
 def _attend(decision: Decision) -> Value:
@@ -58,16 +61,26 @@ def _attend(decision: Decision) -> Value:
     return rewrite(fused_attention, q, k, v, mask, summary, decision.inputs, str(recipe), decision.heads_inner, "")[0]
 
 
-def _sites(step: Step, qkv: list[Value], reason: str, decision: Decision | None = None) -> Iterator[Site]:
-    """One for each of the two matmuls, and of the four in backward. Times cover all of them together."""
-    q, k, v = (each.example for each in qkv)
-    batch, queries, keys, size, value_size = math.prod(q.shape[:-2]), q.shape[-2], k.shape[-2], q.shape[-1], v.shape[-1]
-    forward = [(queries, keys, size), (queries, value_size, keys)]
-    backward = [(keys, value_size, queries), (queries, keys, value_size), (queries, size, keys), (keys, size, queries)]
-    phases = [("forward", FORWARD_KERNEL, forward), ("backward", BACKWARD_KERNEL, backward)]
-    times = decision.times if decision and decision.times else (None, None)
-    for index, (phase, kernel, shapes) in enumerate(phases[: 1 + step.result.requires_grad]):
-        ours = (("attention",), kernel, decision.tilings[index]) if decision and not reason else ((), "", "")
-        for shape in shapes:
-            sizes = tuple(each if isinstance(each, int) else str(each) for each in (batch, *shape))
-            yield Site(module_path(step.node), phase, sizes, not reason, reason, *ours, *times)
+def _leave_call(editor: Editor, call: Step, reason: str, options: Options) -> None:
+    rewrite = editor.join([call], call.result)
+    sites = list(_sites(rewrite, call.operands[:3], reason))
+    if options.strict and call.result.dtype in MATMUL_DTYPES and all(site.flops for site in sites):
+        raise NotFused(sites[0], reason)
+    if calls.kernel_for(rewrite, call) is Kernel.MATH:  # whose matmuls are sites of their own
+        where = module_path(call.node) or call.node.name
+        current_record().unfused_attention.append(f"{where}: stays as separate matmuls: {reason}")
+    else:
+        current_record().sites += sites
+
+
+def _sites(rewrite: Rewrite, qkv: list[Value], reason: str, decision: Decision | None = None) -> Iterator[Site]:
+    """One for each matmul. Times cover all of them together."""
+    q, k, v = (each.example.shape for each in qkv)
+    times = dict(zip(("fused_us", "unfused_us"), (decision and decision.times) or (), strict=False))
+    phases = [("forward", FORWARD_KERNEL), ("backward", BACKWARD_KERNEL)]
+    for index, (phase, kernel) in enumerate(phases[: 1 + rewrite.original.requires_grad]):
+        ours = {}
+        if decision and not reason:
+            ours = {"operations": ("attention",), "kernel": kernel, "tiling": decision.tilings[index]}
+        for sizes in attention_sizes(q, k, v, phase):
+            yield site_of(rewrite.joined[0].node, phase, sizes, not reason, reason, **ours, **times)

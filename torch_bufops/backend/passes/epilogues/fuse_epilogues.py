@@ -12,10 +12,10 @@ from ....kernels.gemm.template import GemmTemplate
 from ....kernels.hopper import reusable_cache_bytes
 from ....runtime import tuning
 from ....runtime.launch import Launch
-from ....toolchain.origin import module_path, note_on
+from ....toolchain.origin import note_on
 from ....toolchain.torch_private import publish
 from ...options import Options
-from ...report.sites import Site, current_record, phase_of, shown_shape
+from ...report.sites import NotFused, Site, current_record, phase_of, site_of
 from ...workers import compile_in_workers
 from .candidates import Candidate, Declined, Finder
 from .padding import unpadded
@@ -29,10 +29,6 @@ REQUIRED_GAIN = 1.01  # over the unfused form; timing is no finer than this
 REDUCTION_SLOWNESS = 1.5  # Inductor's reductions took 1.5 to 3.5 times as long as a plain pass over their bytes
 
 Times = tuple[float, float] | None  # microseconds, fused and unfused
-
-
-class NotFused(RuntimeError):
-    """Raised under `bufops.strict`."""
 
 
 def has_matmuls(graph: Graph, options: Options) -> bool:
@@ -156,15 +152,11 @@ class _Fusion:
     def _record(self, matmuls: tuple[Node, ...], fused: bool, reason: str, **details: Any) -> None:
         for matmul in matmuls:
             notes = "; ".join(filter(None, (reason, note_on(matmul) * (self.phase == "forward"))))
-            self.sites[matmul] = Site(
-                module_path(matmul), self.phase, shown_shape(matmul_sizes(matmul)), fused, notes, **details
-            )
+            self.sites[matmul] = site_of(matmul, self.phase, matmul_sizes(matmul), fused, notes, **details)
 
     def _be_strict(self, matmul: Node, complaint: str) -> None:
         if complaint and self.options.strict:
-            site = self.sites[matmul]
-            where = site.module or "the compiled function"
-            raise NotFused(f"bufops.strict: the {site.phase} matmul {site.shape} in {where}: {complaint}")
+            raise NotFused(self.sites[matmul], complaint)
 
 
 def _may_join(group: list[Candidate]) -> bool:

@@ -9,11 +9,9 @@ import torch
 
 from ....epilogue.builder import Unsupported
 from ....ops.logit_gradients import attach_backward
-from ....toolchain.origin import module_path
-from ....toolchain.sizes import hint_of
 from ...dynamo import Editor, Rewrite, Value
 from ...options import Options
-from ...report.sites import Site, current_record
+from ...report.sites import current_record, site_of
 from .reading import Loss, losses_in, read_loss
 
 aten = torch.ops.aten
@@ -68,8 +66,8 @@ def _attached(build: Rewrite, loss: Loss) -> list[Value]:
 
 def _report(loss: Loss) -> None:
     x, weight = loss.layer.operands[:2]
-    tokens, classes, width = map(hint_of, (*loss.last.source.example.shape, x.example.shape[-1]))
-    kernel = ("cross_entropy",), "bufops_cross_entropy_mm"
-    for operand, shape in ((x, (tokens, width, classes)), (weight, (classes, width, tokens))):
+    tokens, classes, width = *loss.last.source.example.shape, x.example.shape[-1]
+    details = {"operations": ("cross_entropy",), "kernel": "bufops_cross_entropy_mm"}
+    for operand, sizes in ((x, (tokens, width, classes)), (weight, (classes, width, tokens))):
         if operand.requires_grad:
-            current_record().sites.append(Site(module_path(loss.layer.node), "backward", shape, True, "", *kernel))
+            current_record().sites.append(site_of(loss.layer.node, "backward", sizes, True, "", **details))

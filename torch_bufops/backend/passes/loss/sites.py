@@ -5,9 +5,8 @@ from torch.fx import Graph
 from ....epilogue.spec import MATMUL_DTYPES
 from ....kernels.hopper import is_hopper
 from ....ops.token_losses import CHUNK_TOKENS, token_losses
-from ....toolchain.origin import module_path
 from ...options import Options
-from ...report.sites import Site, current_record, phase_of, shown_shape
+from ...report.sites import current_record, phase_of, site_of
 from ..epilogues.regions.nodes import argument, example, shape_of
 
 
@@ -27,8 +26,6 @@ def account_for_losses(graph: Graph, options: Options) -> None:
         ]
         reason = "" if fused else "the kernels need bfloat16 or float16 on a Hopper GPU"
         for sizes, name, _ in filter(lambda matmul: matmul[2], matmuls):
-            kernel = (f"bufops_cross_entropy_{name}", f"chunks of {CHUNK_TOKENS} tokens") if fused else ()
-            site = Site(
-                module_path(node), phase_of(graph), shown_shape(sizes), fused, reason, ("cross_entropy",), *kernel
-            )
-            current_record().sites.append(site)
+            ours = {"kernel": f"bufops_cross_entropy_{name}", "tiling": f"chunks of {CHUNK_TOKENS} tokens"}
+            details = {"operations": ("cross_entropy",), **(ours if fused else {})}
+            current_record().sites.append(site_of(node, phase_of(graph), sizes, fused, reason, **details))
