@@ -24,26 +24,69 @@ struct Result {
   at::ScalarType dtype;
 };
 
-Result gemm(const Tensor& a, const Tensor& b, const MaybeTensor& bias, const MaybeTensor& residual,
-            std::string_view activation, double alpha, std::optional<at::ScalarType> out_dtype) {
-  const char* op = "bufops.gemm";
+void known_activation(const char* op, std::string_view activation) {
   TORCH_CHECK(activation == "none" || activation == "relu" || activation == "gelu" || activation == "gelu_tanh" ||
                   activation == "silu",
               op, ": unknown activation '", activation, "'; use none, relu, gelu, gelu_tanh or silu");
-  Result result{product(op, a, b), out_dtype.value_or(a.scalar_type())};
+}
+
+at::ScalarType result_dtype(const char* op, const Tensor& a, std::optional<at::ScalarType> out_dtype) {
+  const at::ScalarType dtype = out_dtype.value_or(a.scalar_type());
+  TORCH_CHECK(is_real_float(dtype), op, ": out_dtype is ", name_of(dtype), "; use bfloat16, float16, float32 or float64");
+  return dtype;
+}
+
+void addend_suits(const char* op, Named addend, const Tensor& a, at::ScalarType result) {
+  dense_on_same_device(op, addend, {"a", a});
+  const at::ScalarType dtype = addend.tensor.scalar_type();
+  TORCH_CHECK(dtype == a.scalar_type() || dtype == result, op, ": ", addend.name, " is ", name_of(dtype), " but a is ",
+              name_of(a.scalar_type()), "; cast it to the dtype of a, or to out_dtype");
+}
+
+Result gemm(const Tensor& a, const Tensor& b, const MaybeTensor& bias, const MaybeTensor& residual,
+            std::string_view activation, double alpha, std::optional<at::ScalarType> out_dtype) {
+  const char* op = "bufops.gemm";
+  known_activation(op, activation);
+  Result result{product(op, a, b), result_dtype(op, a, out_dtype)};
   finite_factor(op, "alpha", alpha, a);
-  TORCH_CHECK(is_real_float(result.dtype), op, ": out_dtype is ", name_of(result.dtype),
-              "; use bfloat16, float16, float32 or float64");
   auto check_addend = [&](Named addend) {
-    dense_on_same_device(op, addend, {"a", a});
-    const at::ScalarType dtype = addend.tensor.scalar_type();
-    TORCH_CHECK(dtype == a.scalar_type() || dtype == result.dtype, op, ": ", addend.name, " is ", name_of(dtype),
-                " but a is ", name_of(a.scalar_type()), "; cast it to the dtype of a, or to out_dtype");
+    addend_suits(op, addend, a, result.dtype);
     broadcasts(op, addend, result.shape);
   };
   if (bias) check_addend({"bias", *bias});
   if (residual) check_addend({"residual", *residual});
   return result;
+}
+
+Result grouped_gemm(const Tensor& a, const Tensor& b, const Tensor& offsets, const MaybeTensor& bias,
+                    std::string_view activation, std::optional<at::ScalarType> out_dtype) {
+  const char* op = "bufops.grouped_gemm";
+  known_activation(op, activation);
+  same_device_and_float(op, {"b", b}, {"a", a});
+  dense_on_same_device(op, {"offsets", offsets}, {"a", a});
+  TORCH_CHECK(offsets.scalar_type() == at::kInt, op, ": offsets is ", name_of(offsets.scalar_type()),
+              "; pass the end of each group as torch.int32, for instance counts.cumsum(0, dtype=torch.int32)");
+  auto complaint = [&](const char* problem) {
+    return c10::str(op, ": ", problem, ": a has shape ", a.sym_sizes(), ", b ", b.sym_sizes(), " and offsets ",
+                    offsets.sym_sizes(), "; pass them as [rows, K], [groups, K, N] and [groups]");
+  };
+  TORCH_CHECK(a.dim() == 2 && b.dim() == 3 && offsets.dim() == 1, complaint("wrong number of dimensions"));
+  TORCH_SYM_CHECK(a.sym_size(1).sym_eq(b.sym_size(1)), complaint("K differs"));
+  TORCH_SYM_CHECK(b.sym_size(0).sym_eq(offsets.sym_size(0)), complaint("the number of groups differs"));
+  TORCH_SYM_CHECK(b.sym_size(0).sym_gt(0), complaint("there is no group"));
+  Result result{with_last_size(a, b.sym_size(2)), result_dtype(op, a, out_dtype)};
+  if (bias) {
+    addend_suits(op, {"bias", *bias}, a, result.dtype);
+    TORCH_SYM_CHECK(bias->dim() == 2 ? bias->sym_size(0).sym_eq(b.sym_size(0)).sym_and(bias->sym_size(1).sym_eq(b.sym_size(2)))
+                                     : c10::SymBool(false),
+                    op, ": bias has shape ", bias->sym_sizes(), " and b has shape ", b.sym_sizes(),
+                    "; pass them as [groups, N] and [groups, K, N]");
+  }
+  return result;
+}
+
+Tensor grouped_outer_products(const Tensor& a, const Tensor& b, const Tensor& offsets) {
+  return empty(a, {offsets.sym_size(0), a.sym_size(1), b.sym_size(1)}, a.scalar_type());
 }
 
 Result gemm_softmax(const Tensor& a, const Tensor& b, const MaybeTensor& bias, double scale, bool /*log*/) {
@@ -187,6 +230,12 @@ TORCH_LIBRARY_FRAGMENT(bufops, library) {
       "(Tensor a, Tensor b, Tensor? bias=None, Tensor? residual=None, *, str activation='none', float alpha=1.0, "
       "ScalarType? out_dtype=None)";
   define_public<gemm>(library, "gemm", gemm_arguments);
+  const std::string grouped_arguments =
+      "(Tensor a, Tensor b, Tensor offsets, Tensor? bias=None, *, str activation='none', ScalarType? out_dtype=None)";
+  define_public<grouped_gemm>(library, "grouped_gemm", grouped_arguments);
+  define(library, "_grouped_gemm_with_preactivation", grouped_arguments + " -> (Tensor, Tensor)",
+         &Kernels<grouped_gemm>::meta_twice);
+  define(library, "_grouped_outer_products", "(Tensor a, Tensor b, Tensor offsets) -> Tensor", &grouped_outer_products);
   define_public<gemm_softmax>(library, "gemm_softmax",
                               "(Tensor a, Tensor b, Tensor? bias=None, *, float scale=1.0, bool log=False)");
   define_public<linear_cross_entropy>(

@@ -1,3 +1,5 @@
+import logging
+
 import pytest
 import torch
 
@@ -6,6 +8,8 @@ from torch_bufops.kernels.hopper import is_hopper
 pytest.register_assert_rewrite("support")
 from support.graphs import default_decisions  # noqa: E402
 
+# pytest listens to each logger that does not propagate, and torch then prints every graph for tlparse, which is slow.
+logging.getLogger("torch.__trace").propagate = True
 HAS_HOPPER = torch.cuda.is_available() and is_hopper(torch.device("cuda", 0))
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+from functools import partial
 from unittest import mock
 
 import torch
@@ -14,8 +15,12 @@ from torch_bufops.backend.dynamo import Editor
 from torch_bufops.backend.passes.epilogues import fuse_epilogues
 from torch_bufops.epilogue.evaluate import evaluate
 from torch_bufops.epilogue.table import GROUP_ROWS
+from torch_bufops.kernels.attention.recipe import parse_recipe
+from torch_bufops.kernels.attention.reference import reference
+from torch_bufops.ops import attention_fused, fused, logit_gradients, loss_steps
 from torch_bufops.ops.fused import by_spec, fused_gemm, kernel_arguments
 from torch_bufops.runtime import tuning
+from torch_bufops.runtime.dispatch import Dispatcher
 
 
 def _by_definition(operands, *arguments):
@@ -54,33 +59,71 @@ class _Interpreter(torch.fx.Interpreter):
         return _by_definition(*args) if target is fused_gemm else target(*args, **kwargs)
 
 
+def _interpreted(graphs, module, inputs, **settings):
+    """Stands in for Inductor's code generation."""
+    with graph.V.set_fake_mode(torch._guards.detect_fake_mode(inputs)):
+        compile_fx.view_to_reshape(module)
+        if settings.get("is_inference"):
+            post_grad.reorder_for_locality(module.graph)
+        if passes := torch._inductor.config.post_grad_custom_pre_pass:
+            passes(module.graph)
+    graphs.append(module)
+
+    def run(arguments):
+        with torch.autocast("cpu", enabled=False):
+            results = _Interpreter(module).run(*arguments)
+        # As in Inductor's code, a view does not notice a write to its base.
+        unlinked = {id(each): each.data for each in results if torch.is_tensor(each)}
+        unlinked |= {id(each): each for each in arguments}
+        return [unlinked.get(id(each), each) for each in results]
+
+    run._boxed_call = True
+    return run
+
+
+def stock_inductor(module, inputs):
+    """A backend that is to Inductor what ours is under `rewrites_only`."""
+    return compile_fx.compile_fx(module, inputs, inner_compile=partial(_interpreted, []))
+
+
 @contextlib.contextmanager
 def rewrites_only():
     """Inside, the backend interprets its rewritten graphs, and appends each to the list that this yields."""
     graphs = []
-
-    def inner(module, inputs, **settings):
-        with graph.V.set_fake_mode(torch._guards.detect_fake_mode(inputs)):
-            compile_fx.view_to_reshape(module)
-            if settings.get("is_inference"):
-                post_grad.reorder_for_locality(module.graph)
-            torch._inductor.config.post_grad_custom_pre_pass(module.graph)
-        graphs.append(module)
-
-        def run(arguments):
-            return _Interpreter(module).run(*arguments)
-
-        run._boxed_call = True
-        return run
-
-    real = compile_fx.compile_fx
+    interpreting = partial(compile_fx.compile_fx, inner_compile=partial(_interpreted, graphs))
     with (
-        mock.patch("torch_bufops.toolchain.inductor.compile_fx", lambda *a, **k: real(*a, inner_compile=inner, **k)),
+        mock.patch("torch_bufops.toolchain.inductor.compile_fx", interpreting),
         mock.patch.object(fuse_epilogues, "compile_in_workers"),
         mock.patch.object(tuning, "choose", return_value="a tiling"),
         torch._functorch.config.patch(enable_autograd_cache=False),
     ):
         yield graphs
+
+
+@contextlib.contextmanager
+def kernels_by_definition():
+    """Inside, attention and the loss compute through ATen what their kernels would."""
+
+    def attend(recipe, tensors):
+        for result, value in zip(tensors.results(), reference(parse_recipe(recipe), tensors), strict=True):
+            result.copy_(value)
+
+    def run(spec, *_):
+        return partial(_fill_by_definition, spec)
+
+    with (
+        mock.patch.object(attention_fused, "attend", attend),
+        mock.patch.object(Dispatcher, "__call__"),  # which leaves a mask's summary, unread, as it was allocated
+        mock.patch.object(loss_steps, "kernel_for", run),
+        mock.patch.object(logit_gradients, "kernel_for", run),
+        mock.patch.object(fused, "kernel_for", run),
+    ):
+        yield
+
+
+def _fill_by_definition(spec, *tensors):
+    for output, value in zip(tensors[spec.operand_count :], _outputs(spec, tensors[: spec.operand_count]), strict=True):
+        output[..., : value.shape[-1]] = value
 
 
 def default_decisions():

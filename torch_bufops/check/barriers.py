@@ -51,6 +51,11 @@ class Barrier:
         """The returned write is over for those who see the current phase complete."""
         return Event(role, role.op, self, len(self.completed) + 1, role.name, is_async=True)
 
+    def adopt(self, copy: Event) -> None:
+        """Let a copy that counts no bytes be over for those who see the current phase complete."""
+        copy.key, copy.time = self, len(self.completed) + 1
+        self.phase.last_copy = copy
+
     def count_copy(self, role: Role, copy: Event, size: int) -> None:
         if self._known_phases(role) < len(self.completed):
             previous = self.completed[-1]

@@ -87,6 +87,7 @@ class Function:
     body: Region
     value_count: int
     stack: Stack
+    warps: int  # that it is launched with
 
 
 def parse(text: str) -> Function:
@@ -165,7 +166,8 @@ class _Parser:
             parameters.append(Parameter(name[1:], self.types(declared)[0], int(divisibility[1]) if divisibility else 1))
         body = self.region(header, [f"%{parameter.name}" for parameter in parameters])
         name = header.partition("@")[2].partition("(")[0]
-        return Function(name, parameters, body, self.value_count, self.stack(self.next_line()[1]))
+        warps = int(re.findall(r'"ttg.num-warps" = (\d+)', " ".join(self.lines[: self.position]))[0])
+        return Function(name, parameters, body, self.value_count, self.stack(self.next_line()[1]), warps)
 
     def next_line(self) -> tuple[str, str]:
         self.position += 1

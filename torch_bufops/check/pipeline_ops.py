@@ -180,6 +180,20 @@ def _copy_through_pointers(op: Op) -> Function:
     return copy
 
 
+def _arrive_after_copies(op: Op) -> Function:
+    """Each thread arrives once its `cp.async` copies are done, so these end with the barrier's phase."""
+    if "noIncrement" not in op.text:
+        raise unsupported("an arrival after cp.async that also raises the barrier's count")
+
+    def arrive(role: Role, buffer: Buffer) -> None:
+        barrier = buffer.barrier
+        for copy in role.copies.hand_over():
+            barrier.adopt(copy)
+        barrier.arrive(role, 32 * role.warps)
+
+    return arrive
+
+
 def _wait_for_copies(op: Op) -> Function:
     pending = int(op.attribute("num"))
     return lambda role, *tokens: role.copies.wait(pending)
@@ -243,6 +257,7 @@ BUILDERS: dict[str, Callable[[Op], Function]] = {
     "ttg.async_copy_global_to_local": _copy_through_pointers,
     "ttg.async_commit_group": lambda op: lambda role, *tokens: role.copies.commit(),
     "ttg.async_wait": _wait_for_copies,
+    "ttng.async_copy_mbarrier_arrive": _arrive_after_copies,
     "ttng.init_barrier": _initialize_barrier,
     "ttng.inval_barrier": lambda op: _invalidate_barrier,
     "ttng.barrier_expect": _expect,

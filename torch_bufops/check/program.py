@@ -47,7 +47,7 @@ class Program:
         self._body = self._region(function.body)
 
     def run(self, block: ThreadBlock, arguments: Sequence[Any]) -> None:
-        role = Role(block, self.function.name, list(self._constants))
+        role = Role(block, self.function.name, self.function.warps, list(self._constants))
         block.start(role, self._body(role, arguments))
         block.run()
         pipeline_ops.check_nothing_in_flight(role)
@@ -200,8 +200,8 @@ class Program:
 
         def run(role: Role, captured: Sequence[Any]) -> Run:
             tasks = []
-            for name, body, _ in workers:
-                worker = Role(role.block, name, list(self._constants), parent=role)
+            for name, body, warps in workers:
+                worker = Role(role.block, name, warps, list(self._constants), parent=role)
                 tasks.append(role.block.start(worker, body(worker, captured)))
             role.tick()
             role.name = default_name

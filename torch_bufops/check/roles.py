@@ -75,6 +75,13 @@ class Queue:
             for event in self.groups.popleft():
                 event.time = self.role.clock[self.role]
 
+    def hand_over(self) -> list[Event]:
+        """The unfinished work, which something else will now stand for."""
+        events = self.unfinished()
+        self.groups.clear()
+        self.uncommitted = []
+        return events
+
     def unfinished(self) -> list[Event]:
         return [event for group in (*self.groups, self.uncommitted) for event in group]
 
@@ -84,8 +91,11 @@ class Role:
 
     op: Op  # the one now running
 
-    def __init__(self, block: "ThreadBlock", name: str, registers: list[Any], parent: "Role | None" = None) -> None:
+    def __init__(
+        self, block: "ThreadBlock", name: str, warps: int, registers: list[Any], parent: "Role | None" = None
+    ) -> None:
         self.block = block
+        self.warps = warps
         self.name = name
         self.registers = registers
         self.inherited: Clock = dict(parent.clock) if parent else {}

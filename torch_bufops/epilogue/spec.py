@@ -78,6 +78,13 @@ class Spec:
     """Accumulator `j` is the sum over K segments `i` of `a[i] @ b[i][j]`; `program` turns these into `outputs`.
 
     A kernel takes its tensors in this order: every `a`, every `b` (K segment by K segment), inputs, outputs.
+
+    In a grouped product, int32 offsets follow the inputs. They cut the `ragged` axis into groups, which are the
+    batches. With ragged rows, `a` is [M, K] and `b` is [groups, K, N]; rows past the last offset have sums of zero, and
+    count as the last batch. With a ragged K, `a` is [M, K] broadcast over the groups, and `b` is [K, N].
+
+    A tensor whose position is in `gathered` is `table[index]` along the ragged axis, with zeros where the index is -1.
+    The int32 index, broadcast to that tensor's shape, takes its place, and the tables follow the offsets.
     """
 
     name: str
@@ -88,6 +95,8 @@ class Spec:
     program: tuple[Instruction, ...]
     outputs: tuple[Output, ...]
     span: int = 0  # the columns that a row reduction combines, and within which pairs lie
+    ragged: str = ""  # "m" or "k"
+    gathered: tuple[int, ...] = ()
 
     def __post_init__(self) -> None:
         _require(re.fullmatch(r"\w+", self.name, re.ASCII), f"the name {self.name!r} is not an identifier")
@@ -111,11 +120,20 @@ class Spec:
                 varies = {"mn": "mn", "gm": "m", "gn": "g"}[output.axes[-2:]]
                 _require(self._varies_along[index] == set(varies), f"v{index} does not vary along just {varies}")
         _require(self.span in spans_for(self.program), f"the span {self.span} does not suit the program")
+        _require(self._is_well_grouped(), f"its tensors do not suit ragged={self.ragged!r}, gathered={self.gathered}")
+
+    @property
+    def first_input(self) -> int:
+        return self.k_segments * (1 + self.n_segments)
+
+    @property
+    def offsets_position(self) -> int:
+        return self.first_input + len(self.inputs)
 
     @property
     def operand_count(self) -> int:
         """The tensors ahead of the outputs."""
-        return self.k_segments * (1 + self.n_segments) + len(self.inputs)
+        return self.offsets_position + bool(self.ragged) + len(self.gathered)
 
     @cached_property
     def is_elementwise(self) -> bool:
@@ -182,6 +200,19 @@ class Spec:
     def stored(self) -> tuple[int, ...]:
         """The instruction behind each stored tile, in output order."""
         return tuple(index for output in self.outputs for index in output.values)
+
+    def _is_well_grouped(self) -> bool:
+        gatherable = set()
+        if self.ragged == "m":
+            gatherable = {self.first_input + index for index, each in enumerate(self.inputs) if each.axes == "mn"}
+            gatherable |= {0} if self.k_segments == 1 else set()
+            # Tiles start wherever a group does, and so not on the aligned groups of rows that a column reduction has.
+            suits = all(each.axes in ("mn", "gm") for each in self.outputs)
+        elif self.ragged == "k":
+            gatherable, suits = {0, 1} if self.n_segments == 1 else {0}, self.k_segments == 1
+        else:
+            suits = not self.ragged
+        return suits and gatherable.issuperset(self.gathered)
 
     def _is_well_typed(self, instruction: Instruction) -> bool:
         op, dtype, literal = instruction.op, instruction.dtype, instruction.literal

@@ -21,7 +21,9 @@ _TYPE = "|".join(_DTYPES)
 def to_text(spec: Spec) -> str:
     statements = [
         f"{spec.name} {DTYPE_NAMES[spec.dtype]} k{spec.k_segments} n{spec.n_segments}"
-        + f" s{spec.span}" * bool(spec.span)
+        + (f" s{spec.span}" if spec.span else "")
+        + (f" ragged_{spec.ragged}" if spec.ragged else "")
+        + "".join(f" g{position}" for position in spec.gathered)
     ]
     statements += [f"in {_operand(operand)}" for operand in spec.inputs]
     for position, step in enumerate(spec.program):
@@ -36,7 +38,7 @@ def to_text(spec: Spec) -> str:
 @lru_cache(maxsize=4096)
 def parse(text: str) -> Spec:
     first, *statements = text.split(SEPARATOR)
-    header = re.fullmatch(rf"(\w+) ({_TYPE}) k(\d+) n(\d+)(?: s(\d+))?", first)
+    header = re.fullmatch(rf"(\w+) ({_TYPE}) k(\d+) n(\d+)(?: s(\d+))?(?: ragged_(\w))?((?: g\d+)*)", first)
     if header is None:
         raise SpecError(f"damaged spec: cannot read the header {first!r}")
     inputs: list[Operand] = []
@@ -56,10 +58,9 @@ def parse(text: str) -> Spec:
             program.append(Instruction(match[2], _DTYPES[match[1]], _indices(match[3])))
         else:
             raise SpecError(f"damaged spec: cannot read {statement!r}")
-    segments = int(header[3]), int(header[4])
-    return Spec(
-        header[1], _DTYPES[header[2]], *segments, tuple(inputs), tuple(program), tuple(outputs), int(header[5] or 0)
-    )
+    head = header[1], _DTYPES[header[2]], int(header[3]), int(header[4])
+    body = tuple(inputs), tuple(program), tuple(outputs), int(header[5] or 0)
+    return Spec(*head, *body, header[6] or "", _indices(header[7]))
 
 
 def _operand(operand: Operand) -> str:

@@ -24,6 +24,7 @@ class Access:
     contiguous: bool = False  # along a whole row, aligned or not
     head: int = 0  # where the columns come in parts: the largest power of two that divides the innermost
     by_value: bool = False  # a number among the launch's arguments
+    gathered: bool = False  # an index says which of its rows stands for each row
 
 
 @dataclass(frozen=True)
@@ -46,9 +47,12 @@ class Reached:
     axes: str
     stored: bool = False
     grouped: str = ""  # the axis along which it holds one value for each group
+    index: View | None = None  # if `view` is a table: the int32 row of it for each row, or -1 for zeros
 
     @cached_property
     def tma_view(self) -> View | None:
+        if self.index:
+            return None
         # A TMA store rounds each row up to 16 bytes, which would overwrite whatever follows it.
         if self.stored and self.view.shape[-1] * self.view.dtype.itemsize % TMA_ALIGNMENT:
             return None
@@ -68,10 +72,21 @@ class Reached:
         head = math.gcd(shape[-1], max(SPANS)) if vectorized and self.axes.count("n") > 1 else 0
         along = "m" in self.axes, "n" in self.axes
         contiguous = self.axes.endswith("n") and self.axes.count("n") == 1 and strides[-1] == 1
-        return Access(self.view.dtype.itemsize, by_tma, *along, vectorized, self.grouped, contiguous, head)
+        return Access(
+            self.view.dtype.itemsize,
+            by_tma,
+            *along,
+            vectorized,
+            self.grouped,
+            contiguous,
+            head,
+            False,
+            bool(self.index),
+        )
 
     def by_pointer(self) -> tuple[Any, ...]:
         """The argument that kernels/pointers.py reads."""
         dimensions = list(zip(self.axes, self.view.shape, self.view.strides, strict=True))
         parts = (tuple((size, Wide(step)) for axis, size, step in dimensions if axis == letter) for letter in "bmn")
-        return Pointer(self.view, self.access.vectorized), *parts
+        index = [(Pointer(self.index, False), self.index.strides[0])] if self.index else []
+        return Pointer(self.view, self.access.vectorized), *parts, *index

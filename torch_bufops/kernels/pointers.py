@@ -1,7 +1,8 @@
 """Reach epilogue tensors through pointers: vectors, broadcasts, and whatever TMA cannot address.
 
 Such a tensor is passed as `(pointer, batch parts, row parts, column parts)`. A part is the `(size, stride)` of one
-dimension along that axis, outermost first; an axis with no parts is broadcast.
+dimension along that axis, outermost first; an axis with no parts is broadcast. A gathered tensor is followed by
+the `(pointer, stride)` of its index.
 """
 
 from typing import NamedTuple
@@ -50,14 +51,16 @@ def _address(
     ACCESS: gl.constexpr,
 ) -> tuple[gl.tensor, gl.tensor]:
     """Pointers to a tile and their mask. Both have size 1 along an axis that the tensor lacks."""
-    pointer, batch_parts, row_parts, column_parts = tensor
+    pointer, batch_parts, row_parts, column_parts = tensor[0], tensor[1], tensor[2], tensor[3]
     batch, row, column = origin
     pointer += _offset(batch, batch_parts, ACCESS)
     mask = True
     if ACCESS.has_rows:
         rows = row + gl.arange(0, SHAPE[0], gl.SliceLayout(1, LAYOUT))
+        if ACCESS.gathered:
+            rows = gl.load(tensor[4][0] + rows * tensor[4][1], rows < limits[0], -1)
         pointer += _offset(rows, row_parts, ACCESS)[:, None]
-        mask &= (rows < limits[0])[:, None]
+        mask &= ((rows >= 0) & (rows < row_parts[0][0]) if ACCESS.gathered else rows < limits[0])[:, None]
     if ACCESS.has_columns:
         within = gl.arange(0, SHAPE[1], gl.SliceLayout(0, LAYOUT))
         columns = column + within
@@ -86,7 +89,7 @@ def load_tile(
         return tensor[0]
     else:
         pointer, mask = _address(tensor, (extent.rows, extent.columns), origin, SHAPE, LAYOUT, ACCESS)
-        return gl.load(pointer, mask)
+        return gl.load(pointer, mask, 0 if ACCESS.gathered else None)
 
 
 @gluon.constexpr_function

@@ -12,6 +12,7 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 from ..toolchain.descriptors import descriptor
 from ..toolchain.drift import thread_barrier
 from .buffers import alloc, register_layout, to_buffer, to_tensor
+from .gathers import Table, gather_layout, gather_ring
 from .matrix_copies import ldmatrix, stmatrix
 from .pipelines import Ring, Slot, StoreQueue, Turns, ring, store_queue, turns
 from .prefetch import TilePrefetcher, tile_prefetcher
@@ -27,6 +28,7 @@ __all__ = [
     "Ring",
     "Slot",
     "StoreQueue",
+    "Table",
     "TilePrefetcher",
     "TileSchedule",
     "Turns",
@@ -40,6 +42,8 @@ __all__ = [
     "descriptor",
     "fence_async_shared",
     "follow_previous_kernel",
+    "gather_layout",
+    "gather_ring",
     "jit",
     "ldmatrix",
     "mma",

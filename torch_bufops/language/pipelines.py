@@ -100,8 +100,11 @@ class StoreQueue(Record):
     """Staging buffers through which one role sends registers to global memory by TMA."""
 
     @builtin
-    def store(self, step: Any, values: Any, descriptors: Any, coordinates: tuple[Any, ...]) -> None:
-        """Send one value through each buffer. What lies outside a tensor is dropped."""
+    def store(self, step: Any, values: Any, descriptors: Any, coordinates: tuple[Any, ...]) -> Any:
+        """Send one value through each buffer. What lies outside a tensor is dropped.
+
+        Returns the buffers that hold the values, which the role may read until its next store.
+        """
         self.usage.note("store")
         index, _ = emit(_locate, step, self.stages, 0)
         tiles, descriptors = _slots(self.buffers, index), several(descriptors)
@@ -112,6 +115,7 @@ class StoreQueue(Record):
         _fill("store", several(values), tiles)
         for descriptor, tile in zip(descriptors, tiles, strict=True):
             emit(tma_store, descriptor, _position(descriptor, coordinates), _box(descriptor, tile))
+        return like(self.buffers, tiles)
 
     @builtin
     def drain(self) -> None:
@@ -125,11 +129,16 @@ def ring(buffers: Any, consumers: int = 1, alternating: bool = False) -> Ring:
 
     More roles than that may use it if they take different steps, which they show by using turns or by `alternating`.
     """
+    return Ring(**ring_fields(buffers, consumers, alternating, arrivals=1))
+
+
+def ring_fields(buffers: Any, consumers: int, alternating: bool, arrivals: int) -> dict[str, Any]:
+    """For a ring whose producer takes `arrivals` to fill a slot."""
     stages = _stages("ring", several(buffers))
     _check_count("ring", "consumers", consumers)
     usage = RingUsage(" and ".join(map(str, several(buffers))), consumers, alternating)
-    full, empty = _barriers(stages, 1), _barriers(stages, consumers)
-    return Ring(buffers=buffers, stages=stages, full=full, empty=empty, usage=usage)
+    full, empty = _barriers(stages, arrivals), _barriers(stages, consumers)
+    return {"buffers": buffers, "stages": stages, "full": full, "empty": empty, "usage": usage}
 
 
 @builtin

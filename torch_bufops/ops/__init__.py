@@ -1,5 +1,14 @@
 """The `torch.ops.bufops` operators. Their schemas and meta kernels are in csrc/meta.cpp."""
 
-from . import attention, attention_fused, flops, fused, gemm, gemm_softmax, linear_cross_entropy
+from . import attention, attention_fused, flops, fused, gemm, gemm_softmax, grouped_gemm, linear_cross_entropy
 
-__all__ = ["attention", "attention_fused", "flops", "fused", "gemm", "gemm_softmax", "linear_cross_entropy"]
+__all__ = [
+    "attention",
+    "attention_fused",
+    "flops",
+    "fused",
+    "gemm",
+    "gemm_softmax",
+    "grouped_gemm",
+    "linear_cross_entropy",
+]

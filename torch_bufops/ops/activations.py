@@ -19,6 +19,15 @@ class Activation:
     build: Callable[[Builder, Value], Value]
     backward: Callable[[torch.Tensor, torch.Tensor], torch.Tensor]  # of the gradient and the input
 
+    def input_gradient(
+        self, of_result: torch.Tensor | None, of_input: torch.Tensor | None, x: torch.Tensor
+    ) -> torch.Tensor | None:
+        """For an operator that returns both the result and the input `x`, either of which may lack a gradient."""
+        if of_result is None:
+            return of_input
+        through = self.backward(of_result, x)
+        return through if of_input is None else of_input + through
+
 
 def _build_gelu(build: Builder, x: Value) -> Value:
     return build("mul", x, build("normal_cdf", x))

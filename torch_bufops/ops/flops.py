@@ -14,6 +14,14 @@ def _product(a: Size, b: Size, *_: Any, **__: Any) -> int:
     return 2 * math.prod(a) * b[-1]
 
 
+@register_flop_formula(
+    [operators.grouped_gemm, operators._grouped_gemm_with_preactivation, operators._grouped_outer_products]
+)
+def _grouped_product(a: Size, b: Size, *_: Any, **__: Any) -> int:
+    """Every row counts, since the offsets are on the device."""
+    return 2 * math.prod(a) * b[-1]
+
+
 @register_flop_formula(operators.linear_cross_entropy)
 def _logits(x: Size, weight: Size, *_: Any, **__: Any) -> int:
     return 2 * math.prod(x) * weight[0]

@@ -37,10 +37,10 @@ def through_aten(
     """The result and the activation's input, from PyTorch's own operators."""
     out_dtype = out_dtype or a.dtype
     product_dtype = torch.promote_types(a.dtype, out_dtype)
-    return _finish(a.to(product_dtype) @ b.to(product_dtype), bias, residual, activation, alpha, out_dtype)
+    return finish_product(a.to(product_dtype) @ b.to(product_dtype), bias, residual, activation, alpha, out_dtype)
 
 
-def _finish(
+def finish_product(
     product: Tensor, bias: Tensor | None, residual: Tensor | None, activation: str, alpha: float, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
     before = product.to(torch.promote_types(product.dtype, torch.float32))
@@ -130,11 +130,10 @@ class _Gemm(Derivative):
     @staticmethod
     def backward(ctx: Any, of_result: Tensor | None, gradient: Tensor | None) -> tuple[Tensor | None, ...]:
         a, b, preactivation = ctx.saved_tensors
+        gradient = ACTIVATIONS[ctx.options.get("activation", "none")].input_gradient(of_result, gradient, preactivation)
         of_residual = None
-        if of_result is not None:
-            through = ACTIVATIONS[ctx.options.get("activation", "none")].backward(of_result, preactivation)
-            gradient = through if gradient is None else gradient + through
-            of_residual = of_result.sum_to_size(ctx.residual_shape) if ctx.needs_input_grad[3] else None
+        if of_result is not None and ctx.needs_input_grad[3]:
+            of_residual = of_result.sum_to_size(ctx.residual_shape)
         if gradient is None:
             return (None,) * 5
         return *product_gradients(ctx, a, b, gradient, ctx.options.get("alpha", 1.0)), of_residual, None
@@ -159,7 +158,7 @@ def _sharded(a: Tensor, b: Tensor, bias: Any = None, residual: Any = None, **opt
         return on_shards(gemm, tensors, chosen, **options)
     # Each rank has only a term of the product, and the rest must wait for their sum.
     product = on_shards(gemm, (a, b), chosen, **options | {"activation": "none"})
-    return _finish(summed(product), bias, residual, activation, 1, product.dtype)[0]
+    return finish_product(summed(product), bias, residual, activation, 1, product.dtype)[0]
 
 
 def _autocast(dtype: torch.dtype, a: Tensor, b: Tensor, bias: Any = None, residual: Any = None, **options: Any) -> Any:

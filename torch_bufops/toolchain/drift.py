@@ -1,9 +1,11 @@
 """Gluon operations whose names differ among the supported Triton releases."""
 
 from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.ampere import async_copy
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
 thread_barrier = getattr(gl, "barrier", None) or gl.thread_barrier  # renamed in 3.7
 reinterpret = "reinterpret" if hasattr(gl.shared_memory_descriptor, "reinterpret") else "_reinterpret"  # a method
 tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared  # renamed in 3.8
 tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global  # renamed in 3.8
+copy_async = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared  # renamed by 3.9

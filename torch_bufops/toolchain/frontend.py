@@ -67,6 +67,12 @@ def side_effect(instruction: str, after: tuple[Any, ...] = ()) -> None:
     emit(gl.inline_asm_elementwise, f"{instruction} // $0", "=r" + ",r" * len(after), after, gl.int32, False, 1)
 
 
+@builtin
+def require(condition: Any, message: str) -> None:
+    """A device assertion on a scalar. Triton's own are compiled only in its debug mode."""
+    _compiling.get()["_semantic"].builder.create_assert(condition.handle, message)
+
+
 def parameter_symbol(argument: Any) -> str:
     """PTX's name for an argument of the kernel. Gluon has no other way to take a descriptor's address."""
     generator = _compiling.get()["_generator"]

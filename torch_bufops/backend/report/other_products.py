@@ -17,6 +17,9 @@ _OURS = {
     "gemm": "bufops_gemm",
     "_gemm_with_preactivation": "bufops_gemm",
     "gemm_softmax": "bufops_gemm_softmax",
+    "grouped_gemm": "bufops_grouped_gemm",
+    "_grouped_gemm_with_preactivation": "bufops_grouped_gemm",
+    "_grouped_outer_products": "bufops_grouped_outer_products",
 }
 # By a part of the operator's name.
 _KINDS = {
@@ -69,6 +72,8 @@ def _sizes(name: str, arguments: list[Any], result: Any) -> list[tuple[Any, ...]
             longest = [each for each in arguments if isinstance(each, int | torch.SymInt)][1]
             q, k = (q[1], q[0], q[2]), (longest, k[2])
         return attention_sizes(q, k, v, "backward" if is_backward else "forward")
+    if name == "_grouped_outer_products":
+        return [(*result.shape[1:], arguments[0].shape[0])]
     a, product = arguments[0], result[0] if isinstance(result, tuple | list) else result
     return [(*(a.shape[:-1] if a.dim() <= product.dim() else a.shape[-2:-1]), product.shape[-1], a.shape[-1])]
 

@@ -13,6 +13,8 @@ from ...runtime.dispatch import Dispatcher
 from ...runtime.plan import Plan
 from ...runtime.template import Policy
 from ...runtime.views import View
+from ..grouped.problem import GroupedProblem
+from ..grouped.template import GroupedTemplate
 from .horizontal import APART, HorizontalTemplate
 from .problem import Problem
 from .template import GemmTemplate, tuned_plan
@@ -21,7 +23,19 @@ from .template import GemmTemplate, tuned_plan
 @lru_cache(maxsize=4096)
 def kernel_for(spec: Spec, policy: Policy) -> Dispatcher:
     """Call it with the spec's tensors, outputs included. Any sizes, strides and alignment are right."""
-    return Dispatcher(lambda views, device: tuned_plan(GemmTemplate(Problem(spec, views, device), policy)))
+    return Dispatcher(lambda views, device: tuned_plan(template_for(problem_for(spec, views, device), policy)))
+
+
+def problem_for(spec: Spec, views: tuple[View, ...], device: torch.device) -> Problem:
+    return (GroupedProblem if spec.ragged else Problem)(spec, views, device)
+
+
+def template_for(
+    problem: Problem, policy: Policy, unfused_bytes: int | None = None, stays_cached: bool = False
+) -> GemmTemplate | GroupedTemplate:
+    if isinstance(problem, GroupedProblem):
+        return GroupedTemplate(problem, policy, unfused_bytes)
+    return GemmTemplate(problem, policy, unfused_bytes, stays_cached)
 
 
 @lru_cache(maxsize=4096)

@@ -2,11 +2,14 @@
 
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import TypeVar
 
 from ...runtime.views import ceil_div
 from ...toolchain.capacity import SHARED_BYTES
 from ..access import Access
 from ..hopper import BAND_ROWS, INSTRUCTION_BYTES, INSTRUCTION_CACHE_BYTES
+
+C = TypeVar("C", bound="Config")
 
 BARRIER_BYTES = 1024  # barriers, the roles' arguments, and padding
 CONSUMERS = 2
@@ -151,6 +154,15 @@ class Config:
         return not (self.scattered and self.inputs)  # beside both they would spill
 
     @property
+    def splits_k(self) -> bool:
+        """Whether a unit of work can be a slice of a tile."""
+        return True
+
+    @property
+    def loader_warps(self) -> int:
+        return 1
+
+    @property
     def registers(self) -> tuple[int, int]:
         """For a consumer's and a producer's threads. Three warpgroups share 504."""
         return (240, 24) if self.crowded or self.span or self.laps > 1 else (232, 40)
@@ -165,7 +177,7 @@ class Config:
         epilogue = CONSUMERS * BAND_ROWS * self.chunk * (streamed + staged + scratch)
         return min(MAX_STAGES, (SHARED_BYTES - BARRIER_BYTES - epilogue) // self.tiling.step_bytes)
 
-    def fitted(self, instructions: float) -> "Config | None":
+    def fitted(self: C, instructions: float) -> C | None:
         """This configuration with the roomiest epilogue that leaves the operand ring deep enough, if any does.
 
         `instructions` is what the epilogue's program takes for each element.

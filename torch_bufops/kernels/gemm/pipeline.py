@@ -2,7 +2,7 @@
 
 The roles know the four parts only by their methods, so a kernel may replace any of them:
 
-    scheduler   place(), units(), work(unit), steps(unit), whole_tiles(), origin(tile), and the result's `extent()`
+    scheduler   place(), units(), work(unit), steps(unit), whole_tiles(), origin(tile), and the result's `extent(work)`
     loader      load(work, position)
     main loop   multiply(position, steps, turn)
     store       prefetch(...), finish(...), keep_partial(...), drain(), and `inputs`, with load(origin, position)
@@ -55,17 +55,17 @@ def _consume(mainloop: gl.base_value, store: gl.base_value, scheduler: gl.base_v
         batch, row, column = work.origin
         origin = (batch, row + own_row, column + CONFIG.panel * CONFIG.width)
         bl.follow_previous_kernel(after=origin)
-        prefetched = store.prefetch(scheduler.extent(), origin, CONFIG)
+        prefetched = store.prefetch(scheduler.extent(work), origin, CONFIG)
         if CONFIG.tiling.pingpong:  # noqa: SIM102  # one condition is known at compile time, the other is not
             if turn > 0:
-                position += scheduler.steps(unit - scheduler.place()[1])  # the other consumer's
+                position += scheduler.steps(unit - scheduler.place()[1], CONFIG)  # the other consumer's
         totals = mainloop.multiply(position, work.steps, turn, CONFIG)
         position += work.steps
         turn += len(CONFIG.by_consumer)
         if unit < scheduler.whole_tiles():
-            store.finish(totals, prefetched, scheduler.extent(), origin, chunks_done, CONFIG)
+            store.finish(totals, prefetched, scheduler.extent(work), origin, chunks_done, CONFIG)
             chunks_done += CONFIG.chunks * CONFIG.bands
-        else:
+        elif CONFIG.splits_k:
             store.keep_partial(totals, (unit - scheduler.whole_tiles()) * CONFIG.tiling.rows + own_row, CONFIG)
     store.drain(CONFIG)
 
@@ -76,7 +76,7 @@ def run_pipeline(
 ) -> None:
     """Run all of the scheduler's work. There is a store for each consumer."""
     consumers = ()
-    producers = (bl.role(_produce, (loader, scheduler, CONFIG), 1, CONFIG.registers[1]),)
+    producers = (bl.role(_produce, (loader, scheduler, CONFIG), CONFIG.loader_warps, CONFIG.registers[1]),)
     for who in gl.static_range(len(stores)):
         consumers += (
             bl.role(_consume, (mainloop, stores[who], scheduler, CONFIG.by_consumer[who]), 4, CONFIG.registers[0]),

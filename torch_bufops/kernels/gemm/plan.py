@@ -12,7 +12,7 @@ from ...runtime.plan import Plan, Stage
 from ...runtime.views import View, ceil_div
 from ..access import Passed, Reached
 from ..hopper import BAND_ROWS, processors, reusable_cache_bytes
-from .config import Config, Tiling
+from .config import C, Config, Tiling
 from .dense import Arguments
 from .loader import KSegment
 from .problem import Problem
@@ -33,8 +33,7 @@ class Operands:
         self.b_transposed, self.b = self._address(problem.b)
 
     def _address(self, views: Sequence[View]) -> tuple[bool, list[View]]:
-        first = views[0]
-        transposed = not first.for_tma() and (bool(first.transposed().for_tma()) or first.strides[-2] == 1)
+        transposed = lies_transposed(views[0])
         stored = [view.transposed() if transposed else view for view in views]
         return transposed, [view.for_tma() or self._stage(view.without_broadcast_batch()) for view in stored]
 
@@ -44,15 +43,24 @@ class Operands:
         return padded
 
 
+def lies_transposed(matrix: View) -> bool:
+    return not matrix.for_tma() and (bool(matrix.transposed().for_tma()) or matrix.strides[-2] == 1)
+
+
 def configure(problem: Problem, tiling: Tiling) -> Config | None:
     """None if the epilogue leaves this tiling too little shared memory."""
     operands = Operands(problem)
+    return fitted_config(Config, problem, tiling, operands.a_transposed, operands.b_transposed)
+
+
+def fitted_config(
+    kind: type[C], problem: Problem, tiling: Tiling, a_transposed: bool, b_transposed: bool, **more: Any
+) -> C | None:
     inputs, outputs = (tuple(each.access for each in side) for side in (problem.inputs, problem.outputs))
-    spec, transposes = problem.spec, (operands.a_transposed, operands.b_transposed)
+    spec = problem.spec
     whole_spans = bool(spec.span) and problem.columns % spec.span == 0
-    return Config(tiling, spec.n_segments, *transposes, inputs, outputs, spec.span, whole_spans).fitted(
-        spec.instructions
-    )
+    config = kind(tiling, spec.n_segments, a_transposed, b_transposed, inputs, outputs, spec.span, whole_spans, **more)
+    return config.fitted(spec.instructions)
 
 
 def schedule_for(problem: Problem, config: Config, slices: int = 1) -> Schedule:
@@ -100,7 +108,7 @@ def fused_plan(problem: Problem, config: Config, slices: int = 1) -> Plan:
     )
     partial_sums = (schedule.units - schedule.whole_tiles) * tiling.rows * tiling.columns
     partials = Pointer(View.dense(len(problem.views) + len(operands.stages), torch.float32, (partial_sums,)), True)
-    inputs, outputs = (_by_route(side, (BAND_ROWS, config.chunk)) for side in (problem.inputs, problem.outputs))
+    inputs, outputs = (by_route(side, (BAND_ROWS, config.chunk)) for side in (problem.inputs, problem.outputs))
     blocks = min(schedule.units, processors(problem.device))
     if not schedule.sliced_tiles:
         blocks = ceil_div(
@@ -146,7 +154,7 @@ def _fp32_matmul(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
     return (torch.bmm if a.dim() == 3 else torch.mm)(a, b, out_dtype=torch.float32)
 
 
-def _by_route(side: Sequence[Reached | Passed], block: tuple[int, int]) -> Routes:
+def by_route(side: Sequence[Reached | Passed], block: tuple[int, int]) -> Routes:
     descriptors = tuple(Tiles(each.tma_view, block) for each in side if each.tma_view)
     return Routes(descriptors, tuple(each.by_pointer() for each in side if not each.tma_view))
 

@@ -32,7 +32,7 @@ class Problem:
 
     @property
     def b(self) -> tuple[View, ...]:
-        return self.views[self.spec.k_segments : self._first_input]
+        return self.views[self.spec.k_segments : self.spec.first_input]
 
     @property
     def batches(self) -> int:
@@ -70,7 +70,7 @@ class Problem:
 
     @cached_property
     def input_tensors(self) -> tuple[Reached, ...]:
-        views = self.views[self._first_input : self.first_output]
+        views = self.views[self.spec.first_input : self.first_output]
         return tuple(Reached(_typed(view, kind), kind.axes) for view, kind in zip(views, self.spec.inputs, strict=True))
 
     @cached_property
@@ -81,10 +81,6 @@ class Problem:
 
     def b_of(self, k_segment: int) -> tuple[View, ...]:
         return self.b[k_segment * self.spec.n_segments :][: self.spec.n_segments]
-
-    @property
-    def _first_input(self) -> int:
-        return self.first_output - len(self.spec.inputs)
 
 
 def tensor_ranges(problems: Sequence[Problem]) -> list[slice]:

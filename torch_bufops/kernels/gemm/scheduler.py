@@ -50,7 +50,7 @@ class TileScheduler(Record):
             return gl.program_id(0) - self.schedule.share[0], self.schedule.share[1]
 
     @gluon.jit
-    def extent(self) -> Extent:
+    def extent(self, work: Work) -> Extent:
         return Extent(self.schedule.rows, self.schedule.columns)
 
     @gluon.jit
@@ -66,7 +66,7 @@ class TileScheduler(Record):
         return tile_origin(self.schedule, tile, CONFIG)
 
     @gluon.jit
-    def steps(self, unit: gl.tensor) -> gl.tensor:
+    def steps(self, unit: gl.tensor, CONFIG: gl.constexpr) -> gl.tensor:
         return _k_range(self.schedule, unit)[2]
 
     @gluon.jit

@@ -67,6 +67,11 @@ class EpilogueStore(Record):
                 parts = [_rotated(band, LAP) for band in parts]
 
     @gluon.jit
+    def send(self, step: gl.tensor, values: gl.tuple, extent: Extent, origin: gl.tuple, CONFIG: gl.constexpr) -> None:
+        """Store one chunk of each output that has a descriptor."""
+        self.queue.store(step, values, self.outputs.descriptors, origin)
+
+    @gluon.jit
     def keep_partial(self, totals: gl.tuple, first_row: gl.tensor, CONFIG: gl.constexpr) -> None:
         """Write the sums of one slice of K to the workspace, which has the width of a tile."""
         COLUMNS: gl.constexpr = CONFIG.tiling.columns
@@ -163,7 +168,7 @@ def _finish_chunk(
         elif CONFIG.outputs[i].grouped == "":
             store_tile(store.outputs.pointers[CONFIG.output_places[i]], extent, origin, results[i], CONFIG.outputs[i])
     if CONFIG.streamed_outputs:
-        store.queue.store(step, queued, store.outputs.descriptors, origin)
+        store.send(step, queued, extent, origin, CONFIG)
     return results
 
 

@@ -41,10 +41,7 @@ class GemmTemplate(Template[Choice]):
     @cached_property
     def key(self) -> object:
         problem, operands = self.problem, Operands(self.problem)
-        bucket = [
-            size and (size - 1).bit_length() + 1 if axis in self.policy.dynamic else size
-            for axis, size in problem.sizes.items()
-        ]
+        bucket = bucket_of(problem, self.policy)
         sources = [(view.source, len(view.shape)) for view in operands.a + operands.b]
         accesses = [each.access for each in (*problem.inputs, *problem.outputs)]
         text = to_text(problem.spec.generic())
@@ -92,6 +89,12 @@ class GemmTemplate(Template[Choice]):
         return ranked(self.problem, bool(self.policy.dynamic))
 
 
-def tuned_plan(template: GemmTemplate) -> Plan:
-    """Nothing runs if the result is empty."""
+def bucket_of(problem: Problem, policy: Policy) -> list[int]:
+    """Sizes that change from call to call share a choice up to the next power of two."""
+    sizes = problem.sizes.items()
+    return [size and (size - 1).bit_length() + 1 if axis in policy.dynamic else size for axis, size in sizes]
+
+
+def tuned_plan(template: Any) -> Plan:
+    """For a template with a `problem`. Nothing runs if the result is empty."""
     return template.plan(tuning.choose(template)) if template.problem.views[-1].span else Plan()

@@ -25,32 +25,37 @@ def scratch(problems: Sequence[Problem], stays_cached: bool) -> Scratch:
     """The left operand was written just before, so it is in L2 if it fits. The other inputs come from memory."""
     pairs = zip(problems, tensor_ranges(problems), strict=True)
     cold = [own.start + source for each, own in pairs for source in range(len(each.a), each.first_output)]
-    return Scratch(_random_tensors(problems, exact=False), () if stays_cached else cold)
+    return Scratch(random_tensors(problems, exact=False), () if stays_cached else cold)
 
 
 def agrees(problems: Sequence[Problem], plan: Plan) -> bool:
     """Whether `plan` computes each spec, on blocks spread over the whole result."""
-    tensors = _random_tensors(problems, exact=True)
+    tensors = random_tensors(problems, exact=True)
     plan.run(new_route(), tensors)
     return all(_is_right(each, tensors[own]) for each, own in zip(problems, tensor_ranges(problems), strict=True))
 
 
 def unfused_calls(problems: Sequence[Problem], unfused_bytes: Sequence[int], sets: Sequence[Tensors]) -> list[Call]:
     """ATen's matmuls, padded as Inductor pads them. A plain pass over `unfused_bytes` stands in for each epilogue."""
-    buffers = [torch.empty(2, size // 64 * 8, dtype=torch.int32, device=problems[0].device) for size in unfused_bytes]
+    epilogues = [plain_pass(size, problems[0].device) for size in unfused_bytes]
     distinct = {id(tensor): tensor for tensors in sets for tensor in tensors}
     padded = cache(lambda identity: _padded(distinct[identity]))
 
     def steps_on(tensors: Tensors) -> list[Call]:
         steps: list[Call] = []
-        for problem, own, (source, target) in zip(problems, tensor_ranges(problems), buffers, strict=True):
+        for problem, own, epilogue in zip(problems, tensor_ranges(problems), epilogues, strict=True):
             for index, a in enumerate(problem.a):
                 for b in problem.b_of(index):
                     steps.append(partial(torch.matmul, *(padded(id(tensors[own][each.source])) for each in (a, b))))
-            steps.append(partial(torch.bitwise_not, source, out=target))
+            steps.append(epilogue)
         return steps
 
     return [partial(_run_all, steps_on(tensors)) for tensors in sets]
+
+
+def plain_pass(moved_bytes: int, device: torch.device) -> Call:
+    source, target = torch.empty(2, moved_bytes // 64 * 8, dtype=torch.int32, device=device)
+    return partial(torch.bitwise_not, source, out=target)
 
 
 def _run_all(steps: Sequence[Call]) -> None:
@@ -58,7 +63,7 @@ def _run_all(steps: Sequence[Call]) -> None:
         step()
 
 
-def _random_tensors(problems: Sequence[Problem], exact: bool) -> list[torch.Tensor]:
+def random_tensors(problems: Sequence[Problem], exact: bool) -> list[torch.Tensor]:
     """Exact inputs are small multiples of a power of two: their sums are the same in any order."""
     generator = torch.Generator(problems[0].device).manual_seed(0)
     tensors: list[torch.Tensor] = []
@@ -83,12 +88,17 @@ def _random_tensors(problems: Sequence[Problem], exact: bool) -> list[torch.Tens
     return tensors
 
 
-def _is_right(problem: Problem, tensors: Tensors) -> bool:
-    spec, blocks = problem.spec, partial(_spread_blocks, problem.device)
+def sample(problem: Problem) -> dict[str, torch.Tensor]:
+    """The batches, rows and columns that are checked, ready to broadcast against one another."""
+    blocks = partial(_spread_blocks, problem.device)
     batches = blocks(problem.batches, 1, 4)
     rows, columns = blocks(problem.rows, BAND_ROWS, 16 // len(batches)), blocks(problem.columns, max(SPANS), 16)
-    at = {"b": batches[:, None, None], "m": rows[None, :, None], "n": columns[None, None, :]}
-    gather = partial(_gather, tensors, at, spec.span)
+    return {"b": batches[:, None, None], "m": rows[None, :, None], "n": columns[None, None, :]}
+
+
+def _is_right(problem: Problem, tensors: Tensors) -> bool:
+    at = sample(problem)
+    batches, rows, columns = (each.flatten() for each in at.values())
 
     def product(a: View, b: View) -> torch.Tensor:
         left, right = tensors[a.source][..., rows, :], tensors[b.source][..., columns]
@@ -96,14 +106,23 @@ def _is_right(problem: Problem, tensors: Tensors) -> bool:
         return left.float() @ right.float()
 
     products = [[product(a, b) for b in problem.b_of(index)] for index, a in enumerate(problem.a)]
+    inputs = [elements_at(tensors, at, problem.spec.span, side) for side in problem.input_tensors]
+    return outputs_agree(problem, tensors, at, products, inputs)
+
+
+def outputs_agree(
+    problem: Problem, tensors: Tensors, at: dict[str, torch.Tensor], products: Sequence[Tensors], inputs: Tensors
+) -> bool:
+    """`products`, by K segment and N segment, and `inputs` hold the elements that are sampled `at`."""
+    spec = problem.spec
     sums = [torch.stack(terms).sum(0) for terms in zip(*products, strict=True)]
-    wanted = evaluate(spec, sums, list(map(gather, problem.input_tensors)), list(at.values()))
+    wanted = evaluate(spec, sums, inputs, list(at.values()))
     # After an approximate function, a value can land on the other side of a step.
     jumps = any(
         not step.dtype.is_floating_point or (step.op in OPERATIONS and OPERATIONS[step.op].jumps)
         for step in spec.program
     )
-    got = map(gather, problem.outputs)
+    got = (elements_at(tensors, at, spec.span, side) for side in problem.outputs)
     return all(_wrong_share(*pair) <= (0.01 if jumps else 0) for pair in zip(got, wanted, strict=True))
 
 
@@ -114,7 +133,7 @@ def _spread_blocks(device: torch.device, size: int, block: int, count: int) -> t
     return torch.tensor([index for start in starts for index in range(start, min(start + block, size))], device=device)
 
 
-def _gather(tensors: Tensors, at: dict[str, torch.Tensor], span: int, side: Reached) -> torch.Tensor:
+def elements_at(tensors: Tensors, at: dict[str, torch.Tensor], span: int, side: Reached) -> torch.Tensor:
     rest, indices = dict(at), []
     if side.grouped:
         rest[side.grouped] = rest[side.grouped] // (GROUP_ROWS if side.grouped == "m" else span)

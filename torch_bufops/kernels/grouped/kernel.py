@@ -1,0 +1,38 @@
+"""The grouped GEMM."""
+
+from typing import Any, NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from ... import language as bl
+from ..gemm.loader import KSegment
+from ..gemm.mainloop import wgmma_mainloop
+from ..gemm.pipeline import run_pipeline
+from ..gemm.scheduler import Schedule
+from ..gemm.store import Routes, epilogue_store
+from .loader import group_loader
+from .scheduler import Groups, group_scheduler
+from .store import ragged_rows_store
+
+
+class Arguments(NamedTuple):
+    k_segments: tuple[KSegment, ...]  # with a Gathered in place of the descriptor of a gathered operand
+    inputs: Routes
+    outputs: Routes
+    clipped_outputs: tuple[Any, ...]  # with ragged rows, the outputs that have descriptors, again as pointers
+    schedule: Schedule
+    groups: Groups
+
+
+@gluon.jit
+def grouped_gemm(
+    arguments: Arguments, side_inputs: bl.TilePrefetcher, CONFIG: gl.constexpr, EPILOGUE: gl.constexpr
+) -> None:
+    loader = group_loader(arguments.k_segments, side_inputs, CONFIG)
+    mainloop = wgmma_mainloop(loader.ring, CONFIG)
+    stores = ()
+    for _ in gl.static_range(len(CONFIG.by_consumer)):
+        store = epilogue_store(arguments.inputs, arguments.outputs, (), CONFIG, EPILOGUE)
+        stores += (ragged_rows_store(store, arguments.clipped_outputs) if CONFIG.ragged == "m" else store,)
+    run_pipeline(group_scheduler(arguments.schedule, arguments.groups, CONFIG), loader, mainloop, stores, CONFIG)

@@ -1,0 +1,69 @@
+"""Turn a grouped problem and a choice into launches: one that lists the work, and the GEMM."""
+
+import torch
+
+from ...runtime.launch import Launch, Pointer, Tiles, Wide
+from ...runtime.plan import Plan
+from ...runtime.views import View, ceil_div
+from ..gemm.config import Tiling
+from ..gemm.loader import KSegment
+from ..gemm.plan import by_route, fitted_config, schedule_for
+from ..hopper import BAND_ROWS, processors
+from . import tables
+from .config import GroupedConfig
+from .kernel import Arguments
+from .loader import Gathered
+from .operands import Operands
+from .problem import GroupedProblem
+from .scheduler import STEP_DEPTH, Groups
+from .source import kernel_of
+
+
+def configure(problem: GroupedProblem, tiling: Tiling, gathers: bool) -> GroupedConfig | None:
+    """None if the tiling does not suit the problem."""
+    operands = Operands(problem, gathers)
+    gathers_a, gathers_b = (isinstance(side[0], Gathered) for side in (operands.a, operands.b))
+    fields = {"ragged": problem.spec.ragged, "gathers_a": gathers_a, "gathers_b": gathers_b}
+    config = fitted_config(GroupedConfig, problem, tiling, operands.a_transposed, operands.b_transposed, **fields)
+    if config is None or tiling.depth != STEP_DEPTH or (config.gathers and config.crowded):
+        return None  # crowded consumers cannot spare a gathering loader's registers
+    return config
+
+
+def grouped_plan(problem: GroupedProblem, config: GroupedConfig) -> Plan:
+    spec, operands, is_by_rows = problem.spec, Operands(problem, config.gathers), problem.spec.ragged == "m"
+    # Each group, and the rows past the last, may end in a partly filled tile.
+    entries = problem.total // config.tiling.rows + problem.groups + 1 if is_by_rows else problem.groups
+    dense = problem.as_dense(entries * config.tiling.rows) if is_by_rows else problem.typical(config.tiling)
+    steps = [ceil_div(max(depth, 1), STEP_DEPTH) for depth in problem.depths]
+    schedule = schedule_for(dense, config)._replace(steps=sum(steps))
+    steps[-1] += 1  # the step of the rows past the last offset
+    k_segments = tuple(
+        KSegment(
+            _argument(a, config.a_block),
+            tuple(_argument(b, config.b_block) for b in operands.b[index * spec.n_segments :][: spec.n_segments]),
+            steps[index],
+        )
+        for index, a in enumerate(operands.a)
+    )
+    words = tables.ENTRY_WORDS * (entries + 1)
+    table = Pointer(View.dense(len(problem.views) + len(operands.stages), torch.int32, (words,)), True)
+    offsets = tables.Offsets(
+        Pointer(problem.offsets, False), Wide(problem.offsets.strides[0]), problem.groups, problem.total
+    )
+    if is_by_rows:
+        listing = Launch(
+            tables.bufops_list_row_tiles, (problem.groups + 1, 1, 1), (offsets, table, entries), config.tiling
+        )
+    else:
+        listing = Launch(tables.bufops_list_groups, (problem.groups, 1, 1), (offsets, table), None)
+    inputs, outputs = (by_route(side, (BAND_ROWS, config.chunk)) for side in (problem.inputs, problem.outputs))
+    clipped = tuple(each.by_pointer() for each in problem.outputs if each.tma_view and is_by_rows)
+    arguments = Arguments(k_segments, inputs, outputs, clipped, schedule, Groups(table, problem.groups))
+    grid = (min(schedule.units, processors(problem.device)), 1, 1)
+    gemm = Launch(kernel_of(spec.generic()), grid, (arguments,), config)
+    return Plan((listing, gemm), tuple(operands.stages), 4 * words)
+
+
+def _argument(operand: View | Gathered, block: tuple[int, int]) -> Tiles | Gathered:
+    return Tiles(operand, block) if isinstance(operand, View) else operand

@@ -1,0 +1,92 @@
+"""The template of one grouped GEMM with its epilogue."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+
+from ...epilogue.text import to_text
+from ...runtime.plan import Plan
+from ...runtime.template import Baseline, Policy, Scratch, Template
+from ..gemm.config import Tiling
+from ..gemm.cost_model import cycles, shortlist, tilings_for
+from ..gemm.source import kernel_name
+from ..gemm.template import MAX_CANDIDATES, bucket_of
+from ..hopper import processors
+from . import trial
+from .operands import Operands
+from .plan import configure, grouped_plan
+from .problem import GroupedProblem
+
+
+@dataclass(frozen=True)
+class Choice:
+    tiling: Tiling
+    gathers: bool  # whether the loader gathers; otherwise a gathered operand is copied first
+
+    def __str__(self) -> str:
+        return f"{self.tiling}, gathering" if self.gathers else str(self.tiling)
+
+
+@dataclass(frozen=True)
+class GroupedTemplate(Template[Choice]):
+    problem: GroupedProblem
+    policy: Policy
+    unfused_bytes: int | None = None  # that the epilogue would move as kernels of its own, if the caller has those
+
+    @property
+    def device(self) -> torch.device:
+        return self.problem.device
+
+    @property
+    def subject(self) -> str:
+        return f"{kernel_name(self.problem.spec)} at {self.problem.sizes}"
+
+    @cached_property
+    def key(self) -> object:
+        problem, operands = self.problem, Operands(self.problem, gathers=True)
+        routes = [type(each).__name__ for each in operands.a + operands.b], len(operands.stages), operands.b_transposed
+        accesses = [each.access for each in (*problem.inputs, *problem.outputs)]
+        return to_text(problem.spec.generic()), bucket_of(problem, self.policy), routes, accesses
+
+    def candidates(self) -> list[Choice]:
+        """Where rows are gathered for very many columns, one copy can cost less than the slower loader."""
+        gathering, copying = self._ranked(gathers=True), self._ranked(gathers=False)
+        if not gathering:
+            return shortlist(copying, MAX_CANDIDATES)
+        return [*shortlist(gathering, MAX_CANDIDATES - 1), *shortlist(copying, 1)]
+
+    def fallbacks(self) -> Iterable[Choice]:
+        return [choice for gathers in (True, False) for _, choice in self._ranked(gathers)]
+
+    def restore(self, fields: list[Any]) -> Choice:
+        tiling, gathers = fields
+        return Choice(Tiling(*tiling), gathers)
+
+    def plan(self, choice: Choice) -> Plan:
+        config = configure(self.problem, choice.tiling, choice.gathers)
+        assert config is not None, "only tilings that fit are offered"
+        return grouped_plan(self.problem, config)
+
+    def scratch(self) -> Scratch:
+        return trial.scratch(self.problem)
+
+    def agrees(self, choice: Choice) -> bool:
+        return trial.agrees(self.problem, self.plan(choice))
+
+    @property
+    def baseline(self) -> Baseline | None:
+        if self.unfused_bytes is None:
+            return None
+        return Baseline(self.unfused_bytes, partial(trial.unfused_calls, self.problem, self.unfused_bytes))
+
+    def _ranked(self, gathers: bool) -> list[tuple[float, Choice]]:
+        """The tilings whose loader gathers, or those whose loader does not, with their cycles, fastest first."""
+        problem, estimates = self.problem, []
+        for tiling in tilings_for(problem.spec.span, bool(self.policy.dynamic)):
+            if (config := configure(problem, tiling, gathers)) and config.gathers == gathers:
+                estimate = cycles(problem.typical(tiling), config, processors(self.device), 1)
+                estimates.append((estimate, Choice(tiling, gathers)))
+        return sorted(estimates, key=lambda estimate: estimate[0])

@@ -1,0 +1,112 @@
+"""Scratch tensors for a grouped GEMM, the check against its spec, and the unfused form."""
+
+import itertools
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+
+from ...runtime.launch import new_route
+from ...runtime.plan import Plan, Tensors
+from ...runtime.template import Scratch
+from ...runtime.timing import Call
+from ...runtime.views import ALIGNED_COLUMNS
+from ..gemm import trial as dense
+from .operands import gathered
+from .problem import GroupedProblem
+
+
+def scratch(problem: GroupedProblem) -> Scratch:
+    """Groups of about one size, as a trained router gives. Weights and side inputs come from memory."""
+    shares = 1 + 0.1 * torch.randn(problem.groups, generator=_generator(), device="cpu")
+    # PyTorch's own kernel asserts this alignment where the ragged axis is an operand's innermost.
+    ends = _ends(shares, problem.total) // ALIGNED_COLUMNS * ALIGNED_COLUMNS
+    cold = [source for source in range(len(problem.a), problem.spec.offsets_position) if source not in problem.tables]
+    return Scratch(_tensors(problem, ends, least_index=0, exact=False), cold)
+
+
+def agrees(problem: GroupedProblem, plan: Plan) -> bool:
+    """Whether `plan` computes the spec, with uneven and empty groups, and with rows past the last."""
+    shares = torch.rand(problem.groups + 1, generator=_generator(), device="cpu")
+    shares[1:-1:3] = 0
+    ends = _ends(shares, problem.total)[:-1]
+    tensors = _tensors(problem, ends, least_index=-1, exact=True)
+    plan.run(new_route(), tensors)
+    return _is_right(problem, tensors)
+
+
+def unfused_calls(problem: GroupedProblem, unfused_bytes: int, sets: Sequence[Tensors]) -> list[Call]:
+    """ATen's gathers and grouped matmuls. A plain pass over `unfused_bytes` stands in for the epilogue."""
+    epilogue = dense.plain_pass(unfused_bytes, problem.device)
+
+    def operand(tensors: Tensors, position: int) -> torch.Tensor:
+        if table := problem.tables.get(position):
+            return table.tensor(tensors).index_select(0, problem.index_of(position).tensor(tensors))
+        is_weight = problem.spec.ragged == "m" and position >= len(problem.a)
+        return tensors[position] if is_weight else problem.ragged_first(position).tensor(tensors)
+
+    def run(tensors: Tensors) -> None:
+        for index in range(len(problem.a)):
+            a = operand(tensors, index) if problem.spec.ragged == "m" else operand(tensors, index).mT
+            for b in problem.b_of(index):
+                torch.nn.functional.grouped_mm(a, operand(tensors, b.source), offs=tensors[problem.offsets.source])
+        epilogue()
+
+    return [partial(run, tensors) for tensors in sets]
+
+
+def _generator() -> torch.Generator:
+    return torch.Generator().manual_seed(0)
+
+
+def _ends(shares: torch.Tensor, total: int) -> torch.Tensor:
+    running = shares.double().cumsum(0)
+    return (running / running[-1] * total).int()
+
+
+def _tensors(problem: GroupedProblem, ends: torch.Tensor, least_index: int, exact: bool) -> list[torch.Tensor]:
+    tensors = dense.random_tensors([problem], exact)
+    offsets = problem.offsets
+    if offsets.strides[0]:
+        tensors[offsets.source].copy_(ends)
+    else:
+        offsets.flat(tensors[offsets.source]).fill_(int(ends[0]))
+    for position, table in problem.tables.items():
+        index = problem.index_of(position).tensor(tensors)
+        rows = torch.randint(least_index, max(table.shape[0], 1), index.shape, generator=_generator(), device="cpu")
+        index.copy_(rows.clamp(max=table.shape[0] - 1))
+    return tensors
+
+
+def _is_right(problem: GroupedProblem, tensors: Tensors) -> bool:
+    at = dense.sample(problem)
+    batches, rows, columns = (each.flatten() for each in at.values())
+    ends = tensors[problem.offsets.source].contiguous()
+
+    def ragged(position: int) -> torch.Tensor:
+        is_gathered = position in problem.tables
+        return gathered(problem, position, tensors) if is_gathered else problem.ragged_first(position).tensor(tensors)
+
+    def by_rows(a: torch.Tensor, b: int) -> torch.Tensor:
+        left, product = a[rows].float(), a.new_zeros(1, len(rows), len(columns), dtype=torch.float32)
+        for group in groups[groups < problem.groups].unique().tolist():
+            product[0, groups == group] = left[groups == group] @ tensors[b][group][:, columns].float()
+        return product
+
+    def by_depth(a: torch.Tensor, b: int) -> torch.Tensor:
+        right, spans = ragged(b), [slice(*span) for span in itertools.pairwise([0, *ends.tolist()])]
+        chosen = (spans[group] for group in batches.tolist())
+        return torch.stack([a[span][:, rows].float().T @ right[span][:, columns].float() for span in chosen])
+
+    if problem.spec.ragged == "m":
+        groups = torch.searchsorted(ends, rows.int(), right=True)
+        at["b"] = groups.clamp(max=problem.groups - 1)[None, :, None]
+    product = by_rows if problem.spec.ragged == "m" else by_depth
+    products = [[product(ragged(a), b.source) for b in problem.b_of(a)] for a in range(len(problem.a))]
+    inputs = [
+        gathered(problem, side.index.source, tensors)[at["m"], at["n"]]
+        if side.index
+        else dense.elements_at(tensors, at, problem.spec.span, side)
+        for side in problem.input_tensors
+    ]
+    return dense.outputs_agree(problem, tensors, at, products, inputs)
