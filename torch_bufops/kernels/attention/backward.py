@@ -164,23 +164,23 @@ def _refine_deltas(
     """
     schedule, turns = band[0], band[4]
     batch, head, row = tile[0], tile[1], tile[2] + WHO * BAND
+    # As a column, this would take a register for each column of a block.
+    errors = gl.zeros([BAND], gl.float32, gl.SliceLayout(1, bl.accumulator_layout(CONFIG.tiling.block)))
     if sees_few_keys(schedule, summary, tile, CONFIG):
         loaded, used, _clear = reach(schedule, summary, tile, WHO, CONFIG)
         base = position - loaded[0]
         skip((streamed,), turns, position, base + used[0], WHO, CONFIG)
-        errors = gl.zeros_like(own_terms[1])
         for block in range(used[0], used[1]):
             origin = (batch, head, row, block * CONFIG.tiling.block)
             weights, products = _recompute(streamed, base + block, origin, band, own_terms, True, CONFIG, SCORE)[1:3]
             streamed.release(base + block)
-            errors += gl.sum(weights * (products[1] - own_terms[1]), 1)[:, None]
+            errors += gl.sum(weights * (products[1] - own_terms[1]), 1)
         position = base + loaded[1]
         skip((streamed,), turns, base + used[1], position, WHO, CONFIG)
-        deltas = own_terms[1] + errors
         pointers, distance, exists = _term_places(terms, schedule, (batch, head, row), CONFIG)
-        gl.store(pointers[:, None] + distance, deltas, exists[:, None])
-        own_terms = (own_terms[0], deltas) if CONFIG.moderate else (own_terms[0], deltas, own_terms[2])
-    return position, own_terms
+        gl.store(pointers + distance, gl.load(pointers + distance, exists) + errors, exists)
+    deltas = own_terms[1] + errors[:, None]
+    return position, (own_terms[0], deltas) if CONFIG.moderate else (own_terms[0], deltas, own_terms[2])
 
 
 @gluon.jit
