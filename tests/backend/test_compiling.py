@@ -15,25 +15,40 @@ from torch._inductor.compile_worker.subproc_pool import SubprocPool
 
 from torch_bufops.backend import workers
 from torch_bufops.runtime import launch, progress
-from torch_bufops.toolchain.checked_cache import CheckedCache, kernel_cache
-from torch_bufops.toolchain.inductor import every_pass_runs
+from torch_bufops.toolchain import inductor
+from torch_bufops.toolchain.checked_cache import CacheUse, CheckedCache, kernel_cache
 
 
-def test_workers_leave_this_process_nothing_to_compile(device, monkeypatch, tmp_path):
+@pytest.mark.parametrize("are_up", [True, False], ids=["up", "starting"])
+def test_each_kernel_compiles_once_here_or_in_a_worker(device, monkeypatch, tmp_path, are_up):
+    factor = 1.625 if are_up else 2.625
+
     def two_layers(x, w):
-        gate, value = (x @ w).tanh() * 1.625, (x @ w.T).relu()
-        return gate, value, (gate.cumsum(0) @ w) * 1.625
+        gate, value = (x @ w).tanh() + factor, (x @ w.T).relu()
+        return gate, value, ((gate.cumsum(0) @ w) + factor).abs()
 
-    pool, listener = SubprocPool(1), mock.Mock()
+    def submit(*call):
+        """Workers that are up win each kernel; the others come too late."""
+        jobs.append(pool.submit(*call).result() if are_up else call)
+
+    pool, listener, jobs = SubprocPool(1), mock.Mock(), []
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(workers, "ready_workers", lambda: pool)
+    monkeypatch.setattr(workers, "_seen", set())
+    monkeypatch.setattr(inductor, "worker_pool", lambda: mock.Mock(submit=submit))
+    monkeypatch.setattr(inductor, "workers_are_up", lambda: are_up)
     monkeypatch.setattr(triton.knobs.compilation, "listener", listener)
-    with every_pass_runs():
+    launch._compile.cache_clear()
+    with inductor.every_pass_runs():
         names = check_fused(two_layers, (kernels.random(70, 32, device=device), kernels.random(32, 32, device=device)))
+    compiled_here = {each.kwargs["metadata"]["name"] for each in listener.mock_calls if not each.kwargs["cache_hit"]}
+    assert any("_and_" in name for name in names) and len(names) > 1
+    assert compiled_here.isdisjoint(names) if are_up else compiled_here >= set(names)
+    written = {path: path.stat().st_mtime_ns for name in names for path in tmp_path.glob(f"*/{name}.cubin")}
+    assert len(written) >= len(names) and jobs
+    for call in jobs * (not are_up):
+        pool.submit(*call).result()
     pool.shutdown()
-    compiled_here = [each.kwargs["metadata"]["name"] for each in listener.mock_calls if not each.kwargs["cache_hit"]]
-    assert any("_and_" in name for name in names) and len(names) > 1 and set(names).isdisjoint(compiled_here)
-    assert all(any(tmp_path.glob(f"*/{name}.cubin")) for name in names)
+    assert written == {path: path.stat().st_mtime_ns for path in written}
 
 
 @pytest.fixture
@@ -80,8 +95,8 @@ def test_a_kernel_cache_may_move_but_a_kernel_serves_only_its_own_key(start_anew
     (folder,) = (tmp_path / "moved").iterdir()
     shutil.copytree(folder, folder.with_name("OTHER"))
     with ExitStack() as locks:
-        assert CheckedCache(folder.parent, folder.name, locks).get_group("bufops_gemm.json")
-        assert not CheckedCache(folder.parent, "OTHER", locks).get_group("bufops_gemm.json")
+        assert CheckedCache(CacheUse(folder.parent), folder.name, locks).get_group("bufops_gemm.json")
+        assert not CheckedCache(CacheUse(folder.parent), "OTHER", locks).get_group("bufops_gemm.json")
 
 
 def test_long_work_shows_progress_and_short_work_is_quiet(start_anew, monkeypatch, caplog):

@@ -15,6 +15,7 @@ from triton.backends.nvidia.compiler import get_ptxas
 
 import torch_bufops.language as bl
 from torch_bufops.toolchain import isolated
+from torch_bufops.toolchain.checked_cache import CacheUse
 from torch_bufops.toolchain.compiler import compile_kernel
 from torch_bufops.toolchain.frontend import builtin
 
@@ -78,20 +79,29 @@ def test_another_thread_compiles_as_ever_while_we_compile(monkeypatch, tmp_path,
     alone, meanwhile = compile_theirs(tmp_path / "alone"), []
     with ThreadPoolExecutor(1) as pool:
         midway.side_effect = lambda: meanwhile.append(pool.submit(compile_theirs, tmp_path / "meanwhile").result())
-        binary, _ = compile_kernel(ours, torch.ones(1), cache_folder=tmp_path / "ours")
+        binary, _ = compile_kernel(ours, torch.ones(1), cache=CacheUse(tmp_path / "ours"))
     assert meanwhile == [alone] and ".loc" in alone[1] and not capsys.readouterr().out
     assert ".loc" not in binary.text("ptx") and "/triton/" in isolated.assembler(90).path
 
 
 def test_source_lines_on_request(monkeypatch, tmp_path):
     midway.side_effect = None
-    compile_kernel(ours, torch.ones(1), cache_folder=tmp_path)
+    compile_kernel(ours, torch.ones(1), cache=CacheUse(tmp_path))
     monkeypatch.setenv("TRITON_DISABLE_LINE_INFO", "0")
-    assert ".loc" in compile_kernel(ours, torch.ones(1), cache_folder=tmp_path)[0].text("ptx")
+    assert ".loc" in compile_kernel(ours, torch.ones(1), cache=CacheUse(tmp_path))[0].text("ptx")
 
 
 def test_threads_that_want_one_kernel_compile_it_once(tmp_path):
     midway.reset_mock(side_effect=True)
     with ThreadPoolExecutor(4) as pool:
-        cubins = set(pool.map(lambda _: compile_kernel(ours, torch.ones(1), cache_folder=tmp_path)[0].cubin, range(4)))
+        cubins = set(
+            pool.map(lambda _: compile_kernel(ours, torch.ones(1), cache=CacheUse(tmp_path))[0].cubin, range(4))
+        )
     assert len(cubins) == midway.call_count == 1
+
+
+def test_a_tool_that_wraps_tritons_compile_sees_our_kernels(tmp_path):
+    midway.side_effect = None
+    with mock.patch.object(triton, "compile", wraps=triton.compile) as wrapper:
+        binary, _ = compile_kernel(ours, torch.ones(1), cache=CacheUse(tmp_path))
+    assert wrapper.call_count == 1 and binary.cubin and not binary.spills

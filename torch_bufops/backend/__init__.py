@@ -50,7 +50,9 @@ def bufops(
     patches = inductor.patches_for(mode, theirs)
     for stage, hook in ((Stage.JOINT, inductor.JOINT_HOOK), (Stage.POST_GRAD, inductor.PASS_HOOK)):
         patches[hook] = _Rewrites(stage, ours, inductor.setting(hook, patches))
-    if not any(getattr(each, "is_cuda", False) for each in inputs):
+    if any(getattr(each, "is_cuda", False) for each in inputs):
+        inductor.start_workers(patches)
+    else:
         keep_write_order(patches)
     with attempt():
         editor = Editor(module, allows_outside=not inductor.uses_cuda_graphs(patches))  # they would miss its launches

@@ -2,14 +2,13 @@
 
 import logging
 from collections.abc import Iterable
-from concurrent.futures import wait
+from functools import cache
 from typing import Any
 
 from ..runtime.launch import Launch, compile_all, compile_into_cache
-from ..runtime.progress import progress
+from ..toolchain import inductor
 from ..toolchain.checked_cache import kernel_cache
 from ..toolchain.frontend import reference_to
-from ..toolchain.inductor import ready_workers
 
 log = logging.getLogger(__name__)
 
@@ -17,15 +16,29 @@ _seen: set[Any] = set()
 
 
 def compile_in_workers(launches: Iterable[Launch]) -> None:
-    """They only fill Triton's cache. Whatever they leave undone is compiled here, and so raises its errors here."""
+    """Returns at once if the workers are up, so that the first kernels are tuned while later ones compile.
+
+    Workers only fill the cache, whose locks make each kernel compile once. This process compiles what it needs and no
+    worker has begun, and so raises the errors.
+    """
     new = {launch.variant: launch for launch in launches if launch.variant not in _seen}
     _seen.update(new)
-    pool = ready_workers() if len(new) > 1 else None
-    if new:
-        log.info("compiling %d kernels in %s", len(new), "Inductor's workers" if pool else "this process")
+    missing = [launch for launch in new.values() if not launch.is_cached]
+    if not missing:
+        return
+    pool, are_up = inductor.worker_pool(), inductor.workers_are_up()
+    log.info("compiling %d kernels in %s", len(missing), "Inductor's workers" if are_up else "this process")
     if pool:
-        jobs = [pool.submit(compile_into_cache, kernel_cache(), reference_to(kernel), *rest) for kernel, *rest in new]
-        for number, job in enumerate(jobs, 1):
-            with progress(f"compiling kernel {number} of {len(jobs)}"):
-                wait([job])
-    compile_all(new.values())
+        for launch in missing if are_up else reversed(missing):  # late workers start from the other end
+            kernel, *rest = launch.variant
+            pool.submit(compile_into_cache, kernel_cache(), reference_to(kernel), *rest)
+        _import_in_workers(pool)
+    if not are_up:
+        compile_all(missing)
+
+
+@cache
+def _import_in_workers(pool: Any) -> None:
+    """Unpickling a function of ours imports the package, which takes a worker about as long as a small kernel."""
+    for _ in range(inductor.worker_count()):
+        pool.submit(kernel_cache)

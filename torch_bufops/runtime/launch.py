@@ -19,9 +19,10 @@ import torch
 
 from .. import check
 from ..toolchain.capacity import SHARED_BYTES
-from ..toolchain.checked_cache import kernel_cache
+from ..toolchain.checked_cache import CacheUse, NotCached, kernel_cache
 from ..toolchain.compiler import Binary, compile_kernel
 from ..toolchain.descriptors import descriptor
+from ..toolchain.drift import FEW_REGISTERS
 from ..toolchain.driver import check_driver
 from ..toolchain.frontend import Constants, with_stable_key
 from ..toolchain.torch_private import real_tensors
@@ -33,6 +34,7 @@ LAUNCH_REGISTERS = 168  # a thread's share among three warpgroups; with no limit
 _LITERAL, _POINTER, _TENSOR_MAP = range(3)  # as in csrc/launcher.cpp
 _NULL = [_LITERAL, 0]
 _SCRATCH_ALIGNMENT = 256
+_COMPILE_THREADS = 6  # more would only queue for the front end, and hold kernels that a worker process could take
 _CPU = torch.device("cpu")
 
 new_route = itertools.count().__next__  # a route names one caller's recipes in the C++ launcher
@@ -79,6 +81,13 @@ class Launch:
         return _compile(*self.variant)
 
     @property
+    def is_cached(self) -> bool:
+        try:
+            return bool(_compile_in(kernel_cache(), *self.variant, build=False))
+        except NotCached:
+            return False
+
+    @property
     def fits(self) -> bool:
         return self.binary.shared_bytes <= SHARED_BYTES and self.binary.spilled_bytes <= self.spill_limit
 
@@ -92,8 +101,8 @@ def with_views(launch: Launch, change: Callable[[View], View]) -> Launch:
 
 def compile_all(launches: Iterable[Launch]) -> None:
     """Compile side by side. Most of the time goes to LLVM and ptxas, outside Python's lock."""
-    with ThreadPoolExecutor() as pool:
-        list(pool.map(lambda variant: _compile(*variant).spills, {launch.variant for launch in launches}))
+    with ThreadPoolExecutor(_COMPILE_THREADS) as pool:
+        list(pool.map(lambda variant: _compile(*variant), dict.fromkeys(launch.variant for launch in launches)))
 
 
 def compile_into_cache(folder: Path, find_kernel: Callable[[], Any], *variant: Any) -> None:
@@ -193,10 +202,13 @@ def _compile(kernel: Any, *rest: Any) -> Binary:
         return _compile_in(kernel_cache(), kernel, *rest)
 
 
-def _compile_in(folder: Path, kernel: Any, types: tuple[Any, ...], config: Any, registers: int) -> Binary:
+def _compile_in(
+    folder: Path, kernel: Any, types: tuple[Any, ...], config: Any, registers: int, build: bool = True
+) -> Binary:
     options = {"num_warps": 4, "maxnreg": registers, "sanitize_overflow": False}  # unused checks slow the front end
     with real_tensors(_CPU):
-        return compile_kernel(kernel, *_map(_example, types), Constants(config), cache_folder=folder, **options)[0]
+        arguments = (*_map(_example, types), Constants(config))
+        return compile_kernel(kernel, *arguments, cache=CacheUse(folder, build), **options, **FEW_REGISTERS)[0]
 
 
 @cache

@@ -5,6 +5,7 @@ import os
 from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
+from typing import NamedTuple
 
 from filelock import FileLock
 from triton.runtime.cache import FileCacheManager
@@ -21,15 +22,24 @@ def kernel_cache() -> Path:
     return inductors / "bufops" if chosen.is_relative_to(inductors) else chosen
 
 
+class NotCached(LookupError):
+    """Raised for a missing kernel that is not to be built."""
+
+
+class CacheUse(NamedTuple):
+    folder: Path
+    builds: bool = True  # a missing kernel
+
+
 class CheckedCache(FileCacheManager):
     """A damaged kernel counts as missing, so Triton compiles it again. No path is stored, so the folder may move.
 
     A miss takes the kernel's lock until `locks` closes. Other threads and processes then wait for that one build.
     """
 
-    def __init__(self, folder: Path, key: str, locks: ExitStack) -> None:
-        self.key, self.locks = key, locks
-        self.cache_dir, self.lock_path = folder / key, folder / key / "lock"
+    def __init__(self, use: CacheUse, key: str, locks: ExitStack) -> None:
+        self.key, self.locks, self.builds = key, locks, use.builds
+        self.cache_dir, self.lock_path = use.folder / key, use.folder / key / "lock"
 
     def put(self, data: object, filename: str, binary: bool = True) -> str:
         return "" if filename.endswith(_NEVER_READ) else super().put(data, filename, binary)
@@ -43,6 +53,8 @@ class CheckedCache(FileCacheManager):
     def get_group(self, filename: str) -> dict[str, str] | None:
         if group := self._intact_group(filename):
             return group
+        if not self.builds:
+            raise NotCached(filename)
         self.cache_dir.mkdir(parents=True, exist_ok=True)
         self.locks.enter_context(FileLock(self.lock_path))
         return self._intact_group(filename)

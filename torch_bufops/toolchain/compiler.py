@@ -14,7 +14,7 @@ from triton.compiler import ASTSource
 from triton.experimental.gluon._runtime import GluonASTSource
 from triton.runtime.jit import create_function_from_signature
 
-from .checked_cache import kernel_cache
+from .checked_cache import CacheUse, kernel_cache
 from .isolated import Backend, compile_source
 
 HOPPER_CAPABILITY = 90
@@ -27,6 +27,7 @@ class Binary:
 
     compiled: Any  # Triton's CompiledKernel
     signature: tuple[Any, ...]  # a type name for each parameter, nested as the arguments are
+    assembler_log: str  # what ptxas said as it made this very cubin: registers, spills and serialized MMAs
 
     @property
     def name(self) -> str:
@@ -69,11 +70,6 @@ class Binary:
         declared = re.findall(r"\.param (?:\.align \d+ )?\.[a-z]+(\d+) [^\[\n]*(?:\[(\d+)\])?", entry)
         return [int(bits) // 8 * int(count or 1) for bits, count in declared]
 
-    @property
-    def assembler_log(self) -> str:
-        """What ptxas said as it made this very cubin: registers, spills and warnings about serialized MMAs."""
-        return self.compiled.metadata.assembler_log
-
     @cached_property
     def spilled_bytes(self) -> int:
         """What a thread stores to its stack for want of registers, over all such instructions in the cubin."""
@@ -109,7 +105,7 @@ class _TritonSource(_OneFrontEndAtATime, ASTSource):
 
 
 def compile_kernel(
-    kernel: Any, /, *args: Any, capability: int = HOPPER_CAPABILITY, cache_folder: Path | None = None, **kwargs: Any
+    kernel: Any, /, *args: Any, capability: int = HOPPER_CAPABILITY, cache: CacheUse | None = None, **kwargs: Any
 ) -> tuple[Binary, tuple[Any, ...]]:
     """Compile as `kernel[grid](*args, **kwargs)` would. Also returns the arguments in parameter order.
 
@@ -122,8 +118,8 @@ def compile_kernel(
     bound, specialization, extra = bind(*args, **kwargs)
     options, signature, constants, attributes = kernel._pack_args(backend, kwargs, bound, specialization, extra)
     source = (_GluonSource if kernel.is_gluon() else _TritonSource)(kernel, signature, constants, attributes)
-    compiled = compile_source(source, backend, vars(options), cache_folder or kernel_cache())
-    return Binary(compiled, tuple(signature.values())), tuple(bound.values())
+    compiled, log = compile_source(source, backend, vars(options), cache or CacheUse(kernel_cache()))
+    return Binary(compiled, tuple(signature.values()), log), tuple(bound.values())
 
 
 def _flatten(types: tuple[Any, ...], values: tuple[Any, ...]) -> Iterator[tuple[str, Any]]:

@@ -1,5 +1,6 @@
-"""Gluon operations whose names differ among the supported Triton releases."""
+"""Gluon operations and compiler options that differ among the supported Triton releases."""
 
+from triton.backends.nvidia.compiler import CUDAOptions
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
 from triton.experimental.gluon.language.nvidia.hopper import tma
@@ -9,3 +10,6 @@ reinterpret = "reinterpret" if hasattr(gl.shared_memory_descriptor, "reinterpret
 tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared  # renamed in 3.8
 tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global  # renamed in 3.8
 copy_async = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared  # renamed by 3.9
+
+# Triton 3.9's ptxas spills in attention's main loops, unless LLVM has ordered the code to keep few values alive.
+FEW_REGISTERS = {"sched4reg": True} if hasattr(CUDAOptions, "sched4reg") else {}

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import torch._functorch.config
 from torch._inductor import config
-from torch._inductor.async_compile import AsyncCompile
+from torch._inductor.async_compile import AsyncCompile, get_compile_threads
 from torch._inductor.compile_fx import compile_fx, view_to_reshape
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch._inductor.inductor_prims import force_stride_order as stored_with_strides
@@ -44,9 +44,24 @@ def compile_graph(module: GraphModule, inputs: Sequence[Any], patches: dict[str,
     return compile_fx(module, inputs, config_patches=patches)
 
 
-def ready_workers() -> Any:
-    """Inductor's pool of compiling processes, once it is up. Asking starts it, as a GPU's graph would."""
-    return AsyncCompile.process_pool() if torch.cuda.is_available() and AsyncCompile.use_process_pool() else None
+def start_workers(patches: dict[str, Any]) -> None:
+    """They take seconds to start, and our first kernels come before Inductor would start them."""
+    with config.patch(patches):
+        AsyncCompile.wakeup()
+
+
+def worker_count() -> int:
+    return get_compile_threads()
+
+
+def workers_are_up() -> bool:
+    """Inductor's compiling processes. Asking starts them, as a GPU's graph would."""
+    return torch.cuda.is_available() and AsyncCompile.use_process_pool()
+
+
+def worker_pool() -> Any:
+    """None if there is none. It takes jobs while it starts."""
+    return AsyncCompile.process_pool() if torch.cuda.is_available() and worker_count() > 1 else None
 
 
 def missing_from_cache_keys() -> tuple[Any, ...]:

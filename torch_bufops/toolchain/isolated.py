@@ -17,8 +17,9 @@ import torch
 import triton
 from triton import knobs
 from triton.backends.nvidia import compiler as shared_backend
+from triton.compiler.compiler import compile as shared_compile
 
-from .checked_cache import CheckedCache
+from .checked_cache import CacheUse, CheckedCache
 
 _TORCHS_PTXAS = Path(torch.__file__).absolute().parent / "bin" / "ptxas"
 _TRITONS_PTXAS = Path(shared_backend.__file__).parent / "bin" / "ptxas"
@@ -78,14 +79,26 @@ class Backend(_load_own_backend().CUDABackend):  # type: ignore[misc]
         return cubin
 
 
-def compile_source(source: Any, backend: Backend, options: dict[str, Any], cache_folder: Path) -> Any:
-    """`triton.compile`."""
+def compile_source(source: Any, backend: Backend, options: dict[str, Any], cache: CacheUse) -> tuple[Any, str]:
+    """What `triton.compile` returns, and the assembler's log."""
+    if triton.compile is not shared_compile and cache.builds:
+        return _compile_through_wrapper(source, backend, options)
     with contextlib.ExitStack() as locks:
         ours = {
             "knobs": _knobs,
             "make_backend": lambda target: backend,
-            "get_cache_manager": lambda key: CheckedCache(cache_folder, key, locks),
+            "get_cache_manager": lambda key: CheckedCache(cache, key, locks),
         }
-        shared = triton.compile
-        own = FunctionType(shared.__code__, shared.__globals__ | ours, argdefs=shared.__defaults__)
-        return own(source, target=backend.target, options=options)
+        own = FunctionType(
+            shared_compile.__code__, shared_compile.__globals__ | ours, argdefs=shared_compile.__defaults__
+        )
+        compiled = own(source, target=backend.target, options=options)
+    return compiled, compiled.metadata.assembler_log
+
+
+def _compile_through_wrapper(source: Any, backend: Backend, options: dict[str, Any]) -> tuple[Any, str]:
+    """A tool that wraps `triton.compile` sees our kernels too. Its settings are the process's, so we assemble anew."""
+    compiled, metadata = triton.compile(source, target=backend.target, options=options), dict[str, Any]()
+    assembling = backend.parse_options(dict(options)), backend.target.arch
+    compiled.asm["cubin"] = backend.make_cubin(compiled.asm["ptx"], metadata, *assembling)
+    return compiled, metadata["assembler_log"]
