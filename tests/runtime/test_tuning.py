@@ -161,3 +161,9 @@ def test_weights_are_cold_unless_the_whole_graph_fits_in_the_cache(columns, cold
         )
         (template,) = tuning.choose.call_args.args
     assert list(template.scratch().cold) == cold
+
+
+@pytest.mark.parametrize(("microseconds", "wins"), [(9.9, False), (9.5, True)])
+def test_the_first_candidate_yields_only_to_a_clear_winner(timer, microseconds, wins):
+    timer.times[LIBRARY] = microseconds
+    assert (tuning.choose(gemm()) == LIBRARY) == wins

@@ -25,7 +25,7 @@ SHORT_TURN_US, SHORT_TURN_CALLS, SHORT_ROUNDS = 1000, 12, 5
 WARM_UP_US = 200_000  # an idle GPU first runs above its power limit and then below it, for about this long
 SETTLING_US, LONG_TURN_US = 30_000, 50_000  # the clock follows a change of kernel within the first
 POWER_MARGIN = 1.2  # a lower power draw has not made up for more than this
-CLOCK_NOISE = 1.04  # the clock wanders by about this much at the power limit
+NOISE = 1.025  # at the power limit the clock wanders, and one turn reads this much off
 MAX_ROTATION = 64
 _CYCLES_PER_US = 2000  # no Hopper GPU's clock is faster
 
@@ -57,10 +57,10 @@ def time_on_gpu(calls: Mapping[Hashable, Call]) -> dict[Hashable, float]:
     """
     host_us = {name: _host_us(call) for name, call in calls.items()}
     short = _in_short_turns(calls, host_us)
-    close = [name for name in calls if short[name] <= POWER_MARGIN * min(short.values())]
-    if len(close) == 1 or any(short[name] < 1.5 * host_us[name] for name in close):
+    close = [name for name in calls if host_us[name] < short[name] <= POWER_MARGIN * min(short.values())]
+    if len(close) < 2:
         return short
-    sustained = _sustained({name: calls[name] for name in close}, short)
+    sustained = _in_long_turns({name: calls[name] for name in close}, short)
     slowdown = min(sustained[name] / short[name] for name in close)
     return {name: sustained.get(name, short[name] * slowdown) for name in calls}
 
@@ -80,8 +80,8 @@ def _in_short_turns(calls: Mapping[Hashable, Call], host_us: Mapping[Hashable, f
     return {name: statistics.median(shares[name]) * statistics.median(means) for name in calls}
 
 
-def _sustained(calls: Mapping[Hashable, Call], short: Mapping[Hashable, float]) -> dict[Hashable, float]:
-    """A long turn each. If the favourite loses by no more than noise, it and the winner get another."""
+def _in_long_turns(calls: Mapping[Hashable, Call], short: Mapping[Hashable, float]) -> dict[Hashable, float]:
+    """A long turn each. The clock now and then dips by a tenth, so a first call that loses gets a second turn."""
 
     def long_turn(name: Hashable, settling_us: float = SETTLING_US) -> tuple[Hashable, Reading]:
         _turn(calls[name], math.ceil(settling_us / short[name]))
@@ -91,9 +91,8 @@ def _sustained(calls: Mapping[Hashable, Call], short: Mapping[Hashable, float]) 
     idle_us = (time.monotonic() - _loaded_until.get(device, -math.inf)) * 1e6
     turns = [long_turn(favourite, min(WARM_UP_US, SETTLING_US + 2 * idle_us)), *map(long_turn, others)]
     times = _medians(turns)
-    winner = min(times, key=times.__getitem__)
-    if times[winner] < times[favourite] < CLOCK_NOISE * times[winner]:
-        times = _medians([*turns, long_turn(winner), long_turn(favourite)])
+    if times[favourite] > NOISE * min(times.values()):
+        times[favourite] = min(times[favourite], _medians([long_turn(favourite)])[favourite])
     _loaded_until[device] = time.monotonic()
     return times
 

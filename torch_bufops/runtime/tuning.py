@@ -71,7 +71,8 @@ def _tune(template: Template[Any]) -> list[tuple[Any, ...]]:
     choices, times = _fitting(template, template.policy.timed), {}
     if len(choices) > 1:
         times = _time(template, choices)
-        choices.sort(key=times.__getitem__)
+        favourite = choices[0]  # the template's own ranking decides what timing cannot
+        choices.sort(key=lambda choice: times[choice] * (1 if choice == favourite else timing.NOISE))
     for choice in choices:
         if template.agrees(choice):
             if _BASELINE in times:

@@ -38,6 +38,7 @@ _LOAD_LATENCY_CYCLES = 1400
 _MAX_SLICES = 32
 
 _MARGIN, _MARGIN_CYCLES = 1.06, 6000  # how far the model can be off
+_LAUNCH_BOUND_CYCLES = 12000  # outside a CUDA graph, timing a shorter kernel shows only the cost of its launch
 
 
 @dataclass(frozen=True)
@@ -68,6 +69,7 @@ def ranked(problem: Problem, dynamic: bool) -> list[tuple[float, Choice]]:
 
 def shortlist(estimates: Sequence[tuple[float, T]], count: int) -> list[T]:
     """Of choices with their cycles, fastest first, at most `count` that could turn out the fastest."""
+    count = 1 if estimates and estimates[0][0] < _LAUNCH_BOUND_CYCLES else count
     return [choice for cycles, choice in estimates[:count] if cycles <= _MARGIN * estimates[0][0] + _MARGIN_CYCLES]
 
 
