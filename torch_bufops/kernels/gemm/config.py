@@ -167,6 +167,11 @@ class Config:
         """For a consumer's and a producer's threads. Three warpgroups share 504."""
         return (240, 24) if self.crowded or self.span or self.laps > 1 else (232, 40)
 
+    @property
+    def input_registers(self) -> int:
+        """For the producers of streamed inputs, which share the loader's warpgroup."""
+        return self.registers[1]
+
     @cached_property
     def stages(self) -> int:
         """The operand ring takes the shared memory that the epilogue leaves."""

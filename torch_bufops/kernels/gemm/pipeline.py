@@ -85,7 +85,7 @@ def run_pipeline(
             # A warp of its own: waiting for the epilogue must not hold up the next tile's operands.
             producers += (
                 bl.role(
-                    _produce_inputs, (stores[who].inputs, scheduler, CONFIG.by_consumer[who]), 1, CONFIG.registers[1]
+                    _produce_inputs, (stores[who].inputs, scheduler, CONFIG.by_consumer[who]), 1, CONFIG.input_registers
                 ),
             )
     bl.specialize(consumers + producers)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from ...runtime.launch import LAUNCH_REGISTERS
 from ..access import Access
 from ..gemm.config import Config
 
@@ -27,10 +28,25 @@ class GroupedConfig(Config):
 
     @property
     def loader_warps(self) -> int:
-        """All producers share one warpgroup, in which each consumer's streamed inputs take a warp."""
-        return 1 if not self.gathers else 2 if self.streamed_inputs else 4
+        """A gathering thread spends about 9 instructions on each copy, so fewer warps would not keep up."""
+        return 4 if self.gathers else 1
+
+    @property
+    def has_fourth_warpgroup(self) -> bool:
+        """For the producers of streamed inputs, where the loader takes a whole one."""
+        return self.gathers and self.streamed_inputs > 0
 
     @property
     def registers(self) -> tuple[int, int]:
-        """A gathering thread holds a register for each of its rows."""
-        return (224, 56) if self.gathers else super().registers
+        """A gathering thread holds two registers for each of its rows. Four warpgroups share 512."""
+        if not self.gathers:
+            return super().registers
+        return (216, 56) if self.has_fourth_warpgroup else (224, 56)
+
+    @property
+    def input_registers(self) -> int:
+        return 24 if self.has_fourth_warpgroup else super().input_registers
+
+    @property
+    def launch_registers(self) -> int:
+        return 128 if self.has_fourth_warpgroup else LAUNCH_REGISTERS

@@ -61,7 +61,7 @@ def grouped_plan(problem: GroupedProblem, config: GroupedConfig) -> Plan:
     clipped = tuple(each.by_pointer() for each in problem.outputs if each.tma_view and is_by_rows)
     arguments = Arguments(k_segments, inputs, outputs, clipped, schedule, Groups(table, problem.groups))
     grid = (min(schedule.units, processors(problem.device)), 1, 1)
-    gemm = Launch(kernel_of(spec.generic()), grid, (arguments,), config)
+    gemm = Launch(kernel_of(spec.generic()), grid, (arguments,), config, config.launch_registers)
     return Plan((listing, gemm), tuple(operands.stages), 4 * words)
 
 
