@@ -120,12 +120,12 @@ def test_checkpoints_see_the_mask_built_outside():
     assert [(d.window == CAUSAL, d.grouped_queries) for d in backend.decisions] == [(True, True), (False, True)]
 
 
-def test_other_subgraphs_are_rewritten_on_their_own():
+def test_control_flow_is_reported():
     def function(q, k, v):
         return torch.cond(q.sum() > 0, lambda q: sdpa(q, k, v, causal(q, k)).contiguous(), torch.sin, (q,))
 
     args = [tensor.contiguous() for tensor in qkv(grad=False)]
-    assert rewritten(function, *args).decision.change is MaskChange.CAUSAL
+    assert "subgraph" in rewritten(function, *args).decision.reason
 
 
 def test_dead_masks_and_copies_vanish_and_the_graph_is_cacheable():

@@ -35,6 +35,11 @@ def is_checkpoint(node: Node) -> bool:
     return node.target is torch.ops.higher_order.tag_activation_checkpoint
 
 
+def is_plain_call(node: Node) -> bool:
+    """Whether a higher-order operator only calls its subgraph."""
+    return is_checkpoint(node) or node.target is torch.ops.higher_order.invoke_subgraph
+
+
 def is_higher_order(node: Node) -> bool:
     return isinstance(node.target, torch._ops.HigherOrderOperator)
 

@@ -40,8 +40,8 @@ def run_node(node: Node, value_of: Any = example) -> Any:
 class _Reader:
     """`unstable` holds the storages of tensors whose metadata change in place. Their examples show only the last."""
 
-    def __init__(self, steps: list[Step], unstable: set[int]) -> None:
-        self.steps, self._unstable = steps, unstable
+    def __init__(self, steps: list[Step], unstable: set[int], obstacle: str = "") -> None:
+        self.steps, self._unstable, self._obstacle = steps, unstable, obstacle
         self._values: dict[int, Value] = {}  # by the identity of a tensor
         self._memories: dict[int, Memory] = {}
         self._alive: list[Any] = []  # so that no identity is used twice
@@ -84,9 +84,11 @@ class _Reader:
         operands, context = self._operands(node.all_input_nodes), self._context
         if dynamo.is_checkpoint(node) and mentions[names[0]] == 1 and self._read_checkpoint(node, bodies[0]):
             return
+        # The branches of control flow must agree in every stride, even of an axis of size 1.
+        obstacle = self._obstacle if dynamo.is_plain_call(node) else f"a subgraph of `{node.name}`"
         for body in bodies:
             if not any(step.context.graph is body.graph for step in self.steps):
-                _Reader(self.steps, self._unstable).read_graph(body)
+                _Reader(self.steps, self._unstable, obstacle).read_graph(body)
         self._node, self._context = node, context
         self._unknown(f"`{node.name}`, which runs a subgraph", operands, writes=True)
 
@@ -109,7 +111,7 @@ class _Reader:
         if not operands and not tensors_in(example(node)):
             return self._switch_modes(node) if example(node) is None else None
         tensors = [*(each.example for each in operands), *tensors_in(example(node))]
-        obstacle = ""
+        obstacle = self._obstacle
         if not all(map(is_plain, tensors)):
             obstacle = f"`{node.name}`, whose operands or result are no plain tensors"
         elif not self._unstable.isdisjoint(map(storage_of, tensors)):
