@@ -1,4 +1,4 @@
-// Launches compiled kernels. Python works out a recipe once for each geometry (sizes, strides and alignment) of a
+// Launches compiled kernels. Python works out a plan once for each geometry (sizes, strides and alignment) of a
 // call's tensors. After that only addresses change, and a call is a lookup, a few TMA descriptors and the launch.
 //
 // The driver is opened at run time, so this builds and loads on a machine without one.
@@ -63,7 +63,7 @@ struct ContextGuard {
   CUcontext popped;
 };
 
-// The layout of a recipe is written by runtime/launch.py.
+// The layout of a plan is written by runtime/launch.py.
 enum Kind : int64_t { kLiteral, kPointer, kTensorMap };
 constexpr int kMaxRank = 5;
 
@@ -85,7 +85,7 @@ struct Launch {
   std::vector<Parameter> parameters;
 };
 
-struct Recipe {
+struct Plan {
   CUcontext context;
   int64_t workspace_bytes;  // allocated for each call, as one more tensor after the caller's
   std::vector<Launch> launches;
@@ -153,9 +153,9 @@ struct KeyHash {
   size_t operator()(const Key& key) const { return c10::hash<at::IntArrayRef>()(key); }
 };
 
-constexpr size_t kMaxRecipes = 8192;  // ever new shapes must not grow memory without bound
-std::mutex recipes_mutex;
-std::unordered_map<Key, std::shared_ptr<const Recipe>, KeyHash> recipes;
+constexpr size_t kMaxPlans = 8192;  // ever new shapes must not grow memory without bound
+std::mutex plans_mutex;
+std::unordered_map<Key, std::shared_ptr<const Plan>, KeyHash> plans;
 
 void encode(CUtensorMap& map, const Parameter& tiles, char* address) {
   const cuuint32_t element_strides[kMaxRank] = {1, 1, 1, 1, 1};
@@ -192,7 +192,7 @@ void run(const Launch& launch, at::ArrayRef<char*> addresses, CUstream stream) {
       encode(value.map, parameter, addresses.at(parameter.tensor) + parameter.value);
     }
   }
-  // The kernel sets itself up while its predecessor ends, and waits for it before touching global memory. A recipe
+  // The kernel sets itself up while its predecessor ends, and waits for it before touching global memory. A plan
   // turns this off by counting no attribute.
   CUlaunchAttribute overlap{};
   overlap.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
@@ -203,38 +203,38 @@ void run(const Launch& launch, at::ArrayRef<char*> addresses, CUstream stream) {
   DRIVER(cuLaunchKernelEx, &config, launch.function, arguments.data(), nullptr);
 }
 
-void run(const Recipe& recipe, at::TensorList tensors) {
+void run(const Plan& plan, at::TensorList tensors) {
   c10::SmallVector<char*, 16> addresses;
   for (const Tensor& tensor : tensors) addresses.push_back(static_cast<char*>(const_cast<void*>(tensor.const_data_ptr())));
   Tensor workspace;
-  if (recipe.workspace_bytes) workspace = at::empty({recipe.workspace_bytes}, tensors[0].options().dtype(at::kByte));
+  if (plan.workspace_bytes) workspace = at::empty({plan.workspace_bytes}, tensors[0].options().dtype(at::kByte));
   addresses.push_back(workspace.defined() ? static_cast<char*>(workspace.data_ptr()) : nullptr);
   const CUstream stream = current_stream(tensors[0].get_device());
-  const ContextGuard guard(recipe.context);
-  for (const Launch& launch : recipe.launches) run(launch, addresses, stream);
+  const ContextGuard guard(plan.context);
+  for (const Launch& launch : plan.launches) run(launch, addresses, stream);
 }
 
-// Returns false, having done nothing, if `route` has no recipe for this geometry.
+// Returns false, having done nothing, if `route` has no plan for this geometry.
 bool launch_known(int64_t route, at::TensorList tensors) {
   const Key key = key_of(route, tensors);
-  std::shared_ptr<const Recipe> recipe;
+  std::shared_ptr<const Plan> plan;
   {
-    const std::lock_guard lock(recipes_mutex);
-    const auto found = recipes.find(key);
-    if (found == recipes.end()) return false;
-    recipe = found->second;
+    const std::lock_guard lock(plans_mutex);
+    const auto found = plans.find(key);
+    if (found == plans.end()) return false;
+    plan = found->second;
   }
-  run(*recipe, tensors);
+  run(*plan, tensors);
   return true;
 }
 
 void launch_new(int64_t route, at::TensorList tensors, int64_t workspace_bytes, at::IntArrayRef words) {
-  auto recipe = std::make_shared<Recipe>(Recipe{primary_context(tensors.at(0).get_device()), workspace_bytes, {}});
-  for (Reader reader{words}; !reader.done();) recipe->launches.push_back(read_launch(reader));
-  run(*recipe, tensors);
-  const std::lock_guard lock(recipes_mutex);
-  if (recipes.size() >= kMaxRecipes) recipes.clear();
-  recipes[key_of(route, tensors)] = std::move(recipe);
+  auto plan = std::make_shared<Plan>(Plan{primary_context(tensors.at(0).get_device()), workspace_bytes, {}});
+  for (Reader reader{words}; !reader.done();) plan->launches.push_back(read_launch(reader));
+  run(*plan, tensors);
+  const std::lock_guard lock(plans_mutex);
+  if (plans.size() >= kMaxPlans) plans.clear();
+  plans[key_of(route, tensors)] = std::move(plan);
 }
 
 int64_t load_kernel(int64_t cubin_address, std::string name, int64_t shared_bytes, int64_t device) {
@@ -251,7 +251,7 @@ int64_t load_kernel(int64_t cubin_address, std::string name, int64_t shared_byte
 
 TORCH_LIBRARY_FRAGMENT(bufops, library) {
   library.def("_launch_known(int route, Tensor[] tensors) -> bool", &launch_known);
-  library.def("_launch_new(int route, Tensor[] tensors, int workspace_bytes, int[] recipe) -> ()", &launch_new);
+  library.def("_launch_new(int route, Tensor[] tensors, int workspace_bytes, int[] plan) -> ()", &launch_new);
   library.def("_load_kernel(int cubin_address, str name, int shared_bytes, int device) -> int", &load_kernel);
 }
 

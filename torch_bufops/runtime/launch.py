@@ -37,7 +37,7 @@ _SCRATCH_ALIGNMENT = 256
 _COMPILE_THREADS = 6  # more would only queue for the front end, and hold kernels that a worker process could take
 _CPU = torch.device("cpu")
 
-new_route = itertools.count().__next__  # a route names one caller's recipes in the C++ launcher
+new_route = itertools.count().__next__  # a route names one caller's plans in the C++ launcher
 
 
 @dataclass(frozen=True)
