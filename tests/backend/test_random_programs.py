@@ -8,6 +8,7 @@ import contextlib
 import itertools
 import os
 import random
+import traceback
 from dataclasses import dataclass
 
 import pytest
@@ -15,6 +16,7 @@ import torch
 from support import judge
 from support.graphs import default_decisions, kernels_by_definition, outline, rewrites_only, stock_inductor
 from support.kernels import kernels_run
+from torch._dynamo.exc import BackendCompilerFailed
 from training_programs import AttentionProgram, LossProgram
 
 SEEDS = int(os.environ.get("BUFOPS_TEST_SEEDS", 60))
@@ -67,7 +69,10 @@ def valid_program(seed):
 def first_difference(program, backend, device):
     """What is not as in eager, and by how much."""
     torch.compiler.reset()
-    got = train(program, torch.compile(program.function, backend=backend, dynamic=program.dynamic), device)
+    try:
+        got = train(program, torch.compile(program.function, backend=backend, dynamic=program.dynamic), device)
+    except BackendCompilerFailed as error:
+        return f"compiling raises {type(error.inner_exception).__name__}", traceback.format_exc()
     if got.gradients is None and train(program, program.function, device).gradients is not None:
         return "autograd refuses, though in eager it runs", ""
     references = (train(program, program.function, device, float64, writes=False) for float64 in (False, True))

@@ -5,65 +5,12 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 import torch.nn.functional as F
+from field_support import ATTENTION, ATTENTION_BACKWARD, BF16, FP16, FP32, LOSS, MATMUL, Inputs, dense, gpu_only, widen
 from support.judge import check, compare, compile_fresh, verdict
-from support.kernels import kernels_run
 
-BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
+from torch_bufops.kernels.hopper import processors
+
 INF, NAN = float("inf"), float("nan")
-
-
-BACKEND = "bufops"
-gpu_only = pytest.mark.parametrize("device", [pytest.param("cuda", marks=pytest.mark.gpu)], indirect=True)
-
-
-@pytest.fixture(autouse=True)
-def our_kernels_run(device):
-    with kernels_run(device) as names:
-        yield
-    assert names, "no kernel of ours ran"
-
-
-class Inputs:
-    """Seeded tensors, with sizes that suit the device."""
-
-    def __init__(self, device, dtype=BF16):
-        self.device, self.dtype = torch.device(device), dtype
-        self.generator = torch.Generator().manual_seed(2024)
-
-    def pick(self, gpu, cpu):
-        return gpu if self.device.type == "cuda" else cpu
-
-    def normal(self, *shape, scale=1.0, grad=False):
-        values = torch.randn(shape, generator=self.generator) * scale
-        return values.to(self.device, self.dtype).requires_grad_(grad)
-
-    def integers(self, low, high, *shape):
-        return torch.randint(low, high, shape, generator=self.generator).to(self.device)
-
-    def matmul(self, *mnk, grad=False):
-        """x (M, K), w (K, N) and bias (N,), such that x @ w has unit variance."""
-        m, n, k = mnk or self.pick((1024, 1536, 768), (24, 40, 32))
-        w = self.normal(k, n, scale=max(k, 1) ** -0.5, grad=grad)
-        return self.normal(m, k, grad=grad), w, self.normal(n, grad=grad)
-
-    def attention(self, *shape, grad=False):
-        shape = shape or self.pick((2, 4, 512, 64), (2, 3, 24, 16))
-        return tuple(self.normal(*shape, grad=grad) for _ in range(3))
-
-    def classifier(self, *sizes):
-        """Trainable hidden states (T, H) and weight (V, H), and labels (T,)."""
-        tokens, vocab, hidden = sizes or self.pick((1024, 2048, 512), (24, 64, 32))
-        weight = self.normal(vocab, hidden, scale=hidden**-0.5, grad=True)
-        return self.normal(tokens, hidden, grad=True), weight, self.integers(0, vocab, tokens)
-
-
-def widen(t):
-    """Like t.float(), but leaves the float64 reference in float64."""
-    return t.to(torch.promote_types(t.dtype, FP32))
-
-
-def dense(x, w, bias):
-    return F.gelu(x @ w + bias)
 
 
 def attend(q, k, v):
@@ -78,7 +25,7 @@ def linear_loss(h, w, labels):
 
 
 # https://github.com/pytorch/pytorch/issues/167313
-def test_addmm_alpha_beta(device):
+def test_addmm_alpha_beta(device, field):
     """The coefficients count; beta=0 discards a NaN addend; a NaN operand survives the activation."""
     data = Inputs(device)
     x, w, _ = data.matmul()
@@ -89,11 +36,11 @@ def test_addmm_alpha_beta(device):
         def fn(c, x, w):
             return torch.addmm(c, x, w, alpha=alpha, beta=beta).relu()
 
-        check(BACKEND, fn, (c, x, w), label=f"alpha={alpha} beta={beta}")
+        field.check("addmm_relu", fn, (c, x, w), label=f"alpha={alpha} beta={beta}")
 
 
 # https://github.com/pytorch/pytorch/issues/196468
-def test_attention_softmax_axis(device):
+def test_attention_softmax_axis(device, field):
     """Graphs that only look like attention, with equal sizes so that no shape check can object."""
     data = Inputs(device)
     for axis in (-2, 1):
@@ -101,12 +48,12 @@ def test_attention_softmax_axis(device):
         def fn(q, k, v):
             return (q @ k.transpose(-2, -1) / 4).softmax(axis) @ v
 
-        check(BACKEND, fn, data.attention(), label=f"softmax over axis {axis}")
+        field.check("bmm", fn, data.attention(), label=f"softmax over axis {axis}")
 
     def key_permuted(q, k, v):
         return (q @ k.permute(0, 2, 3, 1) * 0.125).softmax(-1) @ v
 
-    check(BACKEND, key_permuted, data.attention(*data.pick((1, 128, 128, 64), (2, 8, 8, 16))))
+    field.check(ATTENTION, key_permuted, data.attention(*data.pick((1, 128, 128, 64), (2, 8, 8, 16))))
 
 
 # Layout and alignment
@@ -114,22 +61,22 @@ def test_attention_softmax_axis(device):
 
 # https://github.com/triton-lang/triton/issues/10927
 @pytest.mark.slow
-def test_odd_row_pitch(device):
+def test_odd_row_pitch(device, field):
     """Rows that are not a multiple of 16 bytes long: first packed, then padded with NaN."""
     data = Inputs(device, FP16)
     sizes = data.pick((777, 1003, 1001), (19, 35, 37))
-    check(BACKEND, dense, data.matmul(*sizes, grad=True), label="packed")
+    field.check("gelu", dense, data.matmul(*sizes, grad=True), label="packed")
 
     def padded(t):
         return F.pad(t, (0, 8 - t.shape[1] % 8), value=NAN)[:, : t.shape[1]]
 
     x, w, bias = data.matmul(*sizes)
-    check(BACKEND, dense, (padded(x), padded(w), bias), label="padded rows")
-    check(BACKEND, dense, (padded(x.T.contiguous()).T, padded(w.T.contiguous()).T, bias), label="padded columns")
+    field.check("gelu", dense, (padded(x), padded(w), bias), label="padded rows")
+    field.check("gelu", dense, (padded(x.T.contiguous()).T, padded(w.T.contiguous()).T, bias), label="padded columns")
 
 
 # https://github.com/triton-lang/triton/issues/11583
-def test_store_into_column_slice(device):
+def test_store_into_column_slice(device, field):
     """The result ends in the middle of a 16-byte unit whose remainder holds live data."""
     data = Inputs(device)
     x, w, bias = data.matmul()
@@ -143,13 +90,13 @@ def test_store_into_column_slice(device):
     def sliced_outside(view, x, w, bias):
         return view.copy_(dense(x, w, bias))
 
-    check(BACKEND, sliced_inside, (buffer, x, w[:, :n], bias[:n]))
-    check(BACKEND, sliced_outside, (buffer[:-1, :n], x, w[:, :n], bias[:n]))
+    field.check("gelu", sliced_inside, (buffer, x, w[:, :n], bias[:n]))
+    field.check("gelu", sliced_outside, (buffer[:-1, :n], x, w[:, :n], bias[:n]))
 
 
 # https://github.com/Dao-AILab/flash-attention/issues/355
 @pytest.mark.slow
-def test_strided_upstream_gradient(device):
+def test_strided_upstream_gradient(device, field):
     """Backward receives a gradient that is transposed, broadcast, or a slice of a wider one."""
     data = Inputs(device, FP16)
     consumers = {
@@ -162,14 +109,14 @@ def test_strided_upstream_gradient(device):
         def fn(q, k, v, x, w):
             return consume(F.scaled_dot_product_attention(q, k, v, is_causal=True)), consume(x @ w)
 
-        check(BACKEND, fn, data.attention(grad=True) + data.matmul(grad=True)[:2], label=name)
+        field.check(ATTENTION_BACKWARD, fn, data.attention(grad=True) + data.matmul(grad=True)[:2], label=name)
 
 
 # Masks and extreme values
 
 
 # https://github.com/pytorch/pytorch/issues/110213
-def test_fully_masked_rows(device):
+def test_fully_masked_rows(device, field):
     """Left padding. Eager gives a uniform average, NaN or zeros, depending on how the mask is written."""
     data = Inputs(device)
     q, k, v = data.attention(grad=True)
@@ -186,13 +133,13 @@ def test_fully_masked_rows(device):
     def mask_of(value):
         return torch.zeros_like(visible, dtype=BF16).masked_fill(~visible, value)
 
-    check(BACKEND, additive, (q, k, v, mask_of(torch.finfo(BF16).min)), label="lowest finite value")
-    check(BACKEND, additive, (q.detach(), k.detach(), v.detach(), mask_of(-INF)), label="-inf")
-    check(BACKEND, boolean, (q.detach(), k.detach(), v.detach(), visible))
+    field.check(ATTENTION, additive, (q, k, v, mask_of(torch.finfo(BF16).min)), label="lowest finite value")
+    field.check(ATTENTION, additive, (q.detach(), k.detach(), v.detach(), mask_of(-INF)), label="-inf")
+    field.check(ATTENTION, boolean, (q.detach(), k.detach(), v.detach(), visible))
 
 
 # https://github.com/pytorch/pytorch/issues/105190
-def test_extreme_softmax_scale(device):
+def test_extreme_softmax_scale(device, field):
     """Negative, zero and huge scales. Small integer q and k keep the scores exact in bfloat16."""
     data = Inputs(device)
     _, _, v = data.attention()
@@ -202,7 +149,7 @@ def test_extreme_softmax_scale(device):
         def fn(q, k, v):
             return (q @ k.transpose(-2, -1) * scale).softmax(-1) @ v
 
-        check(BACKEND, fn, (q, k, v), label=f"scale={scale:g}")
+        field.check(ATTENTION, fn, (q, k, v), label=f"scale={scale:g}")
 
 
 # Linear + cross-entropy training
@@ -210,7 +157,7 @@ def test_extreme_softmax_scale(device):
 
 # https://github.com/linkedin/Liger-Kernel/issues/177
 @pytest.mark.slow
-def test_loss_all_labels_ignored(device):
+def test_loss_all_labels_ignored(device, field):
     """One label counts, then none. With none, the mean is NaN but the gradients are zero."""
     h, w, labels = Inputs(device).classifier()
     for reduction, ignored in (("mean", -100), ("sum", 0)):
@@ -221,11 +168,11 @@ def test_loss_all_labels_ignored(device):
         none = torch.full_like(labels, ignored)
         one = none.clone()
         one[-1] = 7
-        check(BACKEND, fn, (h, w, one), (h, w, none), label=reduction)
+        field.check(LOSS, fn, (h, w, one), (h, w, none), label=reduction)
 
 
 # https://github.com/Dao-AILab/quack/pull/209
-def test_loss_backward_twice(device):
+def test_loss_backward_twice(device, field):
     """Backward must not consume what forward saved, the returned logits, or an earlier gradient."""
 
     def loss_and_logits(h, w, labels):
@@ -236,14 +183,14 @@ def test_loss_backward_twice(device):
         return F.cross_entropy(widen(F.linear(h, w)), labels, reduction="mean")
 
     # Leaves in the compile caches an equal backward graph that was free to overwrite its saved tensors.
-    check(BACKEND, single_use, Inputs(device).classifier())
+    field.check("cross_entropy_gradient", single_use, Inputs(device).classifier())
     for fn in (linear_loss, loss_and_logits):
-        check(BACKEND, fn, Inputs(device).classifier(), backward_passes=2)
+        field.check("cross_entropy_gradient", fn, Inputs(device).classifier(), backward_passes=2)
 
 
 # https://github.com/linkedin/Liger-Kernel/issues/501
 @pytest.mark.slow
-def test_loss_under_autocast(device):
+def test_loss_under_autocast(device, field):
     """float32 parameters, a scaled loss, and a float32 bias that promotes the product again."""
     data = Inputs(device, FP32)
 
@@ -251,15 +198,15 @@ def test_loss_under_autocast(device):
         return F.cross_entropy(F.linear(h, w), labels) * 4096
 
     for dtype in (BF16, FP16):
-        check(BACKEND, scaled_loss, data.classifier(), autocast=dtype, label=f"loss in {dtype}")
-    check(BACKEND, dense, data.matmul(grad=True), autocast=BF16, label="promoting bias")
+        field.check(LOSS, scaled_loss, data.classifier(), autocast=dtype, label=f"loss in {dtype}")
+    field.check("gelu", dense, data.matmul(grad=True), autocast=BF16, label="promoting bias")
 
 
 # State carried from one call to the next
 
 
 # https://github.com/triton-lang/triton/issues/4544
-def test_in_place_first_call(device):
+def test_in_place_first_call(device, field):
     """Tuning must not apply an update twice, and a tile must not overwrite an operand still in use."""
     data = Inputs(device)
     n = data.pick(2048, 32)
@@ -272,8 +219,8 @@ def test_in_place_first_call(device):
         return x.add_(dense(x, w, bias))
 
     total = data.normal(n, n)
-    check(BACKEND, accumulate, (total, x, w), (total, x, w))
-    check(BACKEND, residual, (x, w, bias), (x, w, bias))
+    field.check(MATMUL, accumulate, (total, x, w), (total, x, w))
+    field.check(MATMUL, residual, (x, w, bias), (x, w, bias))
 
 
 # Sizes at the limits
@@ -281,32 +228,35 @@ def test_in_place_first_call(device):
 
 # https://github.com/Dao-AILab/flash-attention/issues/1254
 @pytest.mark.slow
-def test_empty_dimensions(device):
+def test_empty_dimensions(device, field):
     """With no work to do, a producer or a consumer may wait for ever on the other."""
     data = Inputs(device)
     q, k, v = data.attention()
     for label, qkv in (("no keys", (q, k[:, :, :0], v[:, :, :0])), ("no queries", (q[:, :, :0], k, v))):
-        check(BACKEND, attend, tuple(t.contiguous().detach().requires_grad_() for t in qkv), label=label)
+        check("bufops", attend, tuple(t.contiguous().detach().requires_grad_() for t in qkv), label=label)
     n = data.pick(1024, 32)
     for mnk in ((0, n, n), (n, 0, n), (n, n, 0)):
-        check(BACKEND, dense, data.matmul(*mnk, grad=True), label=f"M, N, K = {mnk}")
+        check("bufops", dense, data.matmul(*mnk, grad=True), label=f"M, N, K = {mnk}")
         # The backend leaves an empty matmul to Inductor. The operator cannot, and with K = 0 has a bias to store.
         args = data.matmul(*mnk)
-        verdict(f"gemm at {mnk}", torch.ops.bufops.gemm(*args), lambda x, w, bias: x @ w + bias, args)
+        with field.running(*["bufops_gemm_bias"] * (mnk[2] == 0)):
+            got = torch.ops.bufops.gemm(*args)
+        verdict(f"gemm at {mnk}", got, lambda x, w, bias: x @ w + bias, args)
 
 
 # https://github.com/triton-lang/triton/issues/10106
-def test_pipeline_wraparound(device):
+def test_pipeline_wraparound(device, field):
     """Fewer, as many and more K steps than pipeline stages, over several waves of tiles, repeatedly."""
     data = Inputs(device)
-    m, n = data.pick((2176, 2048), (24, 40))
-    for k in data.pick((64, 192, 256, 320, 584, 2048), (8, 24, 72)):
-        check(BACKEND, dense, *[data.matmul(m, n, k)] * data.pick(8, 2), label=f"K={k}")
+    m, n = data.pick((2176, 2048), (520, 264))
+    assert -(-m // 256) * -(-n // 128) > processors(data.device), "some block must take a second tile"
+    for k in data.pick((64, 192, 256, 320, 584, 2048), (64, 320, 584)):  # a ring has up to 8 stages of 64
+        field.check("gelu", dense, *[data.matmul(m, n, k)] * data.pick(8, 1), label=f"K={k}")
 
 
 # https://github.com/pytorch/pytorch/issues/189054
 @gpu_only
-def test_offsets_beyond_int32(device):
+def test_offsets_beyond_int32(device, field):
     """Over 2**31 input and 2**32 output elements, in 36 GiB. Bands of rows around each boundary are judged."""
     data = Inputs(device)
     torch.cuda.empty_cache()
@@ -314,7 +264,8 @@ def test_offsets_beyond_int32(device):
     _, w, bias = data.matmul(1, n, k)
     generator = torch.Generator(device).manual_seed(2024)
     x = torch.randn(4 * unit + 384, k, generator=generator, device=device, dtype=BF16)
-    got = compile_fresh(dense, BACKEND)(x, w, bias)
+    with field.running("gelu"):
+        got = compile_fresh(dense, "bufops")(x, w, bias)
     assert got.shape == (len(x), n), f"shape {tuple(got.shape)}"
     for start in (0, unit - 128, 2 * unit - 128, 4 * unit - 128, len(x) - 256):
         rows = slice(start, start + 256)
@@ -327,7 +278,7 @@ def test_offsets_beyond_int32(device):
 
 # https://github.com/pytorch/pytorch/issues/124565
 @gpu_only
-def test_backward_thread_without_context(device):
+def test_backward_thread_without_context(device, field):
     """A cached kernel is the first GPU work of its thread. Strongest in a process of its own."""
     data = Inputs(device)
 
@@ -335,7 +286,7 @@ def test_backward_thread_without_context(device):
         return x @ w
 
     args = data.matmul(grad=True)[:2]
-    check(BACKEND, product, args, label="autograd thread")
+    field.check(MATMUL, product, args, label="autograd thread")
     steps = []
 
     def on_new_thread(step):
@@ -350,20 +301,20 @@ def test_backward_thread_without_context(device):
         with ThreadPoolExecutor(1) as pool:
             return pool.submit(run).result()
 
-    check(BACKEND, product, args, args, label="new thread", launch=on_new_thread)
+    field.check(MATMUL, product, args, args, label="new thread", launch=on_new_thread)
 
 
 # https://github.com/Dao-AILab/flash-attention/pull/2505
 @gpu_only
-def test_side_stream_and_graph(device):
+def test_side_stream_and_graph(device, field):
     """A kernel launched on the wrong stream reads its input too early and escapes graph capture."""
     data = Inputs(device)
     x, w, bias = data.matmul()
     slot = torch.zeros_like(x)
-    compiled = compile_fresh(dense, BACKEND)
+    compiled = compile_fresh(dense, "bufops")
     side = torch.cuda.Stream()
     side.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(side):
+    with field.running("gelu"), torch.cuda.stream(side):
         for _ in range(3):
             compiled(slot, w, bias)
         torch.cuda.synchronize()
