@@ -55,14 +55,14 @@ def train(program, function, device="cpu", float64=False, writes=True):
 
 
 def valid_program(seed):
-    """The first that eager can train, and that has the same gradients without the caller's writes."""
+    """The first that eager trains, and whose gradients neither a checkpoint nor the caller's writes silently change."""
     for attempt in itertools.count():
         program = (AttentionProgram, LossProgram)[seed % 2](random.Random(f"{seed}, {attempt}"))
         with contextlib.suppress(RuntimeError, NameError):
-            clean, written = (train(program, program.function, writes=each) for each in (False, True))
+            right = train(program, program.without_checkpoint, writes=False).gradients
             train(program, program.function, float64=True, writes=False)
-            pairs = zip(clean.gradients.values(), (written.gradients or clean.gradients).values(), strict=True)
-            if all(one.isfinite().all() and torch.equal(one, other) for one, other in pairs):
+            found = (train(program, program.function, writes=each).gradients or right for each in (False, True))
+            if all(torch.equal(each[name], right[name]) for each in found for name in right):  # NaN equals nothing
                 return program
 
 

@@ -40,6 +40,7 @@ class TrainingProgram:
         scope = dict(SCOPE)
         exec(self.source, scope)
         self.function = scope["program"]
+        self.without_checkpoint = scope.get("part", self.function)
         floats = [name for name, each in self.args.items() if each.is_floating_point() and "mask" not in name]
         for name in floats if self.chance(0.6) else choose.sample(floats, choose.randint(1, len(floats))):
             self.args[name].requires_grad_()

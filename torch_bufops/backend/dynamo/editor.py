@@ -106,9 +106,8 @@ class Editor:
 
     def _protect_operands(self, rewrite: Rewrite, eager: Callable[[], tuple[Value, set[Memory]]]) -> None:
         drafts, copies = drafts_behind(rewrite.new), {}
-        saved = saving.saved_by(drafts)
         for operand in leaves_of(drafts):
-            if op := saving.copy_for(operand, rewrite.anchor, saved, lambda: eager()[1]):
+            if op := saving.copy_for(operand, rewrite.anchor, drafts, lambda: eager()[1]):
                 copies[operand] = self._builder(rewrite.reader_of(operand), shared=True)(op, operand)
         self._substitute(rewrite, copies)
 

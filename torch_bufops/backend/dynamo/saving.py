@@ -23,23 +23,24 @@ def saved_by(steps: Iterable[Step]) -> set[Memory]:
     return {alias for step in steps for memory in step.saved for alias in aliases(memory)}
 
 
-def copy_for(operand: Value, place: Step, saved: set[Memory], saved_by_eager: Callable[[], set[Memory]]) -> Any:
-    """The operator that must copy an operand where eager read it, for drafts at `place` to read; or None.
+def copy_for(operand: Value, place: Step, drafts: list[Step], saved_by_eager: Callable[[], set[Memory]]) -> Any:
+    """The operator that must copy an operand where eager read it, for `drafts` at `place` to read; or None.
 
-    `saved` is what the drafts save. A clone only orders writes within the graph, and compiles to nothing. It is enough
-    in a checkpoint, which saves its own inputs whatever runs inside.
+    A clone only orders writes within the graph, and compiles to nothing. It is enough in a checkpoint, which saves its
+    own inputs whatever runs inside.
     """
-    is_saved, writes = operand.memory in saved, operand.later_writes
+    is_saved, writes = operand.memory in saved_by(drafts), operand.later_writes
     exposed = [each for each in aliases(operand.memory) if each.is_input or each.is_returned]
     is_at_risk = is_saved and exposed and not place.context.recomputed
-    if is_at_risk and (writes or not _raises_as_eager(operand, exposed, saved_by_eager())):
+    if is_at_risk and (writes or not _raises_as_eager(operand, drafts, exposed, saved_by_eager())):
         return snapshot
     return aten.clone.default if any(is_saved or each.position <= place.position for each in writes) else None
 
 
-def _raises_as_eager(operand: Value, exposed: list[Memory], saved_by_eager: set[Memory]) -> bool:
+def _raises_as_eager(operand: Value, drafts: list[Step], exposed: list[Memory], saved_by_eager: set[Memory]) -> bool:
     """Autograd notices a write to a saved input, or to a saved result that is returned as it is, but not as a view."""
-    is_returned_whole = operand.is_returned and operand is operand.memory.first
+    is_viewed = any(each.memory is operand.memory for step in drafts for each in step.results)
+    is_returned_whole = operand.is_returned and operand is operand.memory.first and not is_viewed
     return all(each in saved_by_eager and (each.is_input or is_returned_whole) for each in exposed)
 
 
