@@ -5,7 +5,6 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-import triton
 from support import judge, kernels
 from support.graphs import outline, rewrites_only, rewritten
 from support.kernels import check_fused
@@ -64,8 +63,7 @@ def packed_arguments(random):
 @pytest.mark.parametrize("fn", [pytest.param(unbound, marks=pytest.mark.slow), sliced])
 def test_parts_of_a_packed_weight_get_epilogues_of_their_own(random, fn):
     (rotating,) = (name for name in check_fused(fn, packed_arguments(random)) if "cat" in name)
-    spills = fn is unbound and not triton.__version__.startswith("3.6.")  # with its bias, so the parts run apart
-    assert "_x2_and_" in rotating or spills
+    assert "_x2_and_" in rotating
 
 
 def test_a_part_that_the_user_gets_keeps_its_strides(monkeypatch):

@@ -160,7 +160,8 @@ class AttentionProgram(TrainingProgram):
 
     def written_out(self, mask):
         self.add("scores = q @ k.mT", "scores = torch.matmul(q, k.transpose(-2, -1))")
-        self.add("scores = scores / 4", "scores = scores * 0.25", "scores.mul_(0.25)", "scores /= 4")
+        # Floats, since Inductor's own attention pattern fails on a whole number.
+        self.add("scores = scores / 4.0", "scores = scores * 0.25", "scores.mul_(0.25)", "scores /= 4.0")
         if self.chance(0.2):
             self.add("scores = (scores / 2).tanh() * 2")
         if self.hazard(0.15):

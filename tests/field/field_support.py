@@ -70,7 +70,7 @@ class Inputs:
 
     def classifier(self, *sizes):
         """Trainable hidden states (T, H) and weight (V, H), and labels (T,)."""
-        tokens, vocab, hidden = sizes or self.pick((1024, 2048, 512), (24, 64, 32))
+        tokens, vocab, hidden = sizes or self.pick((1024, 2048, 512), (48, 64, 32))
         weight = self.normal(vocab, hidden, scale=hidden**-0.5, grad=True)
         return self.normal(tokens, hidden, grad=True), weight, self.integers(0, vocab, tokens)
 
