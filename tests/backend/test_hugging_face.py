@@ -19,26 +19,34 @@ NO_DROPOUT = {
     "gpt2": {"resid_pdrop": 0.0, "embd_pdrop": 0.0, "attn_pdrop": 0.0},
     "bert": {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0},
 }
+ACTIVATIONS = {"llama": "silu", "gpt2": "pow", "bert": "gelu", "vit": "gelu"}  # as kernels are named
 
 
-def tiny(family, training, slow=True):
-    return pytest.param(family, training, marks=[pytest.mark.slow] * slow)
+def judge_tiny(family, training):
+    model = models.build(family, "cpu", **TINY, **TINY_FAMILIES[family], **NO_DROPOUT.get(family, {})).train(training)
+    batch = 16 if family == "vit" else 2  # its loss reads one token of each image, and an error needs many samples
+    return judge_model(model, models.inputs_for(model, batch, 24, training))
 
 
 @pytest.mark.parametrize(
     ("family", "training"),
     [
-        tiny(family, training, slow=training or family != "llama")
+        pytest.param(family, training, marks=[pytest.mark.slow] * ((family, training) != ("llama", True)))
         for family in TINY_FAMILIES
         for training in (False, True)
     ],
 )
 def test_tiny_model_in_the_simulator(family, training, monkeypatch):
     monkeypatch.setenv("BUFOPS_SIMULATE", "1")
-    model = models.build(family, "cpu", **TINY, **TINY_FAMILIES[family], **NO_DROPOUT.get(family, {})).train(training)
-    batch = 16 if family == "vit" else 2  # its loss reads one token of each image, and an error needs many samples
-    names = judge_model(model, models.inputs_for(model, batch, 24, training))
-    assert any(activation in name for name in names for activation in ("silu", "gelu", "pow"))
+    names = judge_tiny(family, training)
+    assert any(ACTIVATIONS[family] in name for name in names) and names.count("bufops_attention") == 1
+    assert ("bufops_attention_backward" in names) == training
+    assert ("bufops_cross_entropy_mm" in names) == training
+
+
+def test_tiny_model_by_default(unforced):
+    names = judge_tiny("llama", training=False)
+    assert any("silu" in name for name in names) and "bufops_mm" not in names, "a small bare matmul stays with cuBLAS"
 
 
 @pytest.mark.gpu

@@ -46,7 +46,7 @@ def rotated(q, cos, sin):
 
 
 def unbound(x, w, bias, cos, sin):
-    q, k, v = F.linear(x, w, bias).view(2, -1, 3, 2, 64).unbind(2)
+    q, k, v = F.linear(x, w).view(2, -1, 3, 2, 64).unbind(2)
     return rotated(q, cos, sin), rotated(k, cos, sin), v.cumsum(1)
 
 

@@ -13,7 +13,7 @@ from torch._inductor.utils import run_and_get_code
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import torch_bufops
-from torch_bufops.runtime import source
+from torch_bufops.runtime import source, timing
 
 slow = pytest.mark.slow
 
@@ -143,7 +143,12 @@ def deterministic(monkeypatch):
 
 
 @MODELS
-def test_deterministic_mode_times_nothing_and_repeats(device, make, deterministic):
+def test_deterministic_mode_times_nothing_and_repeats(device, make, deterministic, monkeypatch):
+    def timer(calls):
+        pytest.fail(f"{list(calls)} were timed")
+
+    monkeypatch.setattr(timing, "timer_for", lambda device: timer)  # the simulator has none of its own
+
     def use(model, prepare):
         forward = prepare(model)
         first = train(model, forward)

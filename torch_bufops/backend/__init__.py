@@ -5,6 +5,7 @@ from typing import Any
 
 from torch.fx import Graph, GraphModule
 
+from ..runtime.cache import digest
 from ..toolchain import inductor
 from ..toolchain.fingerprint import fingerprint
 from ..toolchain.write_order import keep_write_order
@@ -20,8 +21,9 @@ __all__ = ["bufops", "lowering"]
 class _Rewrites(inductor.CustomGraphPass):
     """Runs the user's own passes at this hook, then ours."""
 
-    def __init__(self, stage: Stage, options: Options, users: Any) -> None:
-        self.stage, self.options = stage, options
+    def __init__(self, stage: Stage, options: Options, users: Any, source: str) -> None:
+        # Two spellings that our rewrites make alike must not share a cached backward that can run only once.
+        self.stage, self.options, self.source = stage, options, digest(source)
         self.users = list(users) if isinstance(users, (list, tuple)) else [users] if users else []
 
     def __call__(self, graph: Graph) -> None:
@@ -32,9 +34,8 @@ class _Rewrites(inductor.CustomGraphPass):
     def uuid(self) -> str | None:
         """Part of Inductor's cache key. None turns that cache off, as a user's pass without a uuid does."""
         theirs = [each.uuid() if isinstance(each, inductor.CustomGraphPass) else None for each in self.users]
-        return (
-            None if None in theirs else repr((fingerprint(), self.options, theirs, inductor.missing_from_cache_keys()))
-        )
+        key = fingerprint(), self.options, self.source, theirs, inductor.missing_from_cache_keys()
+        return None if None in theirs else repr(key)
 
 
 def bufops(
@@ -49,7 +50,7 @@ def bufops(
     check_skips(ours)
     patches = inductor.patches_for(mode, theirs)
     for stage, hook in ((Stage.JOINT, inductor.JOINT_HOOK), (Stage.POST_GRAD, inductor.PASS_HOOK)):
-        patches[hook] = _Rewrites(stage, ours, inductor.setting(hook, patches))
+        patches[hook] = _Rewrites(stage, ours, inductor.setting(hook, patches), module.code)
     if any(getattr(each, "is_cuda", False) for each in inputs):
         inductor.start_workers(patches)
     else:
