@@ -4,6 +4,8 @@ import torch
 from support import judge
 from support.kernels import kernels_run, random
 
+from torch_bufops.kernels.decode.attention_plan import DECODING_KERNEL
+
 sdpa = torch.nn.functional.scaled_dot_product_attention
 FORWARD, BACKWARD = "bufops_attention", "bufops_attention_backward"
 SUMMARY = "bufops_attention_summarize_queries"
@@ -28,7 +30,7 @@ def positions(q, k):
 
 
 def expect_kernels(names, args):
-    assert FORWARD in names
+    assert {FORWARD, DECODING_KERNEL}.intersection(names)
     assert (BACKWARD in names) == any(torch.is_tensor(each) and each.requires_grad for each in args)
 
 

@@ -9,9 +9,9 @@ from ...runtime.dispatch import Dispatcher
 from ...runtime.plan import Plan, Tensors
 from ...runtime.template import Policy
 from ...runtime.views import View
+from ..decode.attention_template import attention_template
 from .problem import Operands, Problem
 from .recipe import parse_recipe
-from .template import AttentionTemplate
 
 
 def attend(recipe: str, tensors: Operands[torch.Tensor]) -> None:
@@ -29,7 +29,7 @@ def _dispatcher(recipe: str, timed: bool, gradients: int, masks: int) -> Dispatc
         if not (out.span and k.shape[2]):
             results = operands.results() if gradients else (out, statistics)
             return Plan(afterwards=tuple(partial(_zero, view) for view in results))
-        template = AttentionTemplate(Problem(parse_recipe(recipe), operands, device), Policy(timed=timed))
+        template = attention_template(Problem(parse_recipe(recipe), operands, device), Policy(timed=timed))
         return template.plan(tuning.choose(template))
 
     return Dispatcher(plan)

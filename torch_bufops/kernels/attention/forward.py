@@ -39,26 +39,37 @@ def _load(rings: gl.tuple, tensors: gl.tuple, summary: gl.tuple, schedule: Sched
 def _weigh(
     products: gl.tensor, top: gl.tensor, block: gl.tensor, band: gl.tuple, CONFIG: gl.constexpr, SCORE: gl.constexpr
 ) -> gl.tuple:
-    """A block's weights, their sums within each thread, the rows' new maxima, and the factor for older weights."""
     schedule, inputs, mask, rates, origin, clear = band
-    rate, exact_rate = rates
     origin += (block * CONFIG.tiling.block,)
     scores = SCORE((products,), load_inputs(inputs, schedule, origin, CONFIG), ())[0]
     if is_edge(block, clear, CONFIG):
         scores = apply_masks(scores, mask, schedule, origin, CONFIG)[0]
+    return online_softmax(scores, top, rates)
+
+
+@gluon.jit
+def online_softmax(scores: gl.tensor, top: gl.tensor, rates: gl.tuple) -> gl.tuple:
+    """A block's weights, their sums within each thread, the rows' new maxima, and the factor for older weights."""
+    rate, exact_rate = rates
     new_top = gl.maximum(top, gl.max(scores, 1))
     # One fused multiply-add leaves the rounding error of `new_top * rate` in the exponent. Where that could
     # overflow, the scores have no fraction left, and a power of two serves as the rate.
     row_rate = gl.where(gl.abs(new_top) * rate < EXACT_LIMIT, rate, exact_rate)
     weights = gl.exp2(gl.fma(scores, row_rate[:, None], (new_top * -row_rate)[:, None]))
     # Four threads share a row. They add up their sums only once, at the end.
-    sums = gl.sum(gl.sum(weights.reshape(BAND, CONFIG.tiling.block // 8, 4, 2), 1), 2)
+    sums = gl.sum(gl.sum(weights.reshape(BAND, scores.shape[1] // 8, 4, 2), 1), 2)
     return weights, sums, new_top, gl.exp2((top - new_top) * rate)
 
 
 @gluon.jit
-def _for_rows(vector: gl.tensor, like: gl.tensor) -> gl.tensor:
+def for_rows(vector: gl.tensor, like: gl.tensor) -> gl.tensor:
     return gl.convert_layout(vector, gl.SliceLayout(1, like.type.layout))[:, None]
+
+
+@gluon.jit
+def row_divisor(total: gl.tensor, CONFIG: gl.constexpr) -> gl.tensor:
+    """Dividing by this total gives an empty row its zeros or NaN, here and in backward."""
+    return gl.where(total == 0, float("inf") if CONFIG.zero_empty_rows else float("nan"), total)
 
 
 @gluon.jit
@@ -101,12 +112,12 @@ def _attend(
         next_products = mma_finish((products_due,), 1)[0]
         keys.release(step)
         next_weights, next_sums, top, shrink = _weigh(next_products, top, block, band, CONFIG, SCORE)
-        sums = sums * _for_rows(shrink, sums) + next_sums
+        sums = sums * for_rows(shrink, sums) + next_sums
         # Needed only in the next step. Its branch keeps the assembler from waiting for the product before the softmax.
         values.wait(step)
         result, operand = mma_finish((result_due, operand))
         values.release(step - 1)
-        result *= _for_rows(shrink, result)
+        result *= for_rows(shrink, result)
         operand = as_operand(next_weights, k.dtype, CONFIG)
     if not CONFIG.tiling.in_registers:
         queries.release(wave)
@@ -151,9 +162,8 @@ def _consume(
         position = base + loaded[1]
         skip(rings[1:], turns, base + used[1], position, WHO, CONFIG)
         if (row >= 0) & (row < schedule.rows):
-            # Dividing by this total gives an empty row its zeros or NaN, here and in backward.
-            divisor = gl.where(total == 0, float("inf") if CONFIG.zero_empty_rows else float("nan"), total)
-            stored = store_result(queue, stored, result * _for_rows(1.0 / divisor, result), out, (batch, head, row))
+            divisor = row_divisor(total, CONFIG)
+            stored = store_result(queue, stored, result * for_rows(1.0 / divisor, result), out, (batch, head, row))
             rows = row + gl.arange(0, BAND, ROWS)
             pointers = statistics + flat_head.to(gl.int64) * 2 * schedule.rows + rows
             gl.store(pointers, gl.where(total == 0, 0.0, top), rows < schedule.rows)

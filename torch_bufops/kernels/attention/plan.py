@@ -16,6 +16,7 @@ from . import backward
 from .config import CHUNK, Config, Tiling
 from .problem import Problem, broadcast_strides
 from .programs import derivative
+from .recipe import Recipe
 from .schedule import Schedule
 from .source import backward_module, forward_module
 
@@ -29,11 +30,24 @@ def plan_for(given: Problem, tilings: Sequence[Tiling]) -> Plan:
     """One tiling for each of the problem's passes."""
     problem, copies = given.padded()
     launches = [main_launch(problem, *pair) for pair in zip(problem.passes, tilings, strict=True)]
+    if not problem.views.gradients:
+        return with_copies(launches, 0, given, copies)
+    return with_copies([_prepare_rows(problem, launches[0].config), *launches], 4 * _terms(problem).span, given, copies)
+
+
+def with_copies(
+    launches: Sequence[Launch], workspace_bytes: int, given: Problem, copies: Sequence[tuple[View, View]]
+) -> Plan:
+    """The plan of launches that were made for `given.padded()`."""
     stages = tuple(partial(_copy_in, *pair) for pair in copies)
     afterwards = tuple(partial(_copy_out, view, copy) for view, copy in copies if view in given.views.results())
-    if not problem.views.gradients:
-        return Plan(tuple(launches), stages, 0, afterwards)
-    return Plan((_prepare_rows(problem, launches[0].config), *launches), stages, 4 * _terms(problem).span, afterwards)
+    return Plan(tuple(launches), stages, workspace_bytes, afterwards)
+
+
+def exponent_rates(recipe: Recipe) -> tuple[float, float]:
+    """The `rates` of the forward kernels."""
+    rate = recipe.scale * LOG2_E
+    return rate, min(1.0, 2.0 ** math.floor(math.log2(rate)))
 
 
 def main_launch(problem: Problem, gradients: str, tiling: Tiling) -> Launch:
@@ -41,13 +55,12 @@ def main_launch(problem: Problem, gradients: str, tiling: Tiling) -> Launch:
     schedule = _schedule(problem, config)
     grid = (min(schedule.all_heads * schedule.tiles, processors(problem.device)), 1, 1)
     band, block, chunk = (BAND_ROWS, config.width), (tiling.block, config.width), (BAND_ROWS, CHUNK)
-    rate = recipe.scale * LOG2_E
+    rates = exponent_rates(recipe)
     arguments: tuple[Any, ...]
     if not gradients:
-        exact_rate = min(1.0, 2.0 ** math.floor(math.log2(rate)))
         outputs = (*_tiles([views.out], chunk), Pointer(views.statistics, False))
         tensors = _tiles([views.q], band) + _tiles([views.k, views.v], block)
-        arguments = (tensors, outputs, problem.sides(config), (rate, exact_rate), schedule)
+        arguments = (tensors, outputs, problem.sides(config), rates, schedule)
         return Launch(
             forward_module(*problem.programs).kernel, grid, arguments, config, config.launch_registers, PARKED_BYTES
         )
@@ -59,7 +72,7 @@ def main_launch(problem: Problem, gradients: str, tiling: Tiling) -> Launch:
         _tiles([views.gradients[" qkv".index(name)] for name in gradients], chunk),
         Tiles(_terms(problem), (1, tiling.block)) if config.by_keys else Pointer(_terms(problem), True),
         problem.sides(config),
-        (rate, recipe.scale * derivative(recipe.score)[1]),
+        (rates[0], recipe.scale * derivative(recipe.score)[1]),
         schedule,
     )
     return Launch(
@@ -83,10 +96,8 @@ def _tiles(views: Sequence[View], block: tuple[int, int]) -> tuple[Tiles, ...]:
 
 
 def _terms(problem: Problem) -> View:
-    """The workspace, which follows the caller's tensors and any padded copies."""
-    views = problem.views.flat()
     shape = (*problem.views.q.shape[:2], backward.ROW_TERMS.value, round_up(problem.queries, BAND_ROWS))
-    return View.dense(max(len(views), *(view.source + 1 for view in views)), torch.float32, shape)
+    return View.dense(problem.workspace, torch.float32, shape)
 
 
 def _prepare_rows(problem: Problem, config: Config) -> Launch:
@@ -105,10 +116,7 @@ def _prepare_rows(problem: Problem, config: Config) -> Launch:
 
 
 def _schedule(problem: Problem, config: Config) -> Schedule:
-    rows, columns, recipe = problem.queries, problem.keys, problem.recipe
-    before, after = (
-        size if side is None else min(side, size) for side, size in ((recipe.left, rows), (recipe.right, columns))
-    )
+    rows, columns, (before, after) = problem.queries, problem.keys, problem.window
     if config.by_keys:
         rows, columns, before, after = columns, rows, after, before
     batches, heads, _, _ = (problem.views.k if config.by_keys else problem.views.q).shape

@@ -106,6 +106,18 @@ class Problem:
         return self.views.q.shape[1] // self.views.k.shape[1]
 
     @property
+    def window(self) -> tuple[int, ...]:
+        """How many keys a query sees before its own position, and after."""
+        sides = ((self.recipe.left, self.queries), (self.recipe.right, self.keys))
+        return tuple(size if side is None else min(side, size) for side, size in sides)
+
+    @property
+    def workspace(self) -> int:
+        """Its number, which follows those of the caller's tensors and of any padded copies."""
+        views = self.views.flat()
+        return max(len(views), *(view.source + 1 for view in views))
+
+    @property
     def width(self) -> int:
         return max(64, 1 << (max(self.views.q.shape[3], self.views.v.shape[3]) - 1).bit_length())
 

@@ -40,14 +40,14 @@ kernel = {BACKWARD_KERNEL}
 
 @cache
 def forward_module(score: Spec) -> ModuleType:
-    return _module(_FORWARD, score=score)
+    return score_module(_FORWARD, score=score)
 
 
 @cache
 def backward_module(score: Spec, gradient: Spec) -> ModuleType:
-    return _module(_BACKWARD, score=score, gradient=gradient)
+    return score_module(_BACKWARD, score=score, gradient=gradient)
 
 
-def _module(entry_point: str, **programs: Spec) -> ModuleType:
+def score_module(entry_point: str, **programs: Spec) -> ModuleType:
     functions = [emit_epilogue(spec, name) for name, spec in programs.items()]
     return load_generated("\n\n".join([f"{IMPORTS}import {language.__name__} as bl\n", *functions, entry_point]))

@@ -17,6 +17,8 @@ from .config import SummaryConfig
 from .problem import along_axes, broadcast_strides
 from .recipe import HIDING_BIAS
 
+_FLAT_TILES = ((1, 2048), (16, 512))  # one block walks all keys of a few queries, so its steps are long
+
 
 def summarize(mask: torch.Tensor, queries: int, keys: int, finite_hides: bool, keep_empty_rows: bool) -> torch.Tensor:
     """`mask` has four dimensions. See summary.py for the result."""
@@ -46,7 +48,8 @@ def _plan(extent: Extent, finite_hides: bool, keep_empty_rows: bool, views: tupl
     side = along_axes(replace(mask, shape=(*mask.shape[:2], *extent), strides=broadcast_strides(mask)))
     boolean = mask.dtype == torch.bool
     hidden = HIDING_BIAS if finite_hides and not boolean else -math.inf
-    config = SummaryConfig(side.access, boolean, hidden, keep_empty_rows)
+    tile = next((each for each in _FLAT_TILES if extent.rows <= each[0]), (BAND_ROWS, summary.STRIDE.value))
+    config = SummaryConfig(side.access, boolean, hidden, keep_empty_rows, tile)
     by_queries, by_keys = ((math.prod(mask.shape[:2]) * ceil_div(size, BAND_ROWS), 1, 1) for size in extent)
     arguments = (Pointer(entries, False), extent)
     return Plan(

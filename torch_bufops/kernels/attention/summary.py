@@ -8,6 +8,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from ... import language as bl
+from ..hopper import BAND_ROWS
 from ..pointers import Extent, load_tile, row_major_layout
 from .schedule import BAND, SUMMARY_FIELDS
 
@@ -15,9 +16,17 @@ STRIDE = gl.constexpr(128)  # positions that one step examines
 _NOWHERE = gl.constexpr(2**31 - 1)
 
 
+@gluon.constexpr_function
+def _tile_layout(rows: int, columns: int, vectorized: bool) -> gl.BlockedLayout:
+    """Fewer rows than a band's are not divided among the warps."""
+    if rows == BAND_ROWS:
+        return row_major_layout(columns, vectorized)
+    return gl.BlockedLayout([1, 4 if vectorized else 1], [1, 32], [1, 4], [1, 0])
+
+
 @gluon.jit
-def _no_runs(LAYOUT: gl.constexpr) -> gl.tuple:
-    nowhere, zeros = gl.full([STRIDE], _NOWHERE, gl.int32, LAYOUT), gl.zeros([STRIDE], gl.int32, LAYOUT)
+def _no_runs(LENGTH: gl.constexpr, LAYOUT: gl.constexpr) -> gl.tuple:
+    nowhere, zeros = gl.full([LENGTH], _NOWHERE, gl.int32, LAYOUT), gl.zeros([LENGTH], gl.int32, LAYOUT)
     return nowhere, zeros, nowhere, zeros, zeros
 
 
@@ -53,14 +62,15 @@ def bufops_attention_summarize_queries(
 ) -> None:
     bands = gl.cdiv(extent.rows, BAND)
     index, band = gl.program_id(0) // bands, gl.program_id(0) % bands
-    LAYOUT: gl.constexpr = row_major_layout(STRIDE, CONFIG.mask.vectorized)
-    has_row = (band * BAND + gl.arange(0, BAND, gl.SliceLayout(1, LAYOUT)) < extent.rows)[:, None]
-    runs = _no_runs(gl.SliceLayout(0, LAYOUT))
-    sighted = gl.zeros([BAND, STRIDE], gl.int1, LAYOUT) | ~has_row
+    TILE: gl.constexpr = CONFIG.tile
+    LAYOUT: gl.constexpr = _tile_layout(TILE[0], TILE[1], CONFIG.mask.vectorized)
+    has_row = (band * BAND + gl.arange(0, TILE[0], gl.SliceLayout(1, LAYOUT)) < extent.rows)[:, None]
+    runs = _no_runs(TILE[1], gl.SliceLayout(0, LAYOUT))
+    sighted = gl.zeros(TILE, gl.int1, LAYOUT) | ~has_row
     bl.follow_previous_kernel()
-    for column in range(0, extent.columns, STRIDE):
-        columns = column + gl.arange(0, STRIDE, gl.SliceLayout(0, LAYOUT))
-        values = load_tile(mask, extent, (index, band * BAND, column), (BAND, STRIDE), LAYOUT, CONFIG.mask)
+    for column in range(0, extent.columns, TILE[1]):
+        columns = column + gl.arange(0, TILE[1], gl.SliceLayout(0, LAYOUT))
+        values = load_tile(mask, extent, (index, band * BAND, column), TILE, LAYOUT, CONFIG.mask)
         if CONFIG.boolean:
             visible, unbiased = values != 0, values != 0
         else:
@@ -86,7 +96,7 @@ def bufops_attention_summarize_keys(summary: gl.tensor, extent: Extent, CONFIG: 
     entries, band = _entries(summary, gl.program_id(0) // bands, extent), gl.program_id(0) % bands
     low, high = band * BAND, gl.minimum((band + 1) * BAND, extent.columns)
     LAYOUT: gl.constexpr = gl.BlockedLayout([1], [32], [4], [0])
-    runs = _no_runs(LAYOUT)
+    runs = _no_runs(STRIDE, LAYOUT)
     bl.follow_previous_kernel()
     for start in range(0, query_bands, STRIDE):
         positions = start + gl.arange(0, STRIDE, LAYOUT)

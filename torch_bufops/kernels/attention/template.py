@@ -88,7 +88,7 @@ class AttentionTemplate(Template[Tilings]):
         return Scratch(tensors.flat(), range(5) if tensors.gradients else ())
 
     def agrees(self, choice: Tilings) -> bool:
-        return trial.agrees(self.problem, choice.each, self._forward_tilings())
+        return trial.agrees(self.problem, partial(plan_for, tilings=choice.each), self._forward_tilings())
 
     @property
     def baseline(self) -> Baseline | None:

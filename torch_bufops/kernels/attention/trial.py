@@ -3,14 +3,15 @@
 The user's tensors and random state are never touched.
 """
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
 import torch
 
 from ...runtime.launch import new_route
-from ...runtime.plan import Tensors
+from ...runtime.plan import Plan, Tensors
 from ...runtime.timing import Call
 from ...runtime.views import View
 from .config import Tiling
@@ -24,26 +25,28 @@ CHECKED_LENGTH = 640  # several laps of every ring
 TOLERANCE = 0.02  # of the error's norm in a row, against the largest row's
 
 
-def scratch(problem: Problem, forward_tilings: Sequence[Tiling] = ()) -> Operands[torch.Tensor]:
+def scratch(problem: Problem, forward_tilings: Sequence[Tiling] = (), filled: float = 1) -> Operands[torch.Tensor]:
     """Random tensors of the problem's geometry. A boolean mask hides the last keys, as padding does.
 
-    Backward starts from what a forward pass with `forward_tilings` leaves.
+    It also hides all keys past the share that is `filled`. Backward starts from what a forward pass with
+    `forward_tilings` leaves.
     """
     generator = torch.Generator(problem.device).manual_seed(0)
     tensors = problem.views.refilled([_random(view, problem.device, generator) for view in problem.views.flat()])
     if tensors.mask and (mask := tensors.mask[0]).dtype == torch.bool:
         distinct = mask[tuple(slice(None if stride else 1) for stride in mask.stride())]
         distinct[..., : distinct.shape[-1] * 7 // 8 + 1] = True
+        distinct[..., math.ceil(distinct.shape[-1] * filled) :] = False
     tensors = _summarized(problem.recipe, tensors)
     if forward_tilings:
-        _run(problem.recipe, tensors._replace(gradients=()), forward_tilings)
+        _run(problem.recipe, tensors._replace(gradients=()), partial(plan_for, tilings=forward_tilings))
     return tensors
 
 
-def agrees(problem: Problem, tilings: Sequence[Tiling], forward_tilings: Sequence[Tiling] = ()) -> bool:
-    """Whether these kernels compute the recipe, on a problem cut down to where a plain reference is cheap."""
+def agrees(problem: Problem, planner: Callable[[Problem], Plan], forward_tilings: Sequence[Tiling] = ()) -> bool:
+    """Whether `planner`'s kernels compute the recipe, on a problem cut down to where a plain reference is cheap."""
     tensors = scratch(_cut_down(problem), forward_tilings)
-    _run(problem.recipe, tensors, tilings)
+    _run(problem.recipe, tensors, planner)
     return all(map(_close, tensors.results(), reference(problem.recipe, tensors)))
 
 
@@ -77,8 +80,8 @@ def _differentiate(result: torch.Tensor, leaves: Tensors, gradient: torch.Tensor
         torch.autograd.grad(result, leaves, gradient, retain_graph=True)
 
 
-def _run(recipe: Recipe, tensors: Operands[torch.Tensor], tilings: Sequence[Tiling]) -> None:
-    plan_for(Problem.of(recipe, tensors), tilings).run(new_route(), tensors.flat())
+def _run(recipe: Recipe, tensors: Operands[torch.Tensor], planner: Callable[[Problem], Plan]) -> None:
+    planner(Problem.of(recipe, tensors)).run(new_route(), tensors.flat())
 
 
 def _cut_down(problem: Problem) -> Problem:

@@ -1,15 +1,17 @@
 """Try our kernels for one site while it compiles, and time them against PyTorch's."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 
 from ....kernels.attention.problem import Problem
 from ....kernels.attention.recipe import Recipe
 from ....kernels.attention.summarize import allocate_summary
-from ....kernels.attention.template import AttentionTemplate
+from ....kernels.decode.attention_template import attention_template
 from ....ops.attention_fused import allocate, forward_operands
 from ....runtime import tuning
+from ....runtime.template import Template
 from ....toolchain.sizes import hint_of
 from ....toolchain.torch_private import real_tensors
 from ...workers import compile_in_workers
@@ -28,21 +30,21 @@ class Contest:
     heads_inner: bool
     differentiated: bool
 
-    def tilings(self, timed: bool) -> list[str]:
+    def tilings(self, timed: bool) -> list[Any]:
         """Of forward, and of backward if there is one. Raises NoKernel if one is wrong, or fits no GPU."""
         templates = self._templates(tuning.Policy(timed=timed), against_sdpa=False)
         compile_in_workers(launch for template in templates for launch in tuning.launches_needed(template))
-        return [str(tuning.choose(template)) for template in templates]
+        return [tuning.choose(template) for template in templates]
 
     def times(self) -> list[float] | None:
         """Microseconds of our kernels and of `scaled_dot_product_attention`, with backward if there is one."""
         times = [tuning.time_against_baseline(each) for each in self._templates(tuning.Policy(), against_sdpa=True)]
         return list(map(sum, zip(*filter(None, times), strict=True))) if all(times) else None
 
-    def _templates(self, policy: tuning.Policy, against_sdpa: bool) -> list[AttentionTemplate]:
+    def _templates(self, policy: tuning.Policy, against_sdpa: bool) -> list[Template[Any]]:
         with real_tensors(self.attending[0].device):
             problems = [self._problem(backward) for backward in range(1 + self.differentiated)]
-        return [AttentionTemplate(problem, policy, against_sdpa) for problem in problems]
+        return [attention_template(problem, policy, against_sdpa) for problem in problems]
 
     def _problem(self, backward: int) -> Problem:
         q, k, v = map(_meta, self.attending)

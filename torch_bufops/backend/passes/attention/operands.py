@@ -1,9 +1,12 @@
 """The kernel's four-dimensional operands, made from the graph's tensors by views."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
+from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from ....epilogue.builder import Unsupported
 from ...dynamo import Build, Value
@@ -35,8 +38,10 @@ def attending(found: Found) -> list[Value]:
     tensors = [operand.view(build) for operand in found.operands]
     tensors = [each if each.dtype == dtype else build(aten.to.dtype, each, dtype) for each in tensors]
     q, k, v = (_with_rank(build, each if each.rank == len(batch) + 2 else _regrouped(found, each)) for each in tensors)
-    if q.shape[:2] != (1, 1, *batch)[-2:] or k.shape[1:3] != v.shape[1:3] or q.shape[3] != k.shape[3]:
-        raise Unsupported("its queries, keys and values do not share their batch axes and sizes")
+    if not _agree(q.example.shape[:2], (1, 1, *found.frame.example.shape[:-2])[-2:]):
+        raise Unsupported("its queries are broadcast over its batch axes")
+    if not _agree([*k.example.shape[1:3], q.example.shape[3]], [*v.example.shape[1:3], k.example.shape[3]]):
+        raise Unsupported("its keys and values differ in their heads or length, or its queries and keys in size")
     if k.shape[:2] != q.shape[:2] and batch != found.products.shape[:-2]:
         raise Unsupported("it regroups batch axes that the keys broadcast")
     if {k.shape[0], v.shape[0]} - {1, q.shape[0]}:
@@ -62,6 +67,11 @@ def as_result(found: Found, result: Value) -> Value:
     natural = [found.result.example.shape[axes.index(axis)] for axis in range(len(axes))]
     result = result if result.shape == comparable(natural) else build(aten.reshape.default, result, natural)
     return result if axes == sorted(axes) else build(aten.permute.default, result, axes)
+
+
+def _agree(sizes: Sequence[Any], others: Sequence[Any]) -> bool:
+    """Equal sizes can have different symbols, as a cache's past keys and values do. The graph then gets a guard."""
+    return all(guard_or_false(size == other) for size, other in zip(sizes, others, strict=True))
 
 
 def _with_rank(build: Build, value: Value) -> Value:

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
@@ -11,6 +12,7 @@ from ....epilogue.spec import MATMUL_DTYPES
 from ....kernels.attention.problem import FEW_KEYS
 from ....kernels.attention.programs import derivative
 from ....kernels.attention.recipe import MAX_HEAD_SIZE, Recipe
+from ....kernels.decode.attention_template import is_decoding
 from ....runtime.tuning import NoKernel
 from ....toolchain.sizes import fixed, hint_of
 from ...dynamo import Value
@@ -26,6 +28,7 @@ from .scores import score_program
 
 REQUIRED_GAIN = 1.01  # over PyTorch's kernel; timing is no finer than this
 SMALLEST_UNTIMED = (64, 128)  # queries and keys; below these, most of a tile would be padding
+_TOO_SHORT = "it is too short to fill the kernel's tiles"
 
 
 @dataclass(frozen=True)
@@ -36,7 +39,7 @@ class Decision:
     mask: Value | None
     inputs: list[Value]
     heads_inner: bool
-    tilings: list[str]  # forward, and backward if there is one
+    tilings: list[Any]  # forward, and backward if there is one
     times: list[float] | None = None  # ours and PyTorch's
     objection: str = ""  # why PyTorch's fused kernel serves instead
 
@@ -47,8 +50,10 @@ def decide(found: Found, prover: Prover, options: Options) -> Decision:
     found, (q, k, _), result = decision.found, decision.attending, found.result
     contested = not options.force and _pytorch_can_serve(decision)
     is_small = any(hint_of(each.example.shape[2]) < least for each, least in zip((q, k), SMALLEST_UNTIMED, strict=True))
-    if is_small and not (options.force or contested or found.is_call):
-        raise Unsupported("it is too short to fill the kernel's tiles")
+    is_doubtful = is_small and not (options.force or contested or found.is_call)
+    may_win = is_decoding(*(hint_of(each.example.shape[2]) for each in (q, k))) and not result.requires_grad
+    if is_doubtful and (options.deterministic or not may_win):
+        raise Unsupported(_TOO_SHORT)
     if contested and options.deterministic:
         return replace(decision, objection="deterministic mode times nothing, and PyTorch's kernel can serve")
     attending, inputs = ([each.example for each in group] for group in (decision.attending, decision.inputs))
@@ -59,7 +64,10 @@ def decide(found: Found, prover: Prover, options: Options) -> Decision:
     except NoKernel as refusal:
         raise Unsupported(str(refusal)) from None
     with found.result.step.context.modes.applied():
-        times = contest.times() if contested else None
+        times = contest.times() if contested or is_doubtful else None
+    # PyTorch's fused kernel does less than the written-out steps, so a kernel that beats it beats them too.
+    if is_doubtful and (times is None or times[0] > times[1]):
+        raise Unsupported(_TOO_SHORT)
     if contested and (times is None or times[0] * REQUIRED_GAIN > times[1]):
         objection = "PyTorch's kernel is as fast or faster" if times else "it could not be timed"
         return replace(decision, times=times, objection=objection)

@@ -9,6 +9,7 @@ import torch
 from ....epilogue.builder import Unsupported
 from ....epilogue.spec import MATMUL_DTYPES
 from ....kernels.attention.source import BACKWARD_KERNEL, FORWARD_KERNEL
+from ....kernels.decode.attention_plan import DECODING_KERNEL, Splitting
 from ....ops.attention_fused import fused_attention, summarize_mask
 from ....toolchain.origin import module_path
 from ...dynamo import Editor, Rewrite, Step, Value
@@ -81,6 +82,8 @@ def _sites(rewrite: Rewrite, qkv: list[Value], reason: str, decision: Decision |
     for index, (phase, kernel) in enumerate(phases[: 1 + rewrite.original.requires_grad]):
         ours = {}
         if decision and not reason:
-            ours = {"operations": ("attention",), "kernel": kernel, "tiling": decision.tilings[index]}
+            tiling = decision.tilings[index]
+            name = DECODING_KERNEL if isinstance(tiling, Splitting) else kernel
+            ours = {"operations": ("attention",), "kernel": name, "tiling": str(tiling)}
         for sizes in attention_sizes(q, k, v, phase):
             yield site_of(rewrite.joined[0].node, phase, sizes, not reason, reason, **ours, **times)

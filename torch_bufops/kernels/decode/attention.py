@@ -1,0 +1,247 @@
+"""Attention for a few queries. A tile's rows are the queries of all heads that share a key head, so keys are read once.
+
+Several blocks split a tile's keys. They divide the range that the mask's summary leaves, not the whole cache, and the
+last to finish combines their results in the order of the keys. One warpgroup both loads and multiplies: it needs a
+fraction of the time that memory takes, and two such blocks fit a multiprocessor.
+"""
+
+from typing import Any, NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from ... import language as bl
+from ...language.attention_parts import chained_mma, mma_finish, operand_layout
+from ..attention.forward import LOWEST, for_rows, online_softmax, row_divisor
+from ..attention.schedule import BAND, is_edge
+from ..attention.tiles import as_operand
+from ..pointers import Extent, load_tile, store_tile
+from .arrivals import arrive, load_published, peek
+
+ROW_EXTRAS = gl.constexpr(8)  # floats after a row's partial result: its largest score, its total weight, a counter
+LEAST_KEYS = gl.constexpr(128)  # of a split; combining costs more than fewer would save
+LOADS_IN_FLIGHT = gl.constexpr(16)
+STRIP_ELEMENTS = gl.constexpr(512)  # that are combined at a time: one vector for each thread
+
+
+class Sizes(NamedTuple):
+    rows: int  # query heads of one key head, times queries
+    columns: int  # keys
+    queries: int
+    before: int  # query i sees the keys from i - before to i + after
+    after: int
+    key_heads: int
+    splits: int
+
+
+class Packed(NamedTuple):
+    """q or the result, as kernels/pointers.py reaches it."""
+
+    tensor: tuple[Any, ...]
+    extent: Extent
+
+
+@gluon.jit
+def _reach(summary: gl.tuple, sizes: Sizes, flat_head: gl.tensor, CONFIG: gl.constexpr) -> gl.tuple:
+    """The keys that any row may see, and those that the mask leaves as they are for every row."""
+    first, last = gl.to_tensor(0), sizes.columns
+    unmasked_first, unmasked_last = first, last
+    if CONFIG.summarized:
+        pointer, batch_stride, head_stride = summary
+        group = sizes.rows // sizes.queries
+        pointer += flat_head // sizes.key_heads * batch_stride + flat_head % sizes.key_heads * group * head_stride
+        first, last = last, first
+        for member in range(gl.where(head_stride == 0, 1, group)):
+            entry = pointer + member * head_stride
+            first, last = gl.minimum(first, gl.load(entry)), gl.maximum(last, gl.load(entry + 1))
+            unmasked_first = gl.maximum(unmasked_first, gl.load(entry + 2))
+            unmasked_last = gl.minimum(unmasked_last, gl.load(entry + 3))
+    elif CONFIG.mask is not None:
+        unmasked_last = unmasked_first
+    return (first, gl.minimum(last, sizes.queries + sizes.after)), (unmasked_first, unmasked_last)
+
+
+@gluon.jit
+def _masked(
+    scores: gl.tensor, mask: gl.tuple, reach: gl.tuple, sizes: Sizes, origin: gl.tuple, CONFIG: gl.constexpr
+) -> gl.tensor:
+    """A mask that only marks a range, as padding and an unfilled cache do, is never read."""
+    LAYOUT: gl.constexpr = bl.accumulator_layout(CONFIG.tiling.block)
+    seen, unmasked = reach
+    _, row, column = origin
+    if CONFIG.mask is not None:  # noqa: SIM102  # one condition is known at compile time, the other is not
+        if (gl.maximum(column, seen[0]) < unmasked[0]) | (gl.minimum(column + scores.shape[1], seen[1]) > unmasked[1]):
+            values = load_tile(mask, sizes, origin, scores.shape, LAYOUT, CONFIG.mask)
+            if CONFIG.fill is None:
+                scores += values.to(gl.float32)
+            else:
+                scores = gl.where(values != 0, scores, CONFIG.fill)
+    queries = (row + gl.arange(0, BAND, gl.SliceLayout(1, LAYOUT))[:, None]) % sizes.queries
+    within = gl.arange(0, scores.shape[1], gl.SliceLayout(0, LAYOUT))[None, :]
+    first, last = gl.maximum(queries - sizes.before, seen[0]), gl.minimum(queries + 1 + sizes.after, seen[1])
+    return gl.where((within >= first - column) & (within < last - column), scores, float("-inf"))
+
+
+@gluon.jit
+def _load_block(ring: bl.Ring, step: gl.tensor, caches: gl.tuple, at: gl.tuple) -> None:
+    slot = ring.acquire(step)
+    for index in gl.static_range(2):
+        slot.load(caches[index], at, slot.buffers[index])
+
+
+@gluon.jit
+def _attend(
+    ring: bl.Ring,
+    q: gl.tensor,
+    tensors: gl.tuple,
+    rates: gl.tuple,
+    sizes: Sizes,
+    work: gl.tuple,
+    CONFIG: gl.constexpr,
+    SCORE: gl.constexpr,
+) -> gl.tuple:
+    """The weighted sum of some blocks of values, and the rows' largest scores and total weights."""
+    BLOCK: gl.constexpr = CONFIG.tiling.block
+    LAYOUT: gl.constexpr = bl.accumulator_layout(BLOCK)
+    caches, inputs, mask = tensors
+    flat_head, row, first_block, steps, reach = work
+    batch, head = flat_head // sizes.key_heads, flat_head % sizes.key_heads
+    for early in range(gl.minimum(steps, CONFIG.tiling.stages)):
+        _load_block(ring, early, caches, (batch, head, (first_block + early) * BLOCK, 0))
+    clear = (
+        gl.maximum(gl.maximum(reach[0][0], reach[1][0]), sizes.queries - 1 - sizes.before),
+        gl.minimum(gl.minimum(reach[0][1], reach[1][1]), 1 + sizes.after),
+    )
+    q = gl.convert_layout(q, operand_layout(BLOCK))
+    result = gl.zeros([BAND, CONFIG.width], gl.float32, bl.accumulator_layout(CONFIG.width))
+    top = gl.full([BAND], LOWEST, gl.float32, gl.SliceLayout(1, LAYOUT))
+    total = gl.zeros_like(top)
+    for step in range(steps):
+        origin = (flat_head, row, (first_block + step) * BLOCK)
+        sides = ()
+        for index in gl.static_range(len(inputs)):
+            sides += (load_tile(inputs[index], sizes, origin, (BAND, BLOCK), LAYOUT, CONFIG.inputs[index]),)
+        k, v = ring.wait(step)
+        scores = SCORE(mma_finish((chained_mma(q, k, bl.accumulator(BAND, BLOCK), False, True),)), sides, ())[0]
+        if is_edge(first_block + step, clear, CONFIG):
+            scores = _masked(scores, mask, reach, sizes, origin, CONFIG)
+        weights, sums, top, shrink = online_softmax(scores, top, rates)
+        total = total * shrink + gl.convert_layout(gl.sum(sums, 1), top.type.layout)
+        operand = as_operand(weights, v.dtype, CONFIG)
+        result = mma_finish((chained_mma(operand, v, result * for_rows(shrink, result)), operand))[0]
+        ring.release(step)
+        if step + CONFIG.tiling.stages < steps:
+            ahead = step + CONFIG.tiling.stages
+            _load_block(ring, ahead, caches, (batch, head, (first_block + ahead) * BLOCK, 0))
+    ROWS: gl.constexpr = gl.SliceLayout(1, result.type.layout)
+    return result, gl.convert_layout(top, ROWS), gl.convert_layout(total, ROWS)
+
+
+@gluon.jit
+def _store(parts: gl.tuple, outputs: gl.tuple, sizes: Sizes, origin: gl.tuple, CONFIG: gl.constexpr) -> None:
+    """Normalize some rows and store them, with the statistics that backward reads."""
+    result, top, total = parts
+    out, statistics = outputs
+    flat_head, row = origin
+    divisor = row_divisor(total, CONFIG)
+    normalized = (result * (1.0 / divisor)[:, None]).to(out.tensor[0].dtype.element_ty)
+    store_tile(out.tensor, out.extent, (flat_head, row, gl.to_tensor(0)), normalized, CONFIG.out)
+    rows = row + gl.arange(0, top.shape[0], top.type.layout)
+    pointers = statistics + flat_head.to(gl.int64) * 2 * sizes.rows + 2 * rows - rows % sizes.queries
+    gl.store(pointers, gl.where(total == 0, 0.0, top), rows < sizes.rows)
+    gl.store(pointers + sizes.queries, divisor, rows < sizes.rows)
+
+
+@gluon.jit
+def _keep(parts: gl.tuple, partial: gl.tensor, count: gl.tensor) -> None:
+    """Write the first `count` rows to the workspace."""
+    result, top, total = parts
+    WIDTH: gl.constexpr = result.shape[1]
+    rows = gl.arange(0, BAND, top.type.layout)
+    starts = partial + rows * (WIDTH + ROW_EXTRAS)
+    columns = gl.arange(0, WIDTH, gl.SliceLayout(0, result.type.layout))
+    gl.store(starts[:, None] + columns[None, :], result, (rows < count)[:, None])
+    gl.store(starts + WIDTH, top, rows < count)
+    gl.store(starts + WIDTH + 1, total, rows < count)
+
+
+@gluon.constexpr_function
+def _strip_layout(width: int) -> gl.BlockedLayout:
+    lanes = min(32, width // 4)
+    warps = width // (4 * lanes)
+    return gl.BlockedLayout([1, 4], [32 // lanes, lanes], [4 // warps, warps], [1, 0])
+
+
+@gluon.jit
+def _combine(
+    partials: gl.tensor, distance: gl.tensor, splits: gl.tensor, count: gl.tensor, rate: gl.tensor, WIDTH: gl.constexpr
+) -> gl.tuple:
+    """One strip of rows, of which `count` exist, over all splits. Their partial results lie `distance` apart."""
+    STRIP: gl.constexpr = STRIP_ELEMENTS // WIDTH
+    LAYOUT: gl.constexpr = _strip_layout(WIDTH)
+    rows, columns = gl.arange(0, STRIP, gl.SliceLayout(1, LAYOUT)), gl.arange(0, WIDTH, gl.SliceLayout(0, LAYOUT))
+    result = gl.zeros([STRIP, WIDTH], gl.float32, LAYOUT)
+    top = gl.full([STRIP], LOWEST, gl.float32, gl.SliceLayout(1, LAYOUT))
+    total = gl.zeros_like(top)
+    for first in range(0, splits, LOADS_IN_FLIGHT):
+        results, tops, totals = (), (), ()
+        for ahead in gl.static_range(LOADS_IN_FLIGHT):
+            starts = partials + (first + ahead) * distance + rows * (WIDTH + ROW_EXTRAS)
+            exists = (rows < count) & (first + ahead < splits)
+            results += (load_published(starts[:, None] + columns[None, :], exists[:, None], 0.0),)
+            tops += (load_published(starts + WIDTH, exists, LOWEST),)
+            totals += (load_published(starts + WIDTH + 1, exists, 0.0),)
+        new_top = top
+        for ahead in gl.static_range(LOADS_IN_FLIGHT):
+            new_top = gl.maximum(new_top, tops[ahead])
+        shrink = gl.exp2((top - new_top) * rate)
+        result, top, total = result * shrink[:, None], new_top, total * shrink
+        for ahead in gl.static_range(LOADS_IN_FLIGHT):
+            weight = gl.exp2((tops[ahead] - top) * rate)
+            result, total = result + results[ahead] * weight[:, None], total + totals[ahead] * weight
+    return result, top, total
+
+
+@gluon.jit
+def decode(
+    q: Packed,
+    caches: gl.tuple,
+    outputs: gl.tuple,
+    sides: gl.tuple,
+    workspace: gl.tensor,
+    rates: gl.tuple,
+    sizes: Sizes,
+    CONFIG: gl.constexpr,
+    SCORE: gl.constexpr,
+) -> None:
+    """`caches` are k and v, and the rest is as in attention's `forward`. The grid has `splits` blocks for each tile."""
+    BLOCK: gl.constexpr = CONFIG.tiling.block
+    PITCH: gl.constexpr = CONFIG.width + ROW_EXTRAS
+    SHAPE: gl.constexpr = (CONFIG.tiling.stages, BLOCK, CONFIG.width)
+    inputs, mask, summary = sides
+    ring = bl.ring((bl.alloc(caches[0].dtype, SHAPE), bl.alloc(caches[1].dtype, SHAPE)))
+    tile, split = gl.program_id(0) // sizes.splits, gl.program_id(0) % sizes.splits
+    flat_head, row = tile // gl.cdiv(sizes.rows, BAND), tile % gl.cdiv(sizes.rows, BAND) * BAND
+    count, distance = gl.minimum(sizes.rows - row, BAND), gl.minimum(sizes.rows, BAND) * PITCH
+    partials = workspace + tile.to(gl.int64) * sizes.splits * distance
+    counter = partials + CONFIG.width + 2
+    bl.follow_previous_kernel(after=(flat_head, row))
+    origin = (flat_head, row, gl.to_tensor(0))
+    queries = load_tile(q.tensor, q.extent, origin, (BAND, CONFIG.width), bl.accumulator_layout(CONFIG.width), CONFIG.q)
+    peeked = peek(counter)
+    reach = _reach(summary, sizes, flat_head, CONFIG)
+    first_block = reach[0][0] // BLOCK
+    blocks = gl.where(reach[0][0] < reach[0][1], gl.cdiv(reach[0][1], BLOCK) - first_block, 0)
+    share = gl.maximum(gl.cdiv(blocks, sizes.splits), (LEAST_KEYS + BLOCK - 1) // BLOCK)
+    splits = gl.maximum(gl.cdiv(blocks, share), 1)
+    if split < splits:
+        work = (flat_head, row, first_block + split * share, gl.minimum(share, blocks - split * share), reach)
+        parts = _attend(ring, queries, (caches, inputs, mask), rates, sizes, work, CONFIG, SCORE)
+        if splits == 1:
+            _store(parts, outputs, sizes, (flat_head, row), CONFIG)
+        else:
+            _keep(parts, partials + split * distance, count)
+            if arrive(counter, peeked, splits):
+                for strip in range(0, count, STRIP_ELEMENTS // CONFIG.width):
+                    whole = _combine(partials + strip * PITCH, distance, splits, count - strip, rates[0], CONFIG.width)
+                    _store(whole, outputs, sizes, (flat_head, row + strip), CONFIG)
