@@ -10,7 +10,7 @@ from ..kernels.hopper import is_hopper
 from ..ops import switches
 
 PREFIX = "bufops."
-_SWITCHES = ("simulate", "force", "strict")
+_SWITCHES = ("simulate", "force", "strict", "discard_logits")
 
 
 @dataclass(frozen=True)
@@ -20,6 +20,7 @@ class Options:
     strict: bool = False
     skip: tuple[str, ...] = ()
     deterministic: bool = False
+    discard_logits: bool = False
 
     def runs_kernels_on(self, device: torch.device) -> bool:
         return is_hopper(device) or (self.simulate and device.type == "cpu")
@@ -41,7 +42,11 @@ def split_options(given: Mapping[str, Any]) -> tuple[Options, dict[str, Any]]:
     names = skip.replace(",", " ").split() if isinstance(skip, str) else skip
     if not isinstance(names, (list, tuple, set, frozenset)) or not all(isinstance(name, str) for name in names):
         raise ValueError(f"the option 'bufops.skip' is {skip!r}; pass a list of the names of passes")
-    simulate, force, strict = (bool(ours[name]) if name in ours else switches.is_set(name) for name in _SWITCHES)
+    simulate, force, strict, discard_logits = (
+        bool(ours[name]) if name in ours else switches.is_set(name) for name in _SWITCHES
+    )
     deterministic = torch.are_deterministic_algorithms_enabled()
-    options = Options(simulate, force or simulate or strict, strict, tuple(sorted(names)), deterministic)
+    options = Options(
+        simulate, force or simulate or strict, strict, tuple(sorted(names)), deterministic, discard_logits
+    )
     return options, {name: value for name, value in given.items() if not name.startswith(PREFIX)}

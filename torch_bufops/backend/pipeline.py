@@ -19,7 +19,7 @@ from .passes.extremes import pin_extremes
 from .passes.guard_attention import guard_attention
 from .passes.guarded_floats import specialize_guarded_floats
 from .passes.inline_ops import inline_ops
-from .passes.loss import account_for_losses, detach_returned_logits, fuse_losses
+from .passes.loss import account_for_losses, detach_returned_logits, discard_logits, fuse_losses
 from .passes.masks import recover_masks
 from .passes.moments import spell_moments_as_means
 from .passes.saved_inputs import save_inputs_whole
@@ -61,6 +61,7 @@ PASSES = (
     Pass("recover_masks", Stage.DYNAMO, recover_masks),
     Pass("fuse_attention", Stage.DYNAMO, fuse_attention),
     Pass("guard_attention", Stage.DYNAMO, guard_attention, required=True),
+    Pass("discard_logits", Stage.DYNAMO, discard_logits, required=True),
     Pass("fuse_losses", Stage.DYNAMO, fuse_losses),
     Pass("returned_logits", Stage.DYNAMO, detach_returned_logits, serves=("fuse_losses",)),
     Pass("specialize_guarded_floats", Stage.JOINT, specialize_guarded_floats, required=True),

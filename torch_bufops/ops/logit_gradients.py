@@ -59,12 +59,12 @@ class KeptLogits(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> tuple[Tensor, Tensor]:
-        loss, logits, top, total, target, ctx.settings = rest
+        loss, logits, shown, top, total, target, ctx.settings = rest
         ctx.set_materialize_grads(False)
         # Eager saves no logits, so the caller may write to them. Backward then computes them again.
         ctx.save_for_backward(x, weight, bias, logits.data, top, total, target)
         ctx.logits_changed = watch_for_writes(logits)
-        return loss.detach(), logits.detach()
+        return loss.detach(), shown.detach()
 
     @staticmethod
     def backward(ctx: Any, of_loss: Tensor | None, of_logits: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -74,6 +74,7 @@ class KeptLogits(torch.autograd.Function):
         if of_loss is None and of_logits is None:
             return (None,) * len(ctx.needs_input_grad)
         gradients: list[Any]
+        of_logits = None if of_logits is None else of_logits.to(logits.dtype)
         if of_loss is None:
             gradients = _plain_gradients(x, weight, of_logits, wanted)
         else:
@@ -87,7 +88,7 @@ class KeptLogits(torch.autograd.Function):
             of_x, *others = logit_gradients(*operands, rows, addend, list(wanted), dynamic)
             gradients = [of_x.view(x.shape) if wanted[0] else None, *others]
         gradients[1] = wanted[1] and by_columns(gradients[1], is_column_major(weight))
-        return *(each if wants else None for each, wants in zip(gradients, wanted, strict=True)), *[None] * 6
+        return *(each if wants else None for each, wants in zip(gradients, wanted, strict=True)), *[None] * 7
 
 
 def attach_backward(
@@ -96,13 +97,14 @@ def attach_backward(
     bias: Any,
     loss: Tensor,
     logits: Tensor,
+    shown: Tensor,
     top: Tensor,
     total: Tensor,
     target: Tensor,
     settings: Any,
 ) -> tuple[Tensor, Tensor]:
-    """`KeptLogits` as a function, which a graph can name."""
-    return KeptLogits.apply(x, weight, bias, loss, logits, top, total, target, settings)
+    """`KeptLogits` as a function, which a graph can name. The caller gets `shown`: the logits, or a wider copy."""
+    return KeptLogits.apply(x, weight, bias, loss, logits, shown, top, total, target, settings)
 
 
 def _logits_again(x: Tensor, weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:

@@ -15,7 +15,7 @@ from ...toolchain.dynamo import example
 from . import layouts, saving
 from .drafts import Drafts, drafts_behind, leaves_of
 from .emitter import Emitter
-from .outside import Wrapper, followers_of, move_outside
+from .outside import Wrapper, followers_of, hollow_outputs, move_outside
 from .reader import read, run_node
 from .rewrite import Rewrite
 from .steps import OUTPUT, Memory, Step, Value, steps_behind
@@ -35,6 +35,7 @@ class Editor:
         self._module, self._allows_outside = module, allows_outside
         self._rewrites: list[Rewrite] = []
         self._outside: tuple[Rewrite, list[Node]] | None = None
+        self._discarded: dict[Value, Callable[[torch.Tensor], Any]] = {}
         self._steps_of: dict[Node, list[Step]] = defaultdict(list)
         for step in self.steps:
             self._steps_of[step.node].append(step)
@@ -48,14 +49,27 @@ class Editor:
         return sorted(steps, key=lambda step: step.position)
 
     def join(self, steps: list[Step], *results: Value) -> Rewrite:
-        """Start to replace `steps`. The first result is the last step's, and any other may only be returned."""
+        """Start to replace `steps`. The drafts will stand where the first result is made."""
         return Rewrite(self, steps, list(results))
+
+    def discard(self, value: Value, stand_in: Callable[[torch.Tensor], Any]) -> None:
+        """The graph no longer returns `value`. Its caller gets `stand_in` of a tensor with that shape and no memory."""
+        output = self.steps[-1]
+        for size in value.example.shape:
+            self.emitter.check_number(output.context.graph, size)
+        self._discarded[value] = stand_in
+        unused = [(output, value)]
+        while unused:
+            user, value = unused.pop()
+            value.users[:] = [each for each in value.users if each is not user]
+            if not (value.step.obstacle or value.step.written or any(each.users for each in value.step.results)):
+                unused += [(value.step, each) for each in value.step.inputs]
 
     def accept(self, rewrite: Rewrite, outside: bool) -> None:
         if outside:
             if self._outside or not self._allows_outside:
                 raise Unsupported("CUDA graphs or another rewrite rule out steps outside the graph")
-            self._outside = rewrite, followers_of(rewrite, self._steps_of, self.steps[-1].context)
+            self._outside = rewrite, followers_of(rewrite, self._steps_of, self.steps[-1].context, self.drafts)
         owner = rewrite.parent or rewrite
         if rewrite.parent:
             owner.steps.update(rewrite.steps)
@@ -77,14 +91,15 @@ class Editor:
         inside = [each for each in rewrites if not self._outside or each is not self._outside[0]]
         for rewrite in inside:
             self.emitter.node_of(rewrite.new[0])
+        hollowed = hollow_outputs(self._discarded, self.steps[-1], self.drafts, self.emitter)
         wrapper = self._outside and move_outside(*self._outside, self.emitter)
         for rewrite in inside:
             self._replace(rewrite, eagers[rewrite])
-        for body in {each.anchor.context.graph.owning_module for each in rewrites}:
+        for body in {self._module, *(each.anchor.context.graph.owning_module for each in rewrites)}:
             if dynamo.has_policy(body):
                 dynamo.extend_policy(body)
             body.recompile()
-        return wrapper or (lambda compiled: compiled)
+        return lambda compiled: hollowed(wrapper(compiled) if wrapper else compiled)
 
     def _as_eager(self, rewrite: Rewrite, leaves: list[Value]) -> tuple[Value, set[Memory]]:
         """The steps that it replaces, under autograd: their result, and what they save."""

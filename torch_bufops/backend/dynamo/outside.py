@@ -1,26 +1,31 @@
-"""Run a rewrite's last step after the compiled graph, in eager mode, with the little that depends on it."""
+"""What runs after the compiled graph, in eager mode: a rewrite's last step, and stand-ins for discarded results."""
 
 import operator
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
 from torch.fx import Graph, GraphModule, Node
 
 from ...epilogue.builder import Unsupported
+from ...toolchain import tracing
 from ...toolchain.dynamo import example
 from ...toolchain.sizes import hint_of
+from .drafts import Drafts
 from .emitter import Emitter
+from .reader import WHOLE, run_node
 from .rewrite import Rewrite
 from .steps import Context, Step, Value
 
 MAX_FOLLOWERS = 16
-MAX_ELEMENTS = 2**20  # in the result of one, which eager then computes without fusion
+MAX_ELEMENTS = 2**20  # in a tensor of theirs that is no view, which eager then computes without fusion
+_HOLLOW = torch.ops.aten.empty_strided.default
 
 Wrapper = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 
-def followers_of(rewrite: Rewrite, steps_of: Mapping[Node, list[Step]], final: Context) -> list[Node]:
+def followers_of(rewrite: Rewrite, steps_of: Mapping[Node, list[Step]], final: Context, drafts: Drafts) -> list[Node]:
     """The nodes that have to move outside too, where the modes are `final`. Raises Unsupported if they cannot."""
     joined = {step.node for step in rewrite.joined}
     moved = dict.fromkeys(value.step.node for value in rewrite.results)
@@ -32,11 +37,11 @@ def followers_of(rewrite: Rewrite, steps_of: Mapping[Node, list[Step]], final: C
         if node in joined or node.op == "output" or is_query or moved.keys().isdisjoint(node.all_input_nodes):
             continue
         moved[node] = None
-        for step in steps:
-            if step.obstacle or step.context != final or not step.results:
-                raise Unsupported(f"`{node.name}` depends on it, and needs the graph's modes or compiler")
-            if any(hint_of(each.example.numel()) > MAX_ELEMENTS for each in step.results):
-                raise Unsupported(f"`{node.name}` depends on it, and is large")
+        if not all(step.results and not step.obstacle for step in steps) or not _runs_alike(steps, final, drafts):
+            raise Unsupported(f"`{node.name}` depends on it, and needs the graph's modes or compiler")
+        computed = (each for step in steps if not step.op.is_view for each in (*step.inputs, *step.results))
+        if any(hint_of(each.example.numel()) > MAX_ELEMENTS for each in computed):
+            raise Unsupported(f"`{node.name}` depends on it, and is large")
     for step in (step for node in moved if node not in joined for step in steps_of.get(node, [])):
         if any(memory.first.step.node not in moved for memory in step.written) or any(
             write.node not in moved for each in step.inputs for write in each.later_writes
@@ -45,6 +50,18 @@ def followers_of(rewrite: Rewrite, steps_of: Mapping[Node, list[Step]], final: C
     if len(moved) > MAX_FOLLOWERS:
         raise Unsupported("too much depends on it")
     return [node for node in moved if node not in joined]
+
+
+def _runs_alike(steps: list[Step], final: Context, drafts: Drafts) -> bool:
+    """Whether one node's steps are the same in the `final` context, as most are with or without autocast."""
+    if all(step.context == final for step in steps):
+        return True
+    own = steps[0].context
+    if (own.graph, own.stream, own.modes.grad) != (final.graph, final.stream, final.modes.grad):
+        return False
+    _, calls = drafts.run(final, lambda: tracing.record(lambda: run_node(steps[0].node), WHOLE))
+    again = [(call.op, tracing.tensors_in(call.result)[0].dtype) for call in calls]
+    return again == [(step.op, step.result.dtype) for step in steps]
 
 
 def move_outside(rewrite: Rewrite, followers: list[Node], emitter: Emitter) -> Wrapper:
@@ -73,3 +90,24 @@ def move_outside(rewrite: Rewrite, followers: list[Node], emitter: Emitter) -> W
     output.args = (tuple(results),)
     finish = GraphModule({}, outside).forward
     return lambda compiled: lambda *given: finish(given, compiled(*given))
+
+
+def hollow_outputs(
+    stand_ins: Mapping[Value, Callable[..., Any]], output: Step, drafts: Drafts, emitter: Emitter
+) -> Wrapper:
+    """The graph returns a tensor with no memory in place of each of these values, and its caller gets the stand-in."""
+    places = {}
+    nodes: Any = output.node.args[0]
+    for value, stand_in in stand_ins.items():
+        layout = list(value.example.shape), [0] * value.rank
+        arguments = tracing.by_name(_HOLLOW, layout, {"dtype": value.dtype, "device": value.example.device})
+        hollow = emitter.node_of(drafts.add(output, _HOLLOW, arguments).result)
+        for index, node in enumerate(nodes):
+            if isinstance(node, Node) and example(node) is value.example:
+                places[index] = stand_in
+                output.node.replace_input_with(node, hollow)
+
+    def complete(compiled: Callable[..., Any], *given: Any) -> Any:
+        return tuple(places[index](each) if index in places else each for index, each in enumerate(compiled(*given)))
+
+    return lambda compiled: partial(complete, compiled) if places else compiled

@@ -10,7 +10,7 @@ import torch
 
 from ...epilogue.builder import Unsupported
 from ...toolchain import tracing
-from .steps import OUTPUT, Step, Value, hints, mapped
+from .steps import Step, Value, hints, mapped
 
 if TYPE_CHECKING:
     from .editor import Editor
@@ -53,7 +53,10 @@ class Rewrite:
         self.steps.update(dict.fromkeys(steps))
 
     def commit(self, *new: Value, outside: bool = False) -> None:
-        """With `outside`, the one draft that makes them runs after the compiled graph, with all that depends on it."""
+        """With `outside`, the one draft that makes them runs after the compiled graph, with all that depends on it.
+
+        Only then can there be more than one.
+        """
         for old, value in zip(self.results, new, strict=True):
             if len({(*hints(each.example), each.dtype, each.requires_grad) for each in (old, value)}) > 1:
                 raise Unsupported("the new form differs in its shape, its type or its need for a gradient")
@@ -75,10 +78,9 @@ class Rewrite:
                 raise Unsupported(f"another rewrite has replaced `{step.node.name}`")
             if any(memory.first.step not in self.steps for memory in step.written):
                 raise Unsupported(f"`{step.node.name}` writes into another tensor")
-            for value in step.results if step is not self.anchor else ():
-                others = (user for user in value.users if user not in self.steps)
-                if any(user.name != OUTPUT or value not in self.results for user in others):
-                    raise Unsupported(f"the result of `{step.node.name}` is used elsewhere too")
+            inner = (value for value in step.results if value not in self.results)
+            if any(user not in self.steps for value in inner for user in value.users):
+                raise Unsupported(f"the result of `{step.node.name}` is used elsewhere too")
         if any(value.nodes.get(value.step.context.graph) is not value.step.node for value in self.results):
             raise Unsupported(f"it is only a part of `{self.anchor.node.name}`")
 
@@ -90,7 +92,7 @@ class Rewrite:
             "checkpoint": ours.graph is not theirs.graph,
             "stream": ours.stream != theirs.stream,
             "grad mode": not in_any_mode and ours.modes.grad != theirs.modes.grad,
-            "autocast": not in_any_mode and ours.modes.autocast != theirs.modes.autocast,
+            "autocast": not in_any_mode and step.name != "_to_copy" and ours.modes.autocast != theirs.modes.autocast,
         }
         if different := [what for what, differs in differences.items() if differs]:
             raise Unsupported(f"`{name}` and `{self.anchor.node.name}` differ in their {different[0]}")

@@ -66,6 +66,15 @@ def losses_in(editor: Editor, options: Options) -> list[Loss]:
     return losses
 
 
+def returned_logits(loss: Loss) -> list[Value]:
+    """What the graph returns of the layer's result, through the kinds of step that may stand before a loss."""
+    reached = [loss.layer.result]
+    for value in reached:
+        steps = (user for user in value.users if user.name in _MAY_LIE_BETWEEN and not user.obstacle)
+        reached += [step.result for step in dict.fromkeys(steps) if step.result not in reached]
+    return [value for value in reached if value.is_returned]
+
+
 def read_loss(loss: Loss, options: Options) -> None:
     """Fill in the rest. Raises Unsupported unless the steps only cast, cap, add a bias, and regroup or cut tokens."""
     loss.settings, loss.bias = _settings(loss.last), loss.layer.arguments.get("bias")
@@ -104,7 +113,7 @@ def read_loss(loss: Loss, options: Options) -> None:
     if loss.last.name != "cross_entropy_loss" and arithmetic.pop()[0] != "_log_softmax":
         raise Unsupported("arithmetic follows the log_softmax")
     loss.softcap = _softcap(arithmetic) if arithmetic else None
-    if not options.force and hint_of(scores.example.numel()) < MIN_LOGITS:
+    if not (options.force or options.discard_logits) and hint_of(scores.example.numel()) < MIN_LOGITS:
         raise Unsupported("there are too few of them to repay its many launches")
 
 

@@ -12,7 +12,7 @@ from ....ops.logit_gradients import attach_backward
 from ...dynamo import Editor, Rewrite, Value
 from ...options import Options
 from ...report.sites import current_record, site_of
-from .reading import Loss, losses_in, read_loss
+from .reading import Loss, losses_in, read_loss, returned_logits
 
 aten = torch.ops.aten
 log = logging.getLogger(__name__)
@@ -23,19 +23,27 @@ NO_CLASS = 2**31 - 1
 def detach_returned_logits(editor: Editor, options: Options) -> None:
     """Rewrites the last such loss, if there is one."""
     for loss in reversed(losses_in(editor, options)):
-        logits = loss.layer.result
-        if loss.last.name == "cross_entropy_loss" and logits.is_returned and logits.requires_grad:
+        returned = [each for each in returned_logits(loss) if each.requires_grad]
+        if loss.last.name == "cross_entropy_loss" and returned:
             try:
                 read_loss(loss, options)
-                rewrite = editor.join(loss.steps, loss.last.result, logits)
-                rewrite.commit(*_attached(rewrite, loss), outside=True)
+                shown = _shown(loss, returned[0])
+                rewrite = editor.join(list(dict.fromkeys([*loss.steps, shown.step])), loss.last.result, shown)
+                rewrite.commit(*_attached(rewrite, loss, shown.dtype), outside=True)
             except Unsupported as reason:
                 log.info("the backward pass of %s stays in the graph: %s", loss.last.node.name, reason)
             else:
                 return _report(loss)
 
 
-def _attached(build: Rewrite, loss: Loss) -> list[Value]:
+def _shown(loss: Loss, returned: Value) -> Value:
+    """The layer's result, or its cast to float32 if `returned` is that or a view of it."""
+    logits, step = loss.layer.result, returned.memory.first.step
+    is_widened = step.name == "_to_copy" and step.source is logits and step.result.dtype == torch.float32
+    return step.result if is_widened and step.result.example.device == logits.example.device else logits
+
+
+def _attached(build: Rewrite, loss: Loss, shown_dtype: torch.dtype) -> list[Value]:
     layer, scores, settings = loss.layer, loss.last.source, loss.settings
     same_rows = scores.rank == 2 <= layer.result.rank and all(
         each.name not in ("slice", "select") or each.source.shape == each.result.shape for each in loss.token_steps
@@ -59,9 +67,9 @@ def _attached(build: Rewrite, loss: Loss) -> list[Value]:
     value = build(aten.nll_loss_nd.default, logarithms, labels, None, loss.last["reduction"], ignore_index)
     value = build(aten.to.dtype, value, loss.last.result.dtype)
     is_dynamic = not all(isinstance(size, int) for size in logits.shape)
-    return build(
-        attach_backward, *operands, value, logits, top, total, target, [ignore_index, settings["reduction"], is_dynamic]
-    )
+    shown = logits if shown_dtype == logits.dtype else build(aten.to.dtype, logits, shown_dtype)
+    options = [ignore_index, settings["reduction"], is_dynamic]
+    return build(attach_backward, *operands, value, logits, shown, top, total, target, options)
 
 
 def _report(loss: Loss) -> None:

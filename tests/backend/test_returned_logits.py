@@ -1,0 +1,89 @@
+"""Logits that a model returns through a cast or a slice, and the option that discards them."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import judge
+from support.graphs import kernels_by_definition, outline, rewrites_only
+from support.kernels import check_fused, random
+
+CLASSES = 72
+
+
+def widen(tensor):
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def loss_of(logits, labels, **options):
+    return F.cross_entropy(widen(logits).flatten(0, 1), labels.flatten(), **options)
+
+
+def as_accelerate(x, w, labels):
+    with torch.autocast(x.device.type, torch.bfloat16):
+        logits = F.linear(x, w)
+        loss = loss_of(logits, labels, reduction="sum") / (labels >= 0).sum()
+    return loss, widen(logits)
+
+
+def widened_first(x, w, labels):
+    logits = widen(F.linear(x, w))
+    return loss_of(logits, labels), logits
+
+
+def sliced(x, w, labels):
+    logits = F.linear(x, w)
+    return loss_of(logits, labels), logits[:, -1]
+
+
+def capped(x, w, labels):
+    logits = torch.tanh(F.linear(x, w) / 4) * 4
+    return loss_of(logits, labels), widen(logits)
+
+
+def arguments(device="cpu"):
+    x, w = random(2, 35, 32, device=device, grad=True), random(CLASSES, 32, scale=0.3, device=device, grad=True)
+    return x, w, torch.randint(CLASSES, (2, 35), device=device)
+
+
+@pytest.mark.parametrize(
+    "fn", [as_accelerate, *(pytest.param(fn, marks=pytest.mark.slow) for fn in (widened_first, sliced))]
+)
+def test_the_layers_backward_runs_on_our_kernels(device, fn):
+    assert "bufops_cross_entropy_mm" in check_fused(fn, arguments(device))
+
+
+@pytest.mark.parametrize("fn", [as_accelerate, widened_first, sliced])
+def test_backward_is_handed_no_gradient_of_the_logits(fn):
+    with rewrites_only() as graphs, kernels_by_definition():
+        torch.compiler.reset()
+        torch.compile(fn, backend="bufops", options={"bufops.simulate": True})(*arguments())[0].backward()
+    assert len(graphs) == 1  # the forward graph
+
+
+def discarding(fn, **settings):
+    torch.compiler.reset()
+    return torch.compile(
+        fn, backend="bufops", options={"bufops.simulate": True, "bufops.discard_logits": True}, **settings
+    )
+
+
+@pytest.mark.parametrize(("fn", "dynamic"), [(as_accelerate, False), (capped, True)])
+def test_discarded_logits_are_never_made(fn, dynamic):
+    args, compiled = arguments(), discarding(fn, dynamic=dynamic)
+    with rewrites_only() as graphs, kernels_by_definition():
+        got = judge.execute(lambda *args: compiled(*args)[0], args)
+        logits = compiled(*args)[1]
+    judge.verdict(fn.__name__, got, lambda *args: fn(*args)[0], args)
+    assert "_token_losses" in outline(graphs[0]) and "_fused_gemm" not in outline(graphs[0])
+    assert (logits.shape, logits.dtype, logits.requires_grad) == ((2, 35, CLASSES), torch.float32, False)
+    assert "DiscardedLogits" in repr(logits.detach().half().cpu())
+    for read in (torch.argmax, lambda each: each.tolist(), lambda each: each[0], lambda each: each.numpy()):
+        with pytest.raises(RuntimeError, match=r"bufops\.discard_logits"):
+            read(logits)
+
+
+def test_evaluation_gets_real_logits(monkeypatch):
+    monkeypatch.setenv("BUFOPS_DISCARD_LOGITS", "1")
+    args = arguments()
+    with rewrites_only(), torch.no_grad():
+        torch.testing.assert_close(discarding(capped)(*args), capped(*args), atol=0.05, rtol=0.02)
