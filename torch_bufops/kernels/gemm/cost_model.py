@@ -34,6 +34,7 @@ _L2_BYTES_PER_CYCLE = 60
 _PARTIAL_BYTES_PER_CYCLE = 6  # written, then read
 _FINISHING_KERNEL_CYCLES = 5000
 _BARRIER_CYCLES = 120  # of a step, which the short MMAs of the smallest tiles do not hide
+_INPUT_CHUNK_CYCLES = 550  # an epilogue's wait for each chunk of full-size inputs that its ring did not hold yet
 _LOAD_LATENCY_CYCLES = 1400
 _MAX_SLICES = 32
 
@@ -93,7 +94,8 @@ def cycles(problem: Problem, config: Config, blocks: int, slices: int) -> float:
     )  # too shallow a ring shows the loads' latency
     step *= 1.03 if len({each.bands for each in config.by_consumer}) > 1 else 1  # one consumer waits for the other
     instructions = (problem.spec.instructions + 2) * area / config.n_segments / 128
-    epilogue = 600 + instructions
+    late_chunks = max(0, config.chunks * config.bands - config.input_stages) if config.streamed_inputs else 0
+    epilogue = 600 + instructions + _INPUT_CHUNK_CYCLES * late_chunks
     main_loop = schedule.steps * step
     waves = ceil_div(schedule.whole_tiles, blocks)
     if tiling.pingpong:
