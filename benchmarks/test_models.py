@@ -12,6 +12,8 @@ from support import judge
 TARGETS = {
     **{name: {"inductor": 1.0} for name in JOBS},
     **{name: {"unmasked": 1.0} for name in JOBS if "_body" in name},
+    "moe_body:infer": {"unmasked": 1.4},
+    "moe_body:train": {"unmasked": 1.3},
     **{name: {"inductor": 1.0, "unmasked": 1.05} for name in MAIN_JOBS},
     **{name: {"inductor": 1.0, "eager": 1.0} for name in ("bert:padded", "llama1b:padded")},
     **{name: {"inductor": 1.3} for name in ("gemma2:infer", "gemma2:prefill")},

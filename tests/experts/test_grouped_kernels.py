@@ -5,7 +5,7 @@ import sys
 
 import pytest
 import torch
-from grouped_cases import BF16, grouped_product, offsets_of, rows_of, spec_of
+from support.groups import BF16, grouped_product, offsets_of, rows_of, spec_of
 from support.kernels import random
 
 from torch_bufops.check import KernelFault
@@ -21,6 +21,7 @@ from torch_bufops.runtime.views import View
 
 PINGPONG = Tiling(128, 128, 64, pingpong=True)
 OTHER_TILINGS = [each for each in TILINGS if each.depth == 64 and each != PINGPONG]
+EACH_TILING = [PINGPONG, *(pytest.param(each, marks=pytest.mark.slow) for each in OTHER_TILINGS)]
 TOTAL = 601
 SIZES = {
     "uneven": [3, 0, 70, 129, 64, 0, 0, 256, 79],
@@ -92,9 +93,7 @@ def test_ragged_depth(device, tiling, sizes):
     assert not plan.stages and (plan.fits or tiling != PINGPONG)
 
 
-@pytest.mark.parametrize(
-    "tiling", [PINGPONG, *(pytest.param(each, marks=pytest.mark.slow) for each in OTHER_TILINGS)], ids=str
-)
+@pytest.mark.parametrize("tiling", EACH_TILING, ids=str)
 def test_gathered_rows_and_bias_under_a_gate(device, tiling):
     def gate(build):
         gate = build("add", build.accumulator(0), build.input(BF16, "mn"))
@@ -111,7 +110,8 @@ def test_gathered_rows_and_bias_under_a_gate(device, tiling):
     assert trial.agrees(problem, plan)
 
 
-def test_gathered_rows_beside_a_streamed_input(device):
+@pytest.mark.parametrize("tiling", EACH_TILING, ids=str)
+def test_gathered_rows_beside_a_streamed_input(device, tiling):
     offsets, (n, k) = offsets_of(SIZES["uneven"]), (136, 200)
     x, b, bias, residual = (
         random(50, k),
@@ -121,9 +121,9 @@ def test_gathered_rows_beside_a_streamed_input(device):
     )
     tokens = random_index(TOTAL, x)
     inputs = [tokens[:, None].expand(-1, k), b, bias, residual, offsets, x]
-    (_, plan), (got,) = run(spec_of("m", with_bias_and_residual, gathered=(0,)), inputs, device)
+    (_, plan), (got,) = run(spec_of("m", with_bias_and_residual, gathered=(0,)), inputs, device, tiling)
     assert_rounded_from(got, grouped_product(rows_of(x, tokens).double(), b.double(), offsets) + residual)
-    assert not plan.stages and plan.fits
+    assert not plan.stages and (plan.fits or tiling != PINGPONG)
 
 
 @pytest.mark.parametrize("gathered", [(0,), (1,), pytest.param((0, 1), marks=pytest.mark.slow)], ids=str)

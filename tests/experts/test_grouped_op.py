@@ -6,8 +6,8 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from grouped_cases import BF16, grouped_product, offsets_of
 from support import judge
+from support.groups import BF16, grouped_product, offsets_of
 from support.kernels import kernels_run, random
 from torch.utils.flop_counter import FlopCounterMode
 

@@ -22,6 +22,8 @@ from torch_bufops.ops.fused import by_spec, fused_gemm, kernel_arguments
 from torch_bufops.runtime import tuning
 from torch_bufops.runtime.dispatch import Dispatcher
 
+from .groups import as_dense
+
 
 def _by_definition(operands, *arguments):
     """The fused operator, from the definitions of its specs."""
@@ -29,10 +31,14 @@ def _by_definition(operands, *arguments):
 
 
 def _outputs(spec, operands):
+    operands, multiply = as_dense(spec, operands)
     count, a = spec.k_segments, operands[0]
     weights = operands[count : count * (1 + spec.n_segments)]
     sums = [
-        sum(left.float() @ right.float() for left, right in zip(operands, weights[j :: spec.n_segments], strict=False))
+        sum(
+            multiply(left.float(), right.float())
+            for left, right in zip(operands, weights[j :: spec.n_segments], strict=False)
+        )
         for j in range(spec.n_segments)
     ]
     inputs = []

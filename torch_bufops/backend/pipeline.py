@@ -15,6 +15,10 @@ from .passes.epilogues import fuse_epilogues
 from .passes.epilogues.padding import share_padded_copies
 from .passes.epilogues.regions.reductions import drop_second_softmax
 from .passes.epilogues.regions.sums import scale_thin_summands_first
+from .passes.experts.combine import unroll_gathered_sums
+from .passes.experts.permutations import gather_for_scatters
+from .passes.experts.saving import gather_again_in_backward
+from .passes.experts.scales import move_row_scales
 from .passes.extremes import pin_extremes
 from .passes.guard_attention import guard_attention
 from .passes.guarded_floats import specialize_guarded_floats
@@ -55,6 +59,7 @@ def _beside_kernels(run: Callable[[Any], None]) -> Callable[[Any, Options], None
 
 
 _EPILOGUES = ("fuse_epilogues",)
+_GATHERS = (*_EPILOGUES, "fuse_gathers")
 
 PASSES = (
     Pass("warn_if_unserved", Stage.DYNAMO, warn_if_unserved, required=True),
@@ -66,6 +71,9 @@ PASSES = (
     Pass("returned_logits", Stage.DYNAMO, detach_returned_logits, serves=("fuse_losses",)),
     Pass("specialize_guarded_floats", Stage.JOINT, specialize_guarded_floats, required=True),
     Pass("pin_extremes", Stage.JOINT, pin_extremes, required=True),
+    Pass("gather_for_scatters", Stage.JOINT, gather_for_scatters),
+    Pass("move_row_scales", Stage.JOINT, move_row_scales, _GATHERS),
+    Pass("gather_again_in_backward", Stage.JOINT, gather_again_in_backward, _GATHERS),
     Pass("save_inputs_whole", Stage.JOINT, save_inputs_whole, required=True),
     Pass("inline_ops", Stage.POST_GRAD, inline_ops, required=True),
     Pass("account_for_losses", Stage.POST_GRAD, account_for_losses, required=True),
@@ -78,8 +86,10 @@ PASSES = (
     Pass("share_padded_copies", Stage.POST_GRAD, _beside_kernels(share_padded_copies), _EPILOGUES),
     Pass("scale_thin_summands_first", Stage.POST_GRAD, _beside_kernels(scale_thin_summands_first), _EPILOGUES),
     Pass("split_projections", Stage.POST_GRAD, split_projections, (*_EPILOGUES, "join_siblings")),
+    Pass("unroll_gathered_sums", Stage.POST_GRAD, unroll_gathered_sums),
     Pass("fuse_epilogues", Stage.POST_GRAD, fuse_epilogues.rewrite),
     Pass("join_siblings", Stage.POST_GRAD, None, _EPILOGUES),
+    Pass("fuse_gathers", Stage.POST_GRAD, None, _EPILOGUES),
     Pass("store_tables", Stage.POST_GRAD, store_tables, _EPILOGUES),
     Pass("account_for_other_products", Stage.POST_GRAD, account_for_other_products, required=True),
 )

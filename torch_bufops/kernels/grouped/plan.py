@@ -27,6 +27,8 @@ def configure(problem: GroupedProblem, tiling: Tiling, gathers: bool) -> Grouped
     config = fitted_config(GroupedConfig, problem, tiling, operands.a_transposed, operands.b_transposed, **fields)
     if config is None or tiling.depth != STEP_DEPTH or (config.gathers and config.crowded):
         return None  # crowded consumers cannot spare a gathering loader's registers
+    if config.has_fourth_warpgroup and tiling.columns > 128:
+        return None  # ptxas wants each MMA's operands to fit in the registers that the kernel is launched with
     return config
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from torch.fx import Graph, Node
 
 from ....epilogue.spec import MATMUL_DTYPES
+from ....kernels.gemm.call import problem_for
 from ....kernels.gemm.problem import INDEX_LIMIT, Problem
 from ....runtime.tuning import Policy
 from ....runtime.views import View
@@ -16,7 +17,7 @@ from .regions.branches import Branches
 from .regions.description import Description, describe_region
 from .regions.feeds import steps_from_result
 from .regions.growth import MAX_OPERATIONS, grow
-from .regions.nodes import base_of, bytes_of, example, matmul_operands, matmul_sizes
+from .regions.nodes import base_of, bytes_of, example, matmul_operands, matmul_sizes, offsets_of, ragged_axis, shape_of
 from .regions.region import GraphFacts, Region
 from .regions.splice import Splicer
 from .regions.sums import spans_a_checkpoint, summands_with
@@ -44,7 +45,7 @@ class Candidate:
     @property
     def reason_not_to_try(self) -> str:
         """Why it is not worth tuning on its own, if it is not."""
-        if self.region.operations or self.saved_bytes or self.policy.forced:
+        if self.region.operations or self.saved_bytes or self.problem.spec.gathered or self.policy.forced:
             return ""
         if self.policy.dynamic or not self.policy.timed:
             return "nothing to fuse, and only timing at fixed sizes could show a gain on cuBLAS"
@@ -122,13 +123,15 @@ class Finder:
             raise Declined(f"a {a.dtype} matmul stays with Inductor", expected=True)
         if not self.options.runs_kernels_on(a.device):
             raise Declined(f"the kernels need a Hopper GPU, and this matmul runs on {a.device}")
-        if 0 in sizes:
+        if (ragged := ragged_axis(matmul)) == "n":
+            raise Declined("a grouped matmul with ragged columns stays with PyTorch")
+        if 0 in (*sizes, *shape_of(offsets_of(matmul) or matmul)):
             raise Declined("it is empty", expected=True)
-        if any(map(depends_on_data, sizes)):
+        if any(depends_on_data(size) for axis, size in zip("knmb", sizes[::-1], strict=False) if axis != ragged):
             raise Declined("one of its sizes depends on data")
         if max(map(hint_of, sizes)) > INDEX_LIMIT:
             raise Declined(f"one of its sizes is above {INDEX_LIMIT}")
-        if any(isinstance(each, Node) for each in matmul.kwargs.values()):
+        if any(isinstance(matmul.kwargs.get(name), Node) for name in ("alpha", "beta")):
             raise Declined("its alpha or beta changes from call to call")
 
 
@@ -139,4 +142,4 @@ def _problem(region: Region, description: Description) -> Problem:
     for output in description.spec.outputs:
         shape = description.spec.shape_of(output, views[0].shape, hint_of(region.extents["n"]))
         views.append(View.dense(len(views), output.dtype, shape))
-    return Problem(description.spec, tuple(views), device)
+    return problem_for(description.spec, tuple(views), device)

@@ -6,9 +6,9 @@ from typing import Any
 from torch.fx import Graph, Node
 
 from ....epilogue.text import to_text
+from ....kernels.gemm.call import template_for
 from ....kernels.gemm.horizontal import APART, HorizontalTemplate
 from ....kernels.gemm.source import kernel_name
-from ....kernels.gemm.template import GemmTemplate
 from ....kernels.hopper import reusable_cache_bytes
 from ....runtime import tuning
 from ....runtime.launch import Launch
@@ -17,6 +17,7 @@ from ....toolchain.torch_private import publish
 from ...options import Options
 from ...report.sites import NotFused, Site, current_record, phase_of, site_of
 from ...workers import compile_in_workers
+from ..experts.gathers import gathers_as_nodes
 from .candidates import Candidate, Declined, Finder
 from .padding import unpadded
 from .regions.nodes import MATMULS, bytes_of, consumers, example, matmul_operands, matmul_sizes
@@ -37,7 +38,7 @@ def has_matmuls(graph: Graph, options: Options) -> bool:
 
 
 def rewrite(graph: Graph, options: Options) -> None:
-    with unpadded(graph) as narrowed:
+    with gathers_as_nodes(graph, options), unpadded(graph) as narrowed:
         sites = _Fusion(graph, options, Finder(graph, options, narrowed)).run()
     if sites:
         graph.eliminate_dead_code()
@@ -73,10 +74,10 @@ class _Fusion:
             self.finder.splicer.splice([(each.region, each.description) for each in group], group[0].policy)
         return [self.sites[matmul] for matmul in matmuls]
 
-    def _template(self, candidate: Candidate) -> GemmTemplate:
+    def _template(self, candidate: Candidate) -> Any:
         unfused_bytes = int(candidate.saved_bytes * (REDUCTION_SLOWNESS if candidate.region.partials else 1))
         stays_cached = self.matmul_bytes <= reusable_cache_bytes(candidate.problem.device)
-        return GemmTemplate(candidate.problem, candidate.policy, unfused_bytes, stays_cached)
+        return template_for(candidate.problem, candidate.policy, unfused_bytes, stays_cached)
 
     def _joint_template(self, group: list[Candidate]) -> HorizontalTemplate:
         return HorizontalTemplate(tuple(map(self._template, group)), group[0].policy)

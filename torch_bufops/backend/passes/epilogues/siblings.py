@@ -6,7 +6,7 @@ from torch.fx import Graph, Node
 
 from .candidates import Candidate
 from .regions.growth import are_available, same_value
-from .regions.nodes import is_matmul_or_attention, matmul_operands
+from .regions.nodes import is_matmul_or_attention, matmul_operands, offsets_of
 from .regions.region import GraphFacts
 
 MAX_SIBLINGS = 4
@@ -35,6 +35,7 @@ def _can_join(candidate: Candidate, group: list[Candidate], facts: GraphFacts) -
     return (
         len(group) < MAX_SIBLINGS
         and not (first.region.summands or candidate.region.summands)
+        and not (offsets_of(root) or offsets_of(matmul))
         and candidate.policy == first.policy
         and same_value(matmul_operands(root)[0], matmul_operands(matmul)[0])
         and facts.run_together(root, matmul)

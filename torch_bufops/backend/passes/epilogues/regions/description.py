@@ -12,8 +12,9 @@ from .....epilogue.table import INDICES
 from .branches import Branches, Side
 from .elementwise import translate_node
 from .feeds import Feed, feed_for
+from .groups import as_grouped, gathered_side
 from .layout import Layout, missing_columns, pieces_of
-from .nodes import addend_of, aten, example, first_input, is_view, matmul_operands, source_name
+from .nodes import addend_of, aten, example, first_input, is_view, matmul_operands, offsets_of, source_name
 from .reductions import Reduction
 from .region import Region
 from .stores import parts_of
@@ -37,6 +38,7 @@ class _Writer:
         self.values: dict[Node, list[Value]] = {}
         self.side_values: dict[tuple[Side, int], Value] = {}
         self.inputs: list[Feed] = []
+        self.tables: dict[int, Feed] = {}  # of the inputs that are gathered, by their number
         self.outputs: list[tuple[torch.dtype, str, list[Value]]] = []
         self.parts: dict[int, tuple[Part, ...]] = {}  # by output
         self.operations: dict[str, None] = {}
@@ -67,7 +69,11 @@ class _Writer:
         spec = self.build.finish(name, dtype, self.outputs, len(right) // len(left), len(left), span)
         outputs = (replace(each, parts=self.parts.get(index, ())) for index, each in enumerate(spec.outputs))
         spec = replace(spec, outputs=tuple(outputs))
-        return Description(spec, (*left, *right, *self.inputs), results, tuple(self.operations))
+        feeds = [*left, *right, *self.inputs]
+        if offsets_of(region.matmuls[0]):
+            spec, feeds = as_grouped(spec, feeds, self.tables, region.matmuls[0])
+        operations = (*self.operations, *(["gather"] if spec.gathered else []))
+        return Description(spec, tuple(feeds), results, operations)
 
     def _output(self, dtype: torch.dtype, axes: str, values: list[Value], shared: bool = True) -> int:
         output = dtype, "b" * (example(self.region.matmuls[0]).dim() - 2) + axes, values
@@ -84,7 +90,7 @@ class _Writer:
                 return [self.build.pair_member(value, member.distance, bool(member.part)) for value in values]
             return values if member.part is None else [values[member.part]]
         if node in self.region.matmuls:
-            self.operations[node.target.overloadpacket.__name__] = None  # type: ignore[union-attr]
+            self.operations[node.target.overloadpacket.__name__.strip("_")] = None  # type: ignore[union-attr]
             return [self._product(node, min(segments), part) for part, segments in enumerate(member.parts)]
         self._note(node)
         if member.reduction:
@@ -134,6 +140,8 @@ class _Writer:
     def _new_side(self, side: Side, part: int) -> Value:
         if self.branches.is_loaded(side):
             feed, axes = feed_for(side, part, self.region.extents)
+            if gathered := gathered_side(side, part, self.region):
+                feed, self.tables[len(self.inputs)], axes = *gathered, "mn"
             self.inputs.append(feed)
             return self.build.input(example(side.node).dtype, axes)
         if side.node in self.region.summands:

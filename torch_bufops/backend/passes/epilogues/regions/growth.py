@@ -14,7 +14,21 @@ from .....toolchain.sizes import expression_of
 from .cuts import CUTS, place_concatenation, place_cut
 from .elementwise import check_translatable
 from .layout import Layout, Piece, broadcast_from, layout_of, missing_columns, pieces_of, quotient, reshaped, size_of
-from .nodes import MATMULS, RESHAPES, SPLITS, aten, example, first_input, is_tensor, is_view, matmul_operands, shape_of
+from .nodes import (
+    MATMULS,
+    RESHAPES,
+    SPLITS,
+    aten,
+    example,
+    first_input,
+    is_tensor,
+    is_view,
+    matmul_operands,
+    offsets_of,
+    ragged_axis,
+    shape_of,
+    take_rows,
+)
 from .reductions import KINDS, exponential_sum_from, reduction_at
 from .region import GraphFacts, Halves, Member, Region, Waits
 from .stores import parts_of
@@ -110,6 +124,8 @@ class _Growth:
     def _place_reduction(self, node: Node) -> Member:
         source, extents = self.region.members[first_input(node)], self.region.extents
         reduction = reduction_at(node, source.layout, extents)
+        if reduction.op.startswith("column") and ragged_axis(self.root) == "m":
+            raise Unsupported("it reduces columns, whose rows lie in tiles of several groups")
         if reduction.span and self.region.whole_rows:
             return Member(reduction.layout, source.parts, reduction=reduction)
         if reduction.by_heads:
@@ -119,7 +135,7 @@ class _Growth:
 
     def _place_matmul(self, node: Node) -> Member:
         _, b, addend = matmul_operands(node)
-        for operand in filter(None, (b, addend)):
+        for operand in filter(None, (b, addend, offsets_of(node))):
             self.require_available(operand)
         extents, packed = self.region.extents, self.region.packed
         columns = [Piece("s", sympy.Integer(1 + packed)), Piece("n", extents["n"])]
@@ -192,14 +208,15 @@ def can_move(node: Node) -> bool:
         return node.op == "get_attr"
     if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
         return False
-    return getattr(node.target, "namespace", None) in ("aten", "prims") or node.target.__module__ == "_operator"
+    is_pytorchs = getattr(node.target, "namespace", None) in ("aten", "prims") or node.target.__module__ == "_operator"
+    return is_pytorchs or node.target is take_rows
 
 
 def _are_siblings(first: Node, second: Node) -> bool:
     if second.target not in MATMULS or not first < second:
         return False
     (a, b, _), (other_a, other_b, _) = matmul_operands(first), matmul_operands(second)
-    return shape_of(b) == shape_of(other_b) and same_value(a, other_a)
+    return offsets_of(first) is offsets_of(second) and shape_of(b) == shape_of(other_b) and same_value(a, other_a)
 
 
 def same_value(one: Node, other: Node) -> bool:

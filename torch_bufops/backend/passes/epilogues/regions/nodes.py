@@ -16,7 +16,16 @@ from .....toolchain.sizes import expression_of, hint_of
 
 aten = torch.ops.aten
 
-MATMULS = (aten.mm.default, aten.bmm.default, aten.addmm.default, aten.baddbmm.default, aten.mm.dtype, aten.bmm.dtype)
+GROUPED_MM = aten._grouped_mm.default
+MATMULS: tuple[Any, ...] = (
+    aten.mm.default,
+    aten.bmm.default,
+    aten.addmm.default,
+    aten.baddbmm.default,
+    aten.mm.dtype,
+    aten.bmm.dtype,
+)
+MATMULS += (GROUPED_MM,)
 RESHAPES: tuple[Any, ...] = (aten.reshape.default, aten.view.default, aten._unsafe_view.default, aten.alias.default)
 RESHAPES += (aten.unsqueeze.default, aten.squeeze.dim, aten.squeeze.dims, aten.squeeze.default)
 SPLITS = (aten.split.Tensor, aten.split_with_sizes.default, aten.unbind.int)
@@ -66,13 +75,30 @@ def bytes_of(node: Node) -> int:
 
 def matmul_operands(matmul: Node) -> tuple[Node, Node, Node | None]:
     """a, b and the addend."""
-    tensors: list[Any] = [each for each in matmul.args if isinstance(each, Node)]
+    arguments = matmul.args[:2] if matmul.target is GROUPED_MM else matmul.args
+    tensors: list[Any] = [each for each in arguments if isinstance(each, Node)]
     return tensors[-2], tensors[-1], tensors[0] if len(tensors) == 3 else None
 
 
+def offsets_of(matmul: Node) -> Node | None:
+    offsets: Any = (*matmul.args, matmul.kwargs.get("offs"))[2] if matmul.target is GROUPED_MM else None
+    return offsets
+
+
+def ragged_axis(matmul: Node) -> str:
+    """Which of m, n and k the offsets of a grouped matmul cut. Empty where there are none."""
+    a, b, _ = matmul_operands(matmul)
+    return "" if not offsets_of(matmul) else "n" if example(a).dim() == 3 else "m" if example(b).dim() == 3 else "k"
+
+
+def take_rows(table: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
+    """The target of a node that stands for a gather while regions grow. An index of -1 gives zeros."""
+    return torch.where(index[:, None] < 0, 0, table[index])
+
+
 def matmul_sizes(matmul: Node) -> tuple[sympy.Expr, ...]:
-    """(M, N, K), or (B, M, N, K)."""
-    return (*shape_of(matmul), shape_of(matmul_operands(matmul)[0])[-1])
+    """(M, N, K), or (B, M, N, K). A ragged size is that of all groups together, and they are no B."""
+    return (*shape_of(matmul)[-2 if offsets_of(matmul) else 0 :], shape_of(matmul_operands(matmul)[0])[-1])
 
 
 def addend_of(matmul: Node) -> Node | None:

@@ -14,7 +14,7 @@ from .....ops.fused import describe, fused_gemm
 from .....ops.statistics import join_exponential_sums
 from .....runtime.tuning import Policy
 from .....toolchain.inductor import trace_before
-from .....toolchain.sizes import FloorDiv, expression_of
+from .....toolchain.sizes import FloorDiv, depends_on_data, expression_of
 from .description import Description
 from .feeds import Step, steps_from_result
 from .layout import AXES, memory_order, pieces_of
@@ -40,6 +40,11 @@ class Splicer:
                 self._size_sources = {
                     size: (node, axis) for axis, size in enumerate(shape_of(node))
                 } | self._size_sources
+        for node in graph.nodes:  # sizes that depend on data, such as the rows that an all-to-all brings
+            if isinstance(node.meta.get("val"), torch.SymInt) and depends_on_data(
+                size := expression_of(node.meta["val"])
+            ):
+                self._size_sources.setdefault(size, (node, None))
 
     def can_compute(self, size: Any) -> bool:
         """Whether the graph's inputs give `size`, or every size in a list or a step."""

@@ -18,7 +18,10 @@ from .nodes import (
     is_tensor,
     matmul_operands,
     matmul_sizes,
+    offsets_of,
+    ragged_axis,
     shape_of,
+    take_rows,
 )
 
 MAX_SEGMENTS = 8
@@ -95,6 +98,10 @@ def _passes_sum(node: Node, like: Node) -> bool:
 def _can_join(node: Node, like: Node) -> bool:
     if node.target not in MATMULS or node.kwargs or like.kwargs or shape_of(node) != shape_of(like):
         return False
+    if offsets_of(node) is not offsets_of(like) or ragged_axis(node) not in ("", "m"):
+        return False
+    if any(matmul_operands(each)[0].target is take_rows for each in (node, like)):
+        return False  # the loader gathers for one K segment only
     return _kind(node) == _kind(like) and 0 not in shape_of(matmul_operands(node)[0])
 
 

@@ -16,7 +16,7 @@ from .....epilogue.table import GROUP_ROWS
 from .....toolchain.sizes import hint_of
 from .branches import Branches
 from .elementwise import is_elementwise
-from .nodes import MATMULS, base_of, bytes_of, consumers, example, inductor_fuses, is_view, reachable
+from .nodes import MATMULS, base_of, bytes_of, consumers, example, inductor_fuses, is_view, reachable, take_rows
 from .region import Region, Waits
 
 CACHED_ROW = 16384  # columns. Inductor's softmax reads each row twice, and a shorter one mostly from a cache.
@@ -64,7 +64,9 @@ class _Model:
         self.chains = [node for each in region.partials.values() for node in each.chain]
         self.bytes = {node: bytes_of(node) for node in self.work}
         self.consumers = {node: list(consumers(node)) for node in self.work + self.chains}
-        self.loads = {node: {side.node for side in branches.loads_of_member(node)} for node in self.work}
+        sides = {node: branches.loads_of_member(node) for node in self.work}
+        # Either kernel would gather its rows from a small table, in L2.
+        self.loads = {node: {side.node for side in sides[node] if side.node.target is not take_rows} for node in sides}
         loaded = set().union(*self.loads.values())
         # What was also used before the matmul, as a residual is, Inductor too must store or read the sources of.
         used_before = {node for node in loaded if min(consumers(base_of(node))) < region.matmuls[0]}

@@ -2,6 +2,7 @@
 
 import itertools
 from dataclasses import replace
+from functools import partial
 
 import torch
 
@@ -28,6 +29,26 @@ def grouped_product(a, b, offsets):
 
 def rows_of(table, index):
     return torch.where(index[:, None] < 0, 0, table[index])
+
+
+def grouped_mm(a, b, offs):
+    """PyTorch's, and in float64 its definition."""
+    return grouped_product(a, b, offs) if a.dtype == torch.float64 else torch.nn.functional.grouped_mm(a, b, offs=offs)
+
+
+def as_dense(spec, operands):
+    """A spec's operands and inputs with every gather done, and the function that multiplies them."""
+    if not spec.ragged:
+        return operands, torch.matmul
+    operands, (offsets, *tables) = list(operands[: spec.offsets_position]), operands[spec.offsets_position :]
+    for position, table in zip(spec.gathered, tables, strict=True):
+        index = operands[position]
+        is_transposed = index.dim() == 3
+        operands[position] = (
+            rows_of(table, index[0, 0]).T.expand_as(index) if is_transposed else rows_of(table, index[:, 0])
+        )
+    multiply = partial(grouped_product, offsets=offsets)
+    return operands, multiply if spec.ragged == "m" else lambda a, b: multiply(a[0], b)
 
 
 def spec_of(ragged, program=lambda build: [build.accumulator()], gathered=(), **segments):

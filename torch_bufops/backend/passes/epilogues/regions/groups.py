@@ -1,0 +1,50 @@
+"""The operands of a grouped matmul, in the form that its spec takes: offsets, indices and tables."""
+
+from dataclasses import replace
+from typing import Any
+
+from torch.fx import Node
+
+from .....epilogue.spec import Spec
+from .branches import Side
+from .feeds import Feed, feed_for
+from .layout import Piece
+from .nodes import aten, first_input, offsets_of, ragged_axis, shape_of, take_rows
+from .region import Region
+
+
+def as_grouped(spec: Spec, feeds: list[Feed], side_tables: dict[int, Feed], matmul: Node) -> tuple[Spec, list[Feed]]:
+    """From the spec and feeds that a dense matmul would have. `side_tables` go by the number of their input."""
+    ragged, feeds, tables = ragged_axis(matmul), list(feeds), {}
+    a, b = feeds[0].node, feeds[spec.k_segments].node
+    if ragged == "k":
+        if a.target is aten.permute.default and a.args[1] == [1, 0] and first_input(a).target is take_rows:
+            tables[0], a = Feed(first_input(first_input(a))), _index_of(first_input(a))
+        feeds[0] = Feed(a, ((aten.expand.default, [*shape_of(matmul)[:2], -1]),))
+        if b.target is take_rows and spec.n_segments == 1:
+            tables[1], feeds[1] = Feed(first_input(b)), _spread_index(b, shape_of(b)[1])
+    elif a.target is take_rows:
+        tables[0], feeds[0] = Feed(first_input(a)), _spread_index(a, shape_of(a)[1])
+    tables |= {spec.first_input + number: table for number, table in side_tables.items()}
+    offsets: Any = offsets_of(matmul)
+    return replace(spec, ragged=ragged, gathered=tuple(tables)), [*feeds, Feed(offsets), *tables.values()]
+
+
+def gathered_side(side: Side, part: int, region: Region) -> tuple[Feed, Feed] | None:
+    """The index and the table of a side input, if the epilogue can gather it."""
+    node, extents = side.node, region.extents
+    if node.target is not take_rows or ragged_axis(region.matmuls[0]) != "m":
+        return None
+    if side.layout[0] != (Piece("m", extents["m"]),):
+        return None
+    table, rows = first_input(node), shape_of(first_input(node))[0]
+    feed, axes = feed_for(Side(table, ((Piece("m", rows),), side.layout[1])), part, extents | {"m": rows})
+    return (_spread_index(node, extents["n"]), feed) if axes == "mn" else None
+
+
+def _index_of(gather: Node) -> Node:
+    return gather.all_input_nodes[1]
+
+
+def _spread_index(gather: Node, columns: Any) -> Feed:
+    return Feed(_index_of(gather), ((aten.unsqueeze.default, 1), (aten.expand.default, [-1, columns])))

@@ -1,0 +1,39 @@
+"""Where a weight's gradient reads gathered rows, save the table and the index, and gather again."""
+
+from torch.fx import Graph, Node
+from torch.utils.checkpoint import CheckpointPolicy
+
+from ....ops.snapshots import snapshot
+from ....toolchain.inductor import is_in_backward
+from ....toolchain.sizes import hint_of
+from ...options import Options
+from ..epilogues.regions.nodes import base_of, consumers, example
+from .rows import Writer, gather_at, grouped_matmuls, ragged_operands, rows_in
+
+
+def gather_again_in_backward(graph: Graph, options: Options) -> None:
+    for matmul in filter(is_in_backward, grouped_matmuls(graph, options)):
+        for operand in filter(None, ragged_operands(matmul)):
+            rows = rows_in(operand, scaled=False)
+            gather, again = gather_at(rows.source), (rows.source, *rows.chain)
+            # Inside a checkpoint, its policy decides.
+            if not gather or is_in_backward(rows.source) or any("recompute" in each.meta for each in again):
+                continue
+            table = gather[0]
+            if hint_of(example(table).shape[0]) > hint_of(example(operand).shape[0]):
+                continue
+            if _could_change_unnoticed(table):
+                with graph.inserting_before(rows.source):
+                    rows.source.replace_input_with(table, Writer(rows.source)(snapshot, table))
+            for node in again:
+                node.meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE
+            for user in (user for user in operand.users if matmul in user.users and not is_in_backward(user)):
+                user.meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE  # its transpose
+
+
+def _could_change_unnoticed(table: Node) -> bool:
+    """Whether the caller holds `table`, and eager would not save it, and so not object to a write before backward."""
+    base = base_of(table)
+    readers = list(consumers(base))
+    is_held = base.op == "placeholder" or any(each.op == "output" for each in readers)
+    return is_held and not any(is_in_backward(each) for each in readers if each.op != "output")
