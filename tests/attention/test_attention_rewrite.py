@@ -104,6 +104,12 @@ def test_spellings(device, fn, grad):
 
 
 @slow
+@pytest.mark.parametrize(("fn", "queries", "heads"), [(plain, 1, 2), (plain, 70, 1), (causal_call, 70, 1)])
+def test_axes_of_size_one_have_eagers_strides(device, fn, queries, heads):
+    check_compiled(fn, qkv(device, queries, 70, batch=2, heads=heads, grad=True))
+
+
+@slow
 def test_repeated_keys_and_values_are_read_in_place(device):
     def grouped(q, k, v):
         k, v = (each[:, :, None].expand(-1, -1, 2, -1, -1).flatten(1, 2) for each in (k, v))

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable
-from functools import cache, partial
+from functools import cache, partial, reduce
 from typing import Any
 
 import torch
@@ -139,7 +139,7 @@ class Editor:
                 self._builder(rewrite.reader_of(leaf), False), leaf, layouts.memory_order(theirs)
             )
             for leaf, ours, theirs in zip(leaves, *gradients, strict=True)
-            if ours is not None and theirs is not None and not layouts.lie_alike(ours, theirs)
+            if ours is not None and theirs is not None and not layouts.lie_alike(ours, theirs, exactly=True)
         }
         self._substitute(rewrite, views)
 
@@ -155,15 +155,18 @@ class Editor:
             node, value = path.pop(0)
         is_saved = tracing.storage_of(ours) == tracing.storage_of(new.example) and layouts.lie_alike(ours, theirs)
         is_saved = is_saved and not saving.saved_by(drafts_behind([new])).isdisjoint(saving.aliases(new.memory))
-        is_as_eager = node is old and value.is_returned and new is new.memory.first and not value.later_writes
+        # Within the graph, the stride of an axis of size 1 does not matter.
+        is_alike = layouts.lie_alike(ours, theirs, exactly=value.memory.is_returned)
+        is_as_eager = node is old and value.is_returned and new is new.memory.first and is_alike
         users, build = list(node.users), partial(self.emitter.add_call, node.next, old, context)
-        copy = None
+        copies: list[Callable[[Node], Node]] = []
         if is_saved and value.memory.is_returned and not (is_as_eager and eager()[0].memory in eager()[1]):
-            copy = partial(build, snapshot)
-        elif value.later_writes or not layouts.lie_alike(ours, theirs):
-            copy = partial(build, aten.clone.default, memory_format=torch.contiguous_format)
-        if copy:
-            restored = layouts.in_order(build, node, layouts.memory_order(theirs), copy)
+            copies.append(partial(build, snapshot))
+        if not is_alike or (value.later_writes and not copies):
+            copies.append(partial(build, aten.clone.default, memory_format=torch.contiguous_format))
+        if copies:
+            order = layouts.memory_order(theirs)
+            restored = layouts.in_order(build, node, order, lambda each: reduce(lambda x, copy: copy(x), copies, each))
             for user in users:
                 user.replace_input_with(node, restored)
         old.replace_all_uses_with(new.nodes[context.graph])

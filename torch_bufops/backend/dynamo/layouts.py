@@ -34,10 +34,10 @@ def memory_order(tensor: torch.Tensor) -> list[int]:
     return sorted(range(tensor.dim()), key=lambda axis: (-hint_of(tensor.stride(axis)), sizes[axis] == 1))
 
 
-def lie_alike(one: torch.Tensor, other: torch.Tensor) -> bool:
-    """Whether the same views work on both."""
+def lie_alike(one: torch.Tensor, other: torch.Tensor, exactly: bool = False) -> bool:
+    """Whether the same views work on both; or `exactly`, whether axes of size 1 have equal strides too."""
     triples = zip(*map(comparable, (one.shape, one.stride(), other.stride())), strict=True)
-    return all(size == 1 or ours == theirs for size, ours, theirs in triples)
+    return all(ours == theirs or (size == 1 and not exactly) for size, ours, theirs in triples)
 
 
 def in_order(build: Callable[..., Any], tensor: Any, order: list[int], change: Callable[[Any], Any]) -> Any:

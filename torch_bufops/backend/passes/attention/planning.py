@@ -16,6 +16,7 @@ from ....kernels.decode.attention_template import is_decoding
 from ....runtime.tuning import NoKernel
 from ....toolchain.sizes import fixed, hint_of
 from ...dynamo import Value
+from ...dynamo.layouts import memory_order
 from ...options import Options
 from ..masks import calls
 from ..masks.calls import Kernel, gradient_may_be_a_slice
@@ -103,7 +104,8 @@ def _describe(found: Found, prover: Prover, options: Options) -> Decision:
         derivative(recipe.score)
     if mask and found.mask and found.mask.inverted:
         mask = found.rewrite.once(torch.ops.aten.logical_not.default, mask)
-    heads_inner = hint_of(q.example.stride(1)) < hint_of(q.example.stride(2))
+    order = memory_order(q.example)
+    heads_inner = order.index(2) < order.index(1)
     return Decision(found, recipe, attending, mask, inputs, heads_inner, [])
 
 
