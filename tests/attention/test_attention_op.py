@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import triton
 from attention_support import FORWARD, INF, expect_kernels, positions, qkv
 from support import judge
 from support.kernels import kernels_run, random
@@ -291,3 +292,15 @@ def test_a_wrong_kernel_is_noticed(device, backward, monkeypatch):
     assert template.agrees(choice)
     monkeypatch.setattr(plan, "LOG2_E", 1.3)
     assert not template.agrees(choice)
+
+
+@pytest.mark.parametrize("size", [64, pytest.param(128, marks=slow)])
+def test_the_usual_kernels_park_at_most_a_few_scalars(size):
+    """Triton 3.9's assembler keeps up to eight values from before the main loops on the stack; 3.6's keeps none."""
+    q, k, v = qkv("cpu", 150, size=size)
+    tensors = forward_operands(q, k, v, (), (), heads_inner=True)
+    recipe, _ = standard_recipe(q.dtype, 0.125, None, (None, 0), None)
+    for gradients in ((), (q, q, k, v)):
+        template = AttentionTemplate(Problem.of(recipe, tensors._replace(gradients=gradients)), Policy())
+        spilled = [each.binary.spilled_bytes for each in template.plan(template.candidates()[0]).launches]
+        assert max(spilled) <= (0 if triton.__version__.startswith("3.6") else 32)

@@ -146,4 +146,6 @@ def place_of(
     batch, row, column = origin
     rows = (row + gl.arange(0, SHAPE[0], gl.SliceLayout(1, LAYOUT)))[:, None]
     within = gl.arange(0, SHAPE[1], gl.SliceLayout(0, LAYOUT))[None, :]
-    return batch, rows, column + within, rows < extent.rows, (within < extent.columns - column) | CONFIG.whole_spans
+    # In an accumulator, bits 1 and 2 of a column are the thread's. The rest is a constant, which needs no register.
+    exists = (within & -7) < extent.columns - column - (within & 6)
+    return batch, rows, column + within, rows < extent.rows, exists | CONFIG.whole_spans

@@ -22,7 +22,7 @@ from ..toolchain.capacity import SHARED_BYTES
 from ..toolchain.checked_cache import CacheUse, NotCached, kernel_cache
 from ..toolchain.compiler import Binary, compile_kernel
 from ..toolchain.descriptors import descriptor
-from ..toolchain.drift import FEW_REGISTERS
+from ..toolchain.drift import SCHEDULES
 from ..toolchain.driver import check_driver
 from ..toolchain.frontend import Constants, with_stable_key
 from ..toolchain.torch_private import real_tensors
@@ -74,7 +74,8 @@ class Launch:
     @cached_property
     def variant(self) -> tuple[Any, ...]:
         """All that the compiled code depends on."""
-        return with_stable_key(self.kernel), _map(_type_of, self.arguments), self.config, self.registers
+        types = _map(_type_of, self.arguments)
+        return with_stable_key(self.kernel), types, self.config, self.registers, self.spill_limit
 
     @property
     def binary(self) -> Binary:
@@ -83,7 +84,7 @@ class Launch:
     @property
     def is_cached(self) -> bool:
         try:
-            return bool(_compile_in(kernel_cache(), *self.variant, build=False))
+            return bool(_compile_in(CacheUse(kernel_cache(), builds=False), *self.variant))
         except NotCached:
             return False
 
@@ -107,7 +108,7 @@ def compile_all(launches: Iterable[Launch]) -> None:
 
 def compile_into_cache(folder: Path, find_kernel: Callable[[], Any], *variant: Any) -> None:
     """For a worker process."""
-    _compile_in(folder, find_kernel(), *variant)
+    _compile_in(CacheUse(folder), find_kernel(), *variant)
 
 
 def run(route: int, launches: Sequence[Launch], tensors: Sequence[torch.Tensor], workspace_bytes: int) -> None:
@@ -199,16 +200,21 @@ def _example(kind: Any) -> Any:
 @cache
 def _compile(kernel: Any, *rest: Any) -> Binary:
     with progress(f"compiling {kernel.__name__}"):
-        return _compile_in(kernel_cache(), kernel, *rest)
+        return _compile_in(CacheUse(kernel_cache()), kernel, *rest)
 
 
 def _compile_in(
-    folder: Path, kernel: Any, types: tuple[Any, ...], config: Any, registers: int, build: bool = True
+    cache: CacheUse, kernel: Any, types: tuple[Any, ...], config: Any, registers: int, spill_limit: int
 ) -> Binary:
+    """Under the first of the compiler's schedules that spills within the limit, or else under the last."""
     options = {"num_warps": 4, "maxnreg": registers, "sanitize_overflow": False}  # unused checks slow the front end
     with real_tensors(_CPU):
         arguments = (*_map(_example, types), Constants(config))
-        return compile_kernel(kernel, *arguments, cache=CacheUse(folder, build), **options, **FEW_REGISTERS)[0]
+        for schedule in SCHEDULES:
+            binary, _ = compile_kernel(kernel, *arguments, cache=cache, **options, **schedule)
+            if binary.spilled_bytes <= spill_limit:
+                break
+    return binary
 
 
 @cache

@@ -12,4 +12,5 @@ tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
 copy_async = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared  # renamed by 3.9
 
 # Triton 3.9's ptxas spills in attention's main loops, unless LLVM has ordered the code to keep few values alive.
-FEW_REGISTERS = {"sched4reg": True} if hasattr(CUDAOptions, "sched4reg") else {}
+# The largest GEMM tiles can spill under that order alone, so the usual one is tried next.
+SCHEDULES = ({"sched4reg": True}, {}) if hasattr(CUDAOptions, "sched4reg") else ({},)
