@@ -1,6 +1,5 @@
 """Seconds from a fresh process to the end of the first step, and how our own passes grow with a model's depth."""
 
-import functools
 import multiprocessing
 import shutil
 import statistics
@@ -36,28 +35,31 @@ def first_step_seconds(job, compiler):
 
 @pytest.mark.parametrize("name", MAIN_JOBS)
 def test_cold_and_warm_start(contest, name, monkeypatch, tmp_path):
-    def two_starts():
+    def starts(count):
         """Each compiler's seconds in each. The processes import side by side, untimed, and then take turns."""
-        compilers, processes, imported, seconds = ("bufops", "inductor") * 2, [], [], []
-        for compiler in compilers:
+        processes, imported, seconds = [], [], {compiler: [] for compiler in compilers}
+        for compiler in compilers * count:
             for cache in ("TORCHINDUCTOR", "TRITON"):
                 monkeypatch.setenv(f"{cache}_CACHE_DIR", str(tmp_path / compiler / cache))
             processes.append(ProcessPoolExecutor(1, multiprocessing.get_context("spawn")))
             imported.append(processes[-1].submit(import_this_module))
         wait(imported)
-        for compiler, process in zip(compilers, processes, strict=True):
+        for compiler, process in zip(compilers * count, processes, strict=True):
             with process:  # one that is still exiting would slow the next
-                seconds.append(process.submit(first_step_seconds, JOBS[name], compiler).result())
-        return seconds[:2], seconds[2:]
+                seconds[compiler].append(process.submit(first_step_seconds, JOBS[name], compiler).result())
+        return seconds["bufops"], seconds["inductor"]
 
+    # Who goes first differs between jobs, so that jobs that run side by side do not all autotune at once.
+    compilers = ("bufops", "inductor") if list(MAIN_JOBS).index(name) % 4 < 2 else ("inductor", "bufops")
     shutil.copytree(library_path().parent, tmp_path / "native")  # built once, on first import
     monkeypatch.setenv("BUFOPS_CACHE_DIR", str(tmp_path))
-    cold, warm = two_starts()
+    cold, warm = zip(*starts(2), strict=True)
     assert any(tmp_path.glob("tuning/*")), "no kernel of ours was tried"
-    if warm[0] > 1.2 * warm[1]:  # as in a race, a miss is run three times
-        warm = list(map(statistics.median, zip(warm, *two_starts(), strict=True)))
-    for kind, (ours, theirs), target in (("cold", cold, 2), ("warm", warm, 1.2)):
-        contest.note(f"{kind}: {ours:.1f} s against Inductor's {theirs:.1f} s: {ours / theirs:.2f}x (target {target})")
+    if warm[0] > 1.2 * warm[1]:  # as in a race, a miss is run again
+        warm = [statistics.median([first, *more]) for first, more in zip(warm, starts(contest.races - 1), strict=True)]
+    for kind, (ours, theirs), target in (("cold", cold, 1.3), ("warm", warm, 1.2)):
+        verdict = f"{ours / theirs:.2f}x (target {target}, {'met' if ours <= target * theirs else 'MISSED'})"
+        contest.note(f"{kind}: {ours:.1f} s against Inductor's {theirs:.1f} s: {verdict}")
     assert cold[0] <= 2 * cold[1] and warm[0] <= 1.2 * warm[1]
 
 
@@ -68,10 +70,9 @@ def seconds_in_our_passes(layers):
     spent = []
 
     def timed(function):
-        @functools.wraps(function)
-        def run(*args):
+        def run(*args, **kwargs):
             start = time.process_time()
-            result = function(*args)
+            result = function(*args, **kwargs)
             spent.append(time.process_time() - start)
             return result
 
@@ -81,12 +82,11 @@ def seconds_in_our_passes(layers):
         backend.bufops(module, inputs, options={"bufops.simulate": True})
         raise Compiled
 
-    passes = {name: timed(getattr(backend, name)) for name in ("recover_masks", "fuse_attention", "fuse_losses")}
     with (
         rewrites_only() as graphs,
         backend.inductor.every_pass_runs(),
-        mock.patch.multiple(backend, **passes),
-        mock.patch.object(backend._Rewrites, "__call__", timed(backend._Rewrites.__call__)),
+        mock.patch.object(backend.Editor, "finish", timed(backend.Editor.finish)),
+        mock.patch.multiple(backend, Editor=timed(backend.Editor), run_stage=timed(backend.run_stage)),
         pytest.raises(Compiled),
     ):
         torch.compiler.reset()
