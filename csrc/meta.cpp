@@ -169,6 +169,11 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor> token_losses(
           result(keep_logits, {2, tokens}, true)};
 }
 
+std::tuple<Tensor, Tensor> top_k(const Tensor& scores, int64_t k) {
+  const Shape shape = with_last_size(scores, k);
+  return {empty(scores, shape, scores.scalar_type()), empty(scores, shape, at::kLong)};
+}
+
 Tensor snapshot(const Tensor& tensor) { return tensor.clone(); }
 
 Tensor logit_slopes(const Tensor& logits, const Tensor& /*statistics*/, const Tensor& /*labels*/,
@@ -187,7 +192,8 @@ std::tuple<Tensor, Tensor, Tensor> logit_gradients(const Tensor& input, const Te
 }
 
 // Output i is widths[i] times as wide as operand rights[i]. Where it holds reductions, the product's columns or its rows
-// shrink by column_groups[i] or row_groups[i], and groups of columns come before the rows. The spec is not parsed here.
+// shrink by column_groups[i] or row_groups[i], and groups of more than two columns come before the rows.
+// The spec is not parsed here.
 std::vector<Tensor> fused_gemm(at::TensorList operands, at::IntArrayRef rights, at::IntArrayRef widths,
                                at::IntArrayRef row_groups, at::IntArrayRef column_groups,
                                at::ArrayRef<at::ScalarType> dtypes, std::string_view /*spec*/,
@@ -199,7 +205,8 @@ std::vector<Tensor> fused_gemm(at::TensorList operands, at::IntArrayRef rights, 
     Shape shape = with_last_size(a, operands.at(rights.at(i)).sym_size(-1) * widths[i]);
     c10::SymInt &rows = shape[shape.size() - 2], &columns = shape.back();
     rows = (rows + (row_groups.at(i) - 1)) / row_groups[i];
-    if (column_groups.at(i) > 1) columns = std::exchange(rows, (columns + (column_groups[i] - 1)) / column_groups[i]);
+    if (column_groups.at(i) == 2) columns = columns / 2;
+    if (column_groups[i] > 2) columns = std::exchange(rows, (columns + (column_groups[i] - 1)) / column_groups[i]);
     outputs.push_back(empty(a, shape, dtypes[i]));
   }
   return outputs;
@@ -252,6 +259,7 @@ TORCH_LIBRARY_FRAGMENT(bufops, library) {
          "(Tensor logits, Tensor statistics, Tensor labels, Tensor weights, SymInt classes, float label_smoothing, "
          "float? softcap) -> Tensor",
          &logit_slopes);
+  define(library, "_top_k", "(Tensor scores, int k) -> (Tensor, Tensor)", &top_k);
   define(library, "_snapshot", "(Tensor tensor) -> Tensor", &snapshot);
   define(library, "_logit_gradients",
          "(Tensor input, Tensor weight, Tensor logits, Tensor[] rows, Tensor? addend, bool[3] wanted, bool dynamic) "

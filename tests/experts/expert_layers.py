@@ -5,6 +5,8 @@ from functools import cache, partial
 import torch
 import torch.nn.functional as F
 import transformers
+from support import judge
+from support.graphs import rewrites_only
 from support.groups import grouped_mm
 from support.kernels import random
 from transformers.integrations import moe
@@ -26,6 +28,14 @@ def widen_transformers(monkeypatch):
         return (grouped_mm if a.dtype == torch.float64 else _grouped_mm)(a, b, offs)
 
     monkeypatch.setattr(moe, "_grouped_mm", any_dtype)
+
+
+def judged_rewrites(monkeypatch, fn, *calls, **options):
+    """The forward and backward graphs, which are judged with each kernel computed by its spec's definition."""
+    monkeypatch.setenv("BUFOPS_SIMULATE", "1")
+    with rewrites_only() as graphs:
+        judge.check("bufops", fn, *calls, **options)
+    return graphs
 
 
 def scores(tokens, device, grad, experts=EXPERTS):

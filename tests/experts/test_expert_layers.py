@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from expert_layers import CHOSEN, INNER, LAYERS, TOKENS, hugging_face, widen_transformers
+from expert_layers import CHOSEN, INNER, LAYERS, TOKENS, hugging_face, judged_rewrites, widen_transformers
 from support import judge
 from support.graphs import outline, rewrites_only, rewritten
 from support.groups import grouped_mm, offsets_of
@@ -24,14 +24,6 @@ def any_dtype(monkeypatch):
 def specs(module):
     calls = module.graph.find_nodes(op="call_function", target=fused_gemm)
     return [spec for call in calls for spec in specs_in(kernel_arguments(call.args)[0])]
-
-
-def judged_rewrites(monkeypatch, fn, *calls, **options):
-    """The forward and backward graphs, which are judged with each kernel computed by its spec's definition."""
-    monkeypatch.setenv("BUFOPS_SIMULATE", "1")
-    with rewrites_only() as graphs:
-        judge.check("bufops", fn, *calls, **options)
-    return graphs
 
 
 def left_to_pytorch(*graphs):
@@ -77,9 +69,28 @@ def test_what_a_layer_fuses_and_saves(monkeypatch, name):
     assert saved_bytes(forward) <= TOKENS * CHOSEN * (2 * 2 * INNER + 48)
 
 
-@pytest.mark.parametrize("name", ["gpt_oss", "titan, scores first"])
-def test_other_layers_gather_no_operand_in_memory(monkeypatch, name):
-    forward, backward = judged_rewrites(monkeypatch, *LAYERS[name](grad=True))
+def test_an_interleaved_gate_with_clamps_and_biases(monkeypatch):
+    forward, backward = judged_rewrites(monkeypatch, *LAYERS["gpt_oss"](grad=True))
+    up, down = specs(forward)
+    assert [output.axes for output in up.outputs] == ["mn", "mp"] and (up.gathered, down.gathered) == ((0, 2), (2,))
+    (gate,) = (spec for spec in specs(backward) if spec.ragged == "m" and spec.gathered)
+    tiles = [each.dtype for each in (*gate.inputs, *gate.outputs) if each.axes == "mn"]
+    assert tiles == [torch.int32, torch.int32] and gate.outputs[-1].axes == "gm"
+    assert saved_bytes(forward) <= TOKENS * CHOSEN * (2 * 2 * INNER + 56)
+
+
+@pytest.mark.parametrize("columns", [72, pytest.param(330, marks=slow)])
+def test_an_interleaved_gate_after_a_dense_matmul(device, columns):
+    def gate(x, weight):
+        both = F.linear(x, weight)
+        return F.silu(both[..., ::2]) * both[..., 1::2]
+
+    args = random(2, 35, 64, device=device), random(columns, 64, device=device, scale=0.2)
+    assert check_fused(gate, args) == ["bufops_mm_silu_mul"]
+
+
+def test_scores_before_the_experts(monkeypatch):
+    forward, backward = judged_rewrites(monkeypatch, *LAYERS["titan, scores first"](grad=True))
     assert "_grouped_mm" not in outline(forward) + outline(backward) and not left_to_pytorch(forward)
     assert specs(forward)[0].gathered[0] == 0 and all(spec.gathered for spec in specs(backward) if spec.ragged == "k")
 

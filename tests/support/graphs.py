@@ -51,6 +51,7 @@ def _outputs(spec, operands):
     )
     outputs = [torch.cat([next(values).expand_as(sums[0]) for _ in each.values], -1) for each in spec.outputs]
     picks = {"mn": lambda x: x, "gm": lambda x: x[..., :: spec.span].mT, "gn": lambda x: x[..., ::GROUP_ROWS, :]}
+    picks["mp"] = lambda x: x[..., ::2]
     pairs = zip(spec.outputs, outputs, strict=True)
     return [_permuted(kind, each) if kind.parts else picks[kind.axes[-2:]](each).contiguous() for kind, each in pairs]
 

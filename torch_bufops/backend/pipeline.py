@@ -16,7 +16,9 @@ from .passes.epilogues.padding import share_padded_copies
 from .passes.epilogues.regions.reductions import drop_second_softmax
 from .passes.epilogues.regions.sums import scale_thin_summands_first
 from .passes.experts.combine import unroll_gathered_sums
+from .passes.experts.interleaved import pack_interleaved, save_interleaved_whole
 from .passes.experts.permutations import gather_for_scatters
+from .passes.experts.routing import route_tokens
 from .passes.experts.saving import gather_again_in_backward
 from .passes.experts.scales import move_row_scales
 from .passes.extremes import pin_extremes
@@ -71,9 +73,11 @@ PASSES = (
     Pass("returned_logits", Stage.DYNAMO, detach_returned_logits, serves=("fuse_losses",)),
     Pass("specialize_guarded_floats", Stage.JOINT, specialize_guarded_floats, required=True),
     Pass("pin_extremes", Stage.JOINT, pin_extremes, required=True),
+    Pass("route_tokens", Stage.JOINT, route_tokens),
     Pass("gather_for_scatters", Stage.JOINT, gather_for_scatters),
     Pass("move_row_scales", Stage.JOINT, move_row_scales, _GATHERS),
     Pass("gather_again_in_backward", Stage.JOINT, gather_again_in_backward, _GATHERS),
+    Pass("save_interleaved_whole", Stage.JOINT, save_interleaved_whole, (*_EPILOGUES, "pack_interleaved")),
     Pass("save_inputs_whole", Stage.JOINT, save_inputs_whole, required=True),
     Pass("inline_ops", Stage.POST_GRAD, inline_ops, required=True),
     Pass("account_for_losses", Stage.POST_GRAD, account_for_losses, required=True),
@@ -86,6 +90,7 @@ PASSES = (
     Pass("share_padded_copies", Stage.POST_GRAD, _beside_kernels(share_padded_copies), _EPILOGUES),
     Pass("scale_thin_summands_first", Stage.POST_GRAD, _beside_kernels(scale_thin_summands_first), _EPILOGUES),
     Pass("split_projections", Stage.POST_GRAD, split_projections, (*_EPILOGUES, "join_siblings")),
+    Pass("pack_interleaved", Stage.POST_GRAD, pack_interleaved, _EPILOGUES),
     Pass("unroll_gathered_sums", Stage.POST_GRAD, unroll_gathered_sums),
     Pass("fuse_epilogues", Stage.POST_GRAD, fuse_epilogues.rewrite),
     Pass("join_siblings", Stage.POST_GRAD, None, _EPILOGUES),

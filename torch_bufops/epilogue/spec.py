@@ -46,7 +46,10 @@ class Part(NamedTuple):
 
 @dataclass(frozen=True)
 class Output(Operand):
-    """After an optional b, `axes` is mn; or gm, a value for each row and group of columns; or gn, the reverse."""
+    """After an optional b, `axes` is mn; or gm, a value for each row and group of columns; or gn, the reverse.
+
+    With mp, it holds the first of each pair of neighbouring columns.
+    """
 
     values: tuple[int, ...]  # instructions whose results lie side by side along the last axis
     parts: tuple[Part, ...] = ()  # if any, the memory of the output holds these, given in the order b, m, n
@@ -109,7 +112,7 @@ class Spec:
             _require(all(0 <= index < position for index in instruction.operands), f"v{position} reads ahead")
             _require(self._is_well_typed(instruction), f"v{position} is ill-typed: {instruction}")
         for output in self.outputs:
-            _require(re.fullmatch("b?(mn|gm|gn)", output.axes), f"an output has the axes {output.axes!r}")
+            _require(re.fullmatch("b?(mn|mp|gm|gn)", output.axes), f"an output has the axes {output.axes!r}")
             _require(
                 len(output.values) == 1 or (output.values and output.axes[-1] == "n"), "an output has no one value"
             )
@@ -117,8 +120,9 @@ class Spec:
             for index in output.values:
                 _require(0 <= index < len(self.program), f"an output names v{index}, which does not exist")
                 _require(self.program[index].dtype == output.dtype, f"v{index} is stored as {output.dtype} uncast")
-                varies = {"mn": "mn", "gm": "m", "gn": "g"}[output.axes[-2:]]
+                varies = {"mn": "mn", "mp": "mn", "gm": "m", "gn": "g"}[output.axes[-2:]]
                 _require(self._varies_along[index] == set(varies), f"v{index} does not vary along just {varies}")
+        _require(self.span or all("p" not in each.axes for each in self.outputs), "it stores pairs, and has none")
         _require(self.span in spans_for(self.program), f"the span {self.span} does not suit the program")
         _require(self._is_well_grouped(), f"its tensors do not suit ragged={self.ragged!r}, gathered={self.gathered}")
 
@@ -168,6 +172,8 @@ class Spec:
 
     def shape_of(self, output: Output, a_shape: Sequence[int], columns: int) -> tuple[int, ...]:
         *batch, rows, _ = a_shape
+        if output.axes.endswith("mp"):
+            return (*batch, rows, columns // 2)
         if output.axes.endswith("gm"):
             return (*batch, -(-columns // self.span), rows)
         return (*batch, -(-rows // GROUP_ROWS) if output.axes.endswith("gn") else rows, columns * len(output.values))
@@ -207,7 +213,7 @@ class Spec:
             gatherable = {self.first_input + index for index, each in enumerate(self.inputs) if each.axes == "mn"}
             gatherable |= {0} if self.k_segments == 1 else set()
             # Tiles start wherever a group does, and so not on the aligned groups of rows that a column reduction has.
-            suits = all(each.axes in ("mn", "gm") for each in self.outputs)
+            suits = all(each.axes in ("mn", "mp", "gm") for each in self.outputs)
         elif self.ragged == "k":
             gatherable, suits = {0, 1} if self.n_segments == 1 else {0}, self.k_segments == 1
         else:

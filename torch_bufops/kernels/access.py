@@ -25,6 +25,7 @@ class Access:
     head: int = 0  # where the columns come in parts: the largest power of two that divides the innermost
     by_value: bool = False  # a number among the launch's arguments
     gathered: bool = False  # an index says which of its rows stands for each row
+    halved: bool = False  # it holds the first of each pair of columns
 
 
 @dataclass(frozen=True)
@@ -48,10 +49,11 @@ class Reached:
     stored: bool = False
     grouped: str = ""  # the axis along which it holds one value for each group
     index: View | None = None  # if `view` is a table: the int32 row of it for each row, or -1 for zeros
+    halved: bool = False
 
     @cached_property
     def tma_view(self) -> View | None:
-        if self.index:
+        if self.index or self.halved:
             return None
         # A TMA store rounds each row up to 16 bytes, which would overwrite whatever follows it.
         if self.stored and self.view.shape[-1] * self.view.dtype.itemsize % TMA_ALIGNMENT:
@@ -72,17 +74,8 @@ class Reached:
         head = math.gcd(shape[-1], max(SPANS)) if vectorized and self.axes.count("n") > 1 else 0
         along = "m" in self.axes, "n" in self.axes
         contiguous = self.axes.endswith("n") and self.axes.count("n") == 1 and strides[-1] == 1
-        return Access(
-            self.view.dtype.itemsize,
-            by_tma,
-            *along,
-            vectorized,
-            self.grouped,
-            contiguous,
-            head,
-            False,
-            bool(self.index),
-        )
+        special = {"gathered": bool(self.index), "halved": self.halved}
+        return Access(self.view.dtype.itemsize, by_tma, *along, vectorized, self.grouped, contiguous, head, **special)
 
     def by_pointer(self) -> tuple[Any, ...]:
         """The argument that kernels/pointers.py reads."""

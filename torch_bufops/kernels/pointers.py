@@ -102,13 +102,17 @@ def row_major_layout(columns: int, vectorized: bool) -> gl.BlockedLayout:
 
 @gluon.jit
 def store_tile(tensor: gl.tuple, extent: Extent, origin: gl.tuple, value: gl.tensor, ACCESS: gl.constexpr) -> None:
+    batch, row, column = origin
+    columns = extent.columns
+    if ACCESS.halved:
+        value, _ = value.reshape(value.shape[0], value.shape[1] // 2, 2).split()
+        column, columns = column // 2, columns // 2
     SHAPE: gl.constexpr = value.shape
     LAYOUT: gl.constexpr = row_major_layout(SHAPE[1], ACCESS.vectorized)
-    batch, row, column = origin
     if not ACCESS.vectorized:
         # A thread then has 16 rows. Hidden from the compiler, their addresses are found anew for each chunk, not kept.
         row = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [row], gl.int32, False, 1)
-    pointer, mask = _address(tensor, (extent.rows, extent.columns), (batch, row, column), SHAPE, LAYOUT, ACCESS)
+    pointer, mask = _address(tensor, (extent.rows, columns), (batch, row, column), SHAPE, LAYOUT, ACCESS)
     gl.store(pointer, gl.convert_layout(value, LAYOUT), mask)
 
 

@@ -29,7 +29,7 @@ def describe(specs: Sequence[Spec], policy: Policy) -> tuple[Any, ...]:
             start + spec.k_segments,
             len(output.values),
             GROUP_ROWS if output.axes.endswith("gn") else 1,
-            spec.span if output.axes.endswith("gm") else 1,
+            {"gm": spec.span, "mp": 2}.get(output.axes[-2:], 1),
             output.dtype,
         )
         for spec, start in zip(specs, starts, strict=False)

@@ -95,6 +95,8 @@ def _stored(view: View, kind: Output) -> list[Reached]:
         dense = View.dense(view.source, view.dtype, [sizes[places.index(place)] for place in sorted(places)])
         permuted = replace(view, shape=tuple(sizes), strides=tuple(dense.strides[place] for place in places))
         return [Reached(permuted, "".join(part.axis for part in kind.parts), True)]
+    if kind.axes.endswith("mp"):
+        return [Reached(view, kind.axes.replace("p", "n"), True, halved=True)]
     grouped = _GROUPED[kind.axes[-2:]]
     return [
         Reached(each, kind.axes.replace("g", grouped), True, grouped) for each in view.column_parts(len(kind.values))

@@ -137,6 +137,8 @@ def elements_at(tensors: Tensors, at: dict[str, torch.Tensor], span: int, side: 
     rest, indices = dict(at), []
     if side.grouped:
         rest[side.grouped] = rest[side.grouped] // (GROUP_ROWS if side.grouped == "m" else span)
+    if side.halved:
+        rest["n"] = rest["n"] // 2
     for axis, size in reversed(list(zip(side.axes, side.view.shape, strict=True))):
         indices.append(rest[axis] % size)
         rest[axis] = rest[axis] // size

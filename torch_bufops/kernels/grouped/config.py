@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 from ...runtime.launch import LAUNCH_REGISTERS
-from ..access import Access
 from ..gemm.config import Config
 
 
@@ -20,11 +19,6 @@ class GroupedConfig(Config):
     @property
     def splits_k(self) -> bool:
         return False
-
-    @property
-    def streamed(self) -> tuple[Access, ...]:
-        """The outputs that TMA stores."""
-        return tuple(access for access in self.outputs if access.by_tma)
 
     @property
     def loader_warps(self) -> int:
@@ -50,3 +44,8 @@ class GroupedConfig(Config):
     @property
     def launch_registers(self) -> int:
         return 128 if self.has_fourth_warpgroup else LAUNCH_REGISTERS
+
+    @property
+    def spill_limit(self) -> int:
+        """A loop over chunks, as a gate's gradient needs, spills a few words a tile: less harm than half the tile."""
+        return 256 if self.laps > 1 else 0

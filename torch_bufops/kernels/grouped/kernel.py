@@ -1,6 +1,6 @@
 """The grouped GEMM."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -13,14 +13,14 @@ from ..gemm.scheduler import Schedule
 from ..gemm.store import Routes, epilogue_store
 from .loader import group_loader
 from .scheduler import Groups, group_scheduler
-from .store import ragged_rows_store
+from .store import Matrix, ragged_rows_store
 
 
 class Arguments(NamedTuple):
     k_segments: tuple[KSegment, ...]  # with a Gathered in place of the descriptor of a gathered operand
     inputs: Routes
     outputs: Routes
-    clipped_outputs: tuple[Any, ...]  # with ragged rows, the outputs that have descriptors, again as pointers
+    clipped_outputs: tuple[Matrix, ...]  # with ragged rows, each output that has a descriptor
     schedule: Schedule
     groups: Groups
 

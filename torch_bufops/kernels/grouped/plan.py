@@ -17,6 +17,7 @@ from .operands import Operands
 from .problem import GroupedProblem
 from .scheduler import STEP_DEPTH, Groups
 from .source import kernel_of
+from .store import MAX_STRIDE, Matrix
 
 
 def configure(problem: GroupedProblem, tiling: Tiling, gathers: bool) -> GroupedConfig | None:
@@ -29,7 +30,7 @@ def configure(problem: GroupedProblem, tiling: Tiling, gathers: bool) -> Grouped
         return None  # crowded consumers cannot spare a gathering loader's registers
     if config.has_fourth_warpgroup and tiling.columns > 128:
         return None  # ptxas wants each MMA's operands to fit in the registers that the kernel is launched with
-    return config
+    return config if all(view.strides[0] < MAX_STRIDE for view in _clipped_outputs(problem)) else None
 
 
 def grouped_plan(problem: GroupedProblem, config: GroupedConfig) -> Plan:
@@ -60,11 +61,15 @@ def grouped_plan(problem: GroupedProblem, config: GroupedConfig) -> Plan:
     else:
         listing = Launch(tables.bufops_list_groups, (problem.groups, 1, 1), (offsets, table), None)
     inputs, outputs = (by_route(side, (BAND_ROWS, config.chunk)) for side in (problem.inputs, problem.outputs))
-    clipped = tuple(each.by_pointer() for each in problem.outputs if each.tma_view and is_by_rows)
+    clipped = tuple(Matrix(Pointer(view, True), view.strides[0]) for view in _clipped_outputs(problem))
     arguments = Arguments(k_segments, inputs, outputs, clipped, schedule, Groups(table, problem.groups))
     grid = (min(schedule.units, processors(problem.device)), 1, 1)
-    gemm = Launch(kernel_of(spec.generic()), grid, (arguments,), config, config.launch_registers)
+    gemm = Launch(kernel_of(spec.generic()), grid, (arguments,), config, config.launch_registers, config.spill_limit)
     return Plan((listing, gemm), tuple(operands.stages), 4 * words)
+
+
+def _clipped_outputs(problem: GroupedProblem) -> list[View]:
+    return [each.tma_view for each in problem.outputs if each.tma_view and problem.spec.ragged == "m"]
 
 
 def _argument(operand: View | Gathered, block: tuple[int, int]) -> Tiles | Gathered:

@@ -12,7 +12,7 @@ from .....epilogue.table import OPERATIONS
 from .....toolchain.sizes import hint_of
 from .elementwise import check_translatable
 from .layout import Layout, broadcast_from, pieces_of, reshaped
-from .nodes import MATMULS, RESHAPES, addend_of, aten, bytes_of, example, first_input, is_tensor, shape_of
+from .nodes import MATMULS, RESHAPES, addend_of, aten, bytes_of, example, first_input, is_tensor, offsets_of, shape_of
 from .region import GraphFacts, Region
 
 MAX_DEPTH = 32
@@ -96,6 +96,8 @@ class Branches:
     def _worth_recomputing(self, node: Node, sources: frozenset[Side]) -> bool:
         if not sources:
             return True  # a constant
+        if offsets_of(self.region.matmuls[0]) and all(each.node.target is aten.view.dtype for each in sources):
+            return True  # two interleaved values in each word, which is loaded once for all that is made of them
         if self.facts.is_in_memory(node):
             return False
         reads_no_more = sum(bytes_of(source.node) for source in sources) <= 1.25 * bytes_of(node)

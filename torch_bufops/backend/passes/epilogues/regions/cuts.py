@@ -1,7 +1,8 @@
 """Slices of the product's columns, and concatenations of them.
 
 The halves of a whole row become two N segments. Halves of something narrower, as RoPE takes of each head, stay in one
-tile as pairs of columns: such a half is computed in both places of its pair, and cannot be stored until it is rejoined.
+tile as pairs of columns: such a half is computed in both places of its pair, and cannot be stored until it is rejoined,
+unless it is every other column.
 """
 
 import operator

@@ -52,6 +52,7 @@ class _Writer:
             self.values[node] = values = self._member(node)
             if node in region.stored:
                 axes = "gm" if missing_columns(member.layout, region.extents["n"]) else "mn"
+                axes = "mp" if region.is_every_other(member.layout) else axes
                 results[node] = (self._output(example(node).dtype, axes, values, shared=False),)
                 self.parts[results[node][0]] = (axes == "mn" and parts_of(node, member.layout)) or ()
                 if any(each.op.startswith("row") for each in reductions):

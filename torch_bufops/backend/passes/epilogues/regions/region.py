@@ -8,7 +8,7 @@ from torch.fx import Graph, Node
 from .....epilogue.builder import Unsupported
 from .....toolchain.origin import source_line, stream_of
 from .elementwise import is_elementwise
-from .layout import Layout, missing_columns, quotient
+from .layout import Layout, Piece, missing_columns, quotient
 from .nodes import base_of, consumers, inductor_fuses, is_matmul_or_attention, is_view, shape_of
 from .reductions import Reduction
 
@@ -98,6 +98,10 @@ class Region:
         """Whether a tensor with `layout` holds one of each pair of columns."""
         columns = self.extents["n"]
         return columns != 2 and any(piece.size == 2 for piece in missing_columns(layout, columns))
+
+    def is_every_other(self, layout: Layout) -> bool:
+        """Whether it holds one of each two neighbouring columns, as an interleaved gate does. That can be stored."""
+        return self.is_half(layout) and missing_columns(layout, self.extents["n"]) == [Piece("n", sympy.Integer(2))]
 
     def ending(self, elementwise_only: bool = False) -> str:
         """What stopped the growth. Every region ends at the next matmul, which is not worth a mention."""

@@ -60,7 +60,10 @@ class _Model:
     def __init__(self, region: Region, branches: Branches, forced: bool) -> None:
         self.region = region
         self.work = [node for node in region.members if not is_view(node)]
-        self.halves = [node for node in self.work if region.is_half(region.members[node].layout)]
+        layouts = {node: region.members[node].layout for node in self.work}
+        self.halves = [
+            node for node, each in layouts.items() if region.is_half(each) and not region.is_every_other(each)
+        ]
         self.chains = [node for each in region.partials.values() for node in each.chain]
         self.bytes = {node: bytes_of(node) for node in self.work}
         self.consumers = {node: list(consumers(node)) for node in self.work + self.chains}
