@@ -83,16 +83,15 @@ def tile_scheduler(schedule: Schedule) -> TileScheduler:
 @gluon.jit
 def tile_origin(schedule: Schedule, tile: gl.tensor, CONFIG: gl.constexpr) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
     """The batch, first row and first column of a tile."""
-    per_batch = schedule.tile_rows * schedule.tile_columns
-    per_group = schedule.group * schedule.tile_columns
-    group = tile % per_batch // per_group
-    within = tile % per_batch % per_group
+    batch, in_batch = _divmod(tile, schedule.tile_rows * schedule.tile_columns)
+    group, in_group = _divmod(in_batch, schedule.group * schedule.tile_columns)
     height = gl.minimum(schedule.tile_rows - group * schedule.group, schedule.group)
+    across, down = _divmod(in_group, height)
     # Every other group runs backwards, and so starts on the columns that are still in L2.
-    column = gl.where(group % 2 == 1, schedule.tile_columns - 1 - within // height, within // height)
+    column = gl.where(group % 2 == 1, schedule.tile_columns - 1 - across, across)
     return (
-        tile // per_batch,
-        (group * schedule.group + within % height) * CONFIG.tiling.rows,
+        batch,
+        (group * schedule.group + down) * CONFIG.tiling.rows,
         column * (CONFIG.width * CONFIG.tiling.panels),
     )
 
@@ -102,8 +101,15 @@ def _k_range(schedule: Schedule, unit: gl.tensor) -> tuple[gl.tensor, gl.tensor,
     """A unit's tile, its first K step, and its number of steps."""
     tile, first, steps = unit, 0, schedule.steps
     if unit >= schedule.whole_tiles:
-        partial = unit - schedule.whole_tiles
-        tile = schedule.whole_tiles + partial % schedule.sliced_tiles
-        first = partial // schedule.sliced_tiles * schedule.slice_steps
+        index, sliced_tile = _divmod(unit - schedule.whole_tiles, schedule.sliced_tiles)
+        tile = schedule.whole_tiles + sliced_tile
+        first = index * schedule.slice_steps
         steps = gl.minimum(schedule.slice_steps, schedule.steps - first)
     return tile, first, steps
+
+
+@gluon.jit
+def _divmod(number: gl.tensor, divisor: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
+    """Of numbers that are not negative. A signed division keeps more values in registers from tile to tile."""
+    quotient = (number.to(gl.uint32) // divisor.to(gl.uint32)).to(gl.int32)
+    return quotient, number - quotient * divisor
