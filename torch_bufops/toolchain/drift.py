@@ -14,3 +14,4 @@ copy_async = getattr(async_copy, "async_load", None) or async_copy.async_copy_gl
 # Triton 3.9's ptxas spills in attention's main loops, unless LLVM has ordered the code to keep few values alive.
 # The largest GEMM tiles can spill under that order alone, so the usual one is tried next.
 SCHEDULES = ({"sched4reg": True}, {}) if hasattr(CUDAOptions, "sched4reg") else ({},)
+SPILLS_SOONER = len(SCHEDULES) > 1  # under either order, than on earlier releases

@@ -6,6 +6,7 @@ from typing import TypeVar
 
 from ...runtime.views import ceil_div
 from ...toolchain.capacity import SHARED_BYTES
+from ...toolchain.drift import SPILLS_SOONER
 from ..access import Access
 from ..hopper import BAND_ROWS, INSTRUCTION_BYTES, INSTRUCTION_CACHE_BYTES
 
@@ -96,7 +97,12 @@ class Config:
     @property
     def prefetched_chunks(self) -> int:
         """Whose column vectors are loaded ahead of the main loop."""
-        return 0 if self.laps > 1 else 1 if self.crowded else self.chunks
+        return 0 if self.laps > 1 or not self.vectors_ahead else 1 if self.crowded else self.chunks
+
+    @property
+    def vectors_ahead(self) -> int:
+        """By how many chunks the other column vectors are loaded early. Beside a scattered span they may spill."""
+        return 0 if SPILLS_SOONER and self.scattered and self.span else 1
 
     @property
     def prefetched_rows(self) -> tuple[bool, ...]:

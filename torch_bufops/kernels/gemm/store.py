@@ -196,7 +196,7 @@ def _finish_chunks(
     vectors, by_rows = prefetched
     finished = ()
     for chunk in gl.static_range(LAP):
-        for ahead in gl.static_range(len(vectors), min(chunk + 2, LAP)):
+        for ahead in gl.static_range(len(vectors), min(chunk + 1 + CONFIG.vectors_ahead, LAP)):
             vectors += (_load_column_vectors(store.input_pointers, extent, origin, ahead, CONFIG),)
         for band in gl.static_range(CONFIG.bands):
             sums = ()
