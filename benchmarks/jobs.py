@@ -93,6 +93,18 @@ class DecodingStep(Step):
         return timing.graphed(self)
 
 
+class LongContextStep(DecodingStep):
+    """The cache is filled with random numbers, since an eager pass over so long a prompt would not fit."""
+
+    def set_up(self):
+        self.inputs = {"input_ids": self.inputs["input_ids"][:, -1:]}
+        super().set_up()
+        for layer, prompt_end in zip(self.inputs["past_key_values"].layers, self.prompt_ends, strict=True):
+            layer.keys.normal_()
+            layer.values.normal_()
+            prompt_end.fill_(self.job.length)
+
+
 class FineTuningStep(Step):
     """As the Trainer steps: autocast, outputs cast to fp32, and AdamW, here with a rate of 0."""
 

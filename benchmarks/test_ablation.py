@@ -18,6 +18,7 @@ PACKED_QKV = LLAMA | {"hidden_size": 2048, "num_key_value_heads": 8, "pad_token_
 VIT = JOBS["vit:infer"].resized(num_hidden_layers=2)
 WORKLOADS = {
     **{f"llama:{mode}": JOBS[f"llama1b:{mode}"].resized(**LLAMA) for mode in ("infer", "train", "decode1", "decode32")},
+    **{f"llama:step{rows}": JOBS[f"llama1b:decode{rows}"].resized(**LLAMA) for rows in (1, 32)},
     "llama:lora": replace(JOBS["llama1b:train"].resized(**LLAMA), lora=torch.bfloat16),
     "gpt2:train": JOBS["gpt2:train"].resized(**GPT2),
     "gpt2:loss": replace(JOBS["gpt2:train"].resized(**GPT2), output="loss"),
@@ -30,6 +31,8 @@ WORKLOADS = {
     "vit:narrow": replace(VIT.resized(hidden_size=192, intermediate_size=768, num_attention_heads=3), batch=1024),
     "vit:written_out": replace(VIT, attention="eager"),
 }
+DECODING_PASSES = ("few_row_matmuls", "fold_around_few_rows", "fold_norms", "write_caches", "load_weights_early")
+DECODING_PASSES += ("store_decoding_masks",)
 # A pass that is not named here is tried on "llama:infer".
 ACTS_ON = {
     "drop_second_softmax": ["vit:written_out"] if torch.__version__ >= "2.14" else [],  # older ones write no second
@@ -41,6 +44,7 @@ ACTS_ON = {
     **{name: ["gpt_oss:train"] for name in ("save_interleaved_whole", "pack_interleaved")},
     "fuse_losses": ["gpt2:loss"],
     "move_norm_scales": ["llama:infer", "llama:decode1", "llama:decode32"],
+    **{name: ["llama:step1", "llama:step32"] for name in DECODING_PASSES},
     "patches_as_matmuls": ["vit:infer"],
     "returned_logits": ["gpt2:train"],
     "scale_thin_summands_first": ["llama:lora"],
@@ -49,6 +53,7 @@ ACTS_ON = {
 }
 FORCED = ("llama:decode1", "llama:decode32")  # on both sides, since these are below the passes' size thresholds
 SKIPPED = {"gpt2:logits_in_graph": "returned_logits", "vit:written_out": "fuse_attention"}  # on both sides
+SKIPPED |= dict.fromkeys(FORCED, "few_row_matmuls")
 
 
 @pytest.fixture(scope="module")
@@ -72,4 +77,5 @@ def test_pass(contest, workers, name, workload):
     contest.note(f"kernels take {kernels_with.total():.3f} ms with it and {kernels_without.total():.3f} ms without")
     ours, theirs = (worker.facts["result"].float() for worker in pair.values())
     assert torch.dist(ours, theirs) <= 0.05 * theirs.norm()
-    assert kernels_with.keys() != kernels_without.keys(), f"{name} changes no kernel of {workload}"
+    if name != "load_weights_early":  # which changes an argument alone
+        assert kernels_with.keys() != kernels_without.keys(), f"{name} changes no kernel of {workload}"

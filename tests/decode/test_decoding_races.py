@@ -48,3 +48,14 @@ def test_attention(wins, fn):
     mask = (torch.arange(1000) < 700).view(1, 1, 1, -1)
     names = launches_once_tuned(fn, random(1, 2, 1, 64), random(1, 2, 1000, 64), random(1, 2, 1000, 64), mask)
     assert (DECODING_KERNEL in names) == wins
+
+
+def normalized_projection(x, gain, w, cache, positions):
+    cache[:, positions] = torch.nn.functional.rms_norm(x, (512,), gain, 1e-6) @ w.T
+    return cache.sum(1)
+
+
+def test_matmul(wins):
+    weights, positions = (random(512), random(512, 512, scale=0.05)), torch.tensor([2])
+    names = launches_once_tuned(normalized_projection, random(3, 1, 512), *weights, random(3, 4, 512), positions)
+    assert names == ["bufops_mm_few_rows"] * wins

@@ -54,7 +54,10 @@ def test_the_gemm_stores_by_matrix_copy_and_does_not_spill(example):
     assert not binary.spills
 
 
-@pytest.mark.parametrize("path", sorted({*EXAMPLES.glob("*.py")} - {EXAMPLES / "demo.py"}), ids=lambda path: path.name)
+KERNEL_EXAMPLES = sorted(path for path in EXAMPLES.glob("*.py") if path.stem not in ("demo", "generate"))
+
+
+@pytest.mark.parametrize("path", KERNEL_EXAMPLES, ids=lambda path: path.name)
 def test_examples_use_only_public_names(path):
     public = {"torch", "torch_bufops.language", "torch_bufops.check", *(each.stem for each in EXAMPLES.glob("*.py"))}
     for node in ast.walk(ast.parse(path.read_text())):

@@ -20,6 +20,7 @@ FAMILIES = {
     "gemma2": ("Gemma2Config", "AutoModelForCausalLM", {}),
     "phi3": ("Phi3Config", "AutoModelForCausalLM", {}),
     "gpt_oss": ("GptOssConfig", "AutoModelForCausalLM", {"num_local_experts": 32}),
+    "qwen3": ("Qwen3Config", "AutoModelForCausalLM", {}),
     "qwen3_moe": ("Qwen3MoeConfig", "AutoModelForCausalLM", {"head_dim": 128, "norm_topk_prob": True}),
 }
 

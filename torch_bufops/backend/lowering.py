@@ -1,10 +1,12 @@
-"""Lower `bufops::_fused_gemm` to one direct call in Inductor's wrapper, with outputs that Inductor allocates."""
+"""Lower each of our matmul operators to one direct call in Inductor's wrapper, with outputs that Inductor allocates."""
 
-import itertools
+from types import ModuleType
 from typing import Any
 
+from ..kernels.decode import gemm_template
 from ..kernels.gemm import call
-from ..ops.fused import by_spec, fused_gemm, fused_gemm_single, kernel_arguments
+from ..ops.few_row_gemm import few_row_gemm, with_caches
+from ..ops.fused import fused_gemm, fused_gemm_single, in_kernel_order, kernel_arguments
 from ..runtime.cache import digest
 from ..toolchain import lowering
 
@@ -17,10 +19,22 @@ def _lower(operands: list[Any], *arguments: Any) -> Any:
         return lowering.through_dispatcher(fused_gemm)(operands, *arguments)
     # The kernel plans from the strides and addresses that it really gets, so any settled layout is right.
     operands, outputs, key = list(map(lowering.settled, operands)), lowering.new_outputs(), kernel_arguments(arguments)
-    tensors, rest = [], iter(outputs)
-    for spec, own in by_spec(key[0], operands):
-        tensors += [*own, *itertools.islice(rest, len(spec.outputs))]
-    name = f"bufops_{key[0].split()[0]}_{digest(key)[:8]}"
-    definitions = f"from {call.__name__} import kernel as bufops_kernel", f"{name} = bufops_kernel{key!r}"
-    lowering.DirectCall(name, definitions, tensors, outputs)
+    _call_directly(call, key, in_kernel_order(key[0], operands, outputs), outputs)
     return outputs
+
+
+@lowering.register(few_row_gemm)
+def _lower_few_rows(operands: list[Any], extras: list[Any], caches: list[Any], *key: Any) -> Any:
+    """The pass that gave the operator its caches has proven that nothing reads their old contents."""
+    outputs = with_caches(lowering.new_outputs(), caches, key[1])
+    operands, extras = (list(map(lowering.settled, each)) for each in (operands, extras))
+    _call_directly(gemm_template, key, [*in_kernel_order(key[0], operands, outputs), *extras], outputs)
+    return outputs
+
+
+def _call_directly(module: ModuleType, key: tuple[Any, ...], tensors: list[Any], outputs: list[Any]) -> None:
+    """Emit `module.kernel(*key)(*tensors)`. The key starts with the specs' text."""
+    name = f"bufops_{key[0].split()[0]}_{digest(key)[:8]}"
+    maker = "bufops_kernel" if module is call else "bufops_few_row_kernel"
+    definitions = f"from {module.__name__} import kernel as {maker}", f"{name} = {maker}{key!r}"
+    lowering.DirectCall(name, definitions, tensors, outputs)

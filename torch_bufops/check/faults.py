@@ -20,6 +20,7 @@ class FaultKind(StrEnum):
     OUT_OF_BOUNDS = "out-of-bounds"
     MISALIGNED = "misaligned"
     GLOBAL_RACE = "global-race"
+    EARLY_ACCESS = "early-access"
     ASSERTION = "assertion"
     UNSUPPORTED = "unsupported"
 

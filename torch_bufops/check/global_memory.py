@@ -1,6 +1,6 @@
 """Global memory: the storages of a launch's tensors, read and written in place."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
@@ -25,6 +25,8 @@ class Storage:
         interface = {"data": (storage.data_ptr(), False), "shape": (self.size,), "typestr": "|u1", "version": 3}
         owner = SimpleNamespace(__array_interface__=interface, storage=storage)
         self.bytes = np.asarray(owner) if self.size else np.empty(0, np.uint8)
+        self.owner = storage
+        self.is_written = False
         self._writers: dict[int, np.ndarray] = {}
 
     def elements(self, element: Format) -> np.ndarray:
@@ -45,8 +47,9 @@ class Storage:
 
 
 class GlobalMemory:
-    def __init__(self, grid: tuple[int, ...], blocks_synchronize: bool) -> None:
+    def __init__(self, grid: tuple[int, ...], blocks_synchronize: bool, in_flight: Container[Any] | None) -> None:
         self.grid = grid
+        self.in_flight = in_flight  # the storages that the previous kernel writes; None if this one cannot overlap it
         self.tracks_writers = not blocks_synchronize and grid != (1, 1, 1)
         self.storages: list[Storage] = []
         self._by_pointer: dict[tuple[int, int], Storage] = {}

@@ -120,7 +120,7 @@ _PTX_INSTRUCTIONS: dict[str, Function] = {
 }
 
 # They order one launch against another, and the simulator finishes each launch before the next; or they warm a cache.
-_PTX_NO_OPS = ("griddepcontrol.wait", "griddepcontrol.launch_dependents", "prefetch.")
+_PTX_NO_OPS = ("griddepcontrol.launch_dependents", "prefetch.")
 
 
 def libdevice_function(symbol: str) -> Function:

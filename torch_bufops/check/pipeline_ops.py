@@ -140,6 +140,7 @@ def wait_barrier(role: Role, buffer: Buffer, parity: int, *rest: Any) -> Run | N
 def _tma_load(role: Role, tensor: TensorMap, *operands: Any) -> None:
     *corner, buffer, signal, enabled = operands
     if enabled:
+        role.touch(tensor.storage, writes=False)
         barrier = signal.barrier
         copy = barrier.start_copy(role)
         buffer.write(role, copy, _as_box(tensor.load(corner), tensor, buffer, buffer.view.cells.shape))
@@ -148,6 +149,7 @@ def _tma_load(role: Role, tensor: TensorMap, *operands: Any) -> None:
 
 def _tma_store(role: Role, tensor: TensorMap, *operands: Any) -> None:
     *corner, buffer = operands
+    role.touch(tensor.storage, writes=True)
     bits = _as_box(buffer.read(role, role.stores.issue()), tensor, buffer, tensor.box)
     tensor.store(corner, bits, role.block.memory, role.block.number)
     role.block.changes += 1

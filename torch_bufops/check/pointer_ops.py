@@ -48,6 +48,7 @@ def _load(op: Op) -> Function:
         addresses = _active(pointers, mask)
         bits = np.empty(addresses.size, element.raw)
         for storage, lanes, indices in role.block.memory.locate(addresses, element, "a load"):
+            role.touch(storage, writes=False)
             bits[lanes] = storage.elements(element)[indices]
         return _spread(element.decode(bits), pointers, mask, other, element)
 
@@ -61,6 +62,7 @@ def _store(op: Op) -> Function:
         block, memory = role.block, role.block.memory
         bits = _active(element.encode(values), mask)
         for storage, lanes, indices in memory.locate(_active(pointers, mask), element, "a store"):
+            role.touch(storage, writes=True)
             elements = storage.elements(element)
             if memory.tracks_writers:
                 writers = storage.writers(element)
@@ -78,6 +80,7 @@ def _update(role: Role, element: Format, function: Function, pointers: Any, oper
     operands = [_active(np.asarray(operand, element.held), mask) for operand in operands]
     seen = np.empty(addresses.size, element.held)
     for storage, lanes, indices in role.block.memory.locate(addresses, element, "an atomic"):
+        role.touch(storage, writes=True)
         elements, positions = storage.elements(element), np.arange(addresses.size)[lanes]
         while indices.size:  # lanes that share an address take turns
             distinct, first = np.unique(indices, return_index=True)

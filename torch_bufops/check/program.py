@@ -24,7 +24,7 @@ _TERMINATORS = {
 }
 _NO_OPS = {
     *("gpu.barrier", "ttg.barrier", "ttg.local_barrier"),  # a role is one thread here
-    *("tt.grid_dependency_wait", "tt.grid_dependency_launch_dependents"),  # launches do not overlap here
+    "tt.grid_dependency_launch_dependents",  # a launch starts once the one before it has ended
     *("ttg.local_dealloc", "llvm.intr.assume"),  # for the compiler only
 }
 _PASS_ACCUMULATORS_ON = {"scf.for", "scf.while", "scf.if", "ttng.warp_group_dot", "ttng.warp_group_dot_wait"}
@@ -39,6 +39,7 @@ class Program:
         used = {value for op in ops for value in op.operands}
         # A kernel that acts on what an atomic returns may order its blocks by it, and that is not tracked.
         self.blocks_synchronize = any(op.name.startswith("tt.atomic") and used.intersection(op.results) for op in ops)
+        self.overlaps_previous_kernel = any(map(_waits_for_previous_kernel, ops))
         self._swizzled = any(op.name == "ttg.memdesc_reinterpret" for op in ops)
         self._constants: list[Any] = [None] * function.value_count
         self._maybe_in_flight = _values_maybe_in_flight(function, ops)
@@ -101,6 +102,8 @@ class Program:
         return run
 
     def _step(self, op: Op) -> Step | None:
+        if _waits_for_previous_kernel(op):
+            return lambda role, registers: role.follow_previous_kernel()
         if op.name in _NO_OPS:
             return None
         if op.name == "arith.constant":
@@ -215,6 +218,11 @@ class Program:
             return results
 
         return run
+
+
+def _waits_for_previous_kernel(op: Op) -> bool:
+    is_assembly = op.name == "tt.elementwise_inline_asm"
+    return op.name == "tt.grid_dependency_wait" or (is_assembly and "griddepcontrol.wait" in op.text)
 
 
 def _computation(op: Op, function: Computation) -> Step:

@@ -7,12 +7,13 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from .faults import FaultKind, KernelFault, Site
-from .global_memory import GlobalMemory
+from .global_memory import GlobalMemory, Storage
 from .ir import Op
 
 # For a role, how many of its steps are known to be over; for a role's `fence_key`, how many of those a proxy fence
 # covers; for a barrier, how many of its phases are known to be complete.
 Clock = dict[Hashable, int]
+_PREVIOUS_KERNEL = "the previous kernel"  # in a clock once that kernel is known to be over
 
 
 def merge(clock: Clock, other: Clock) -> None:
@@ -115,6 +116,17 @@ class Role:
     def tick(self) -> None:
         """Call after handing the clock to others, so that what follows is not taken as known to them."""
         self.clock[self] += 1
+
+    def follow_previous_kernel(self) -> None:
+        self.clock[_PREVIOUS_KERNEL] = 1
+
+    def touch(self, storage: Storage, writes: bool) -> None:
+        """Until the previous kernel is over, a role may only read, and only what that kernel does not write."""
+        storage.is_written |= writes
+        in_flight = self.block.memory.in_flight
+        if in_flight is not None and _PREVIOUS_KERNEL not in self.clock and (writes or storage.owner in in_flight):
+            action = "is written" if writes else "is written by the previous kernel, and is read"
+            raise KernelFault(FaultKind.EARLY_ACCESS, f"{storage.name} {action} ahead of `follow_previous_kernel`")
 
     def fence(self) -> None:
         """A proxy fence covers the ordinary accesses of any role that are ordered before it."""

@@ -2,11 +2,12 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
+import torch
 
 from ..toolchain.capacity import SHARED_BYTES, too_much_shared_memory
 from ..toolchain.compiler import Binary, compile_kernel
@@ -33,8 +34,13 @@ def simulate(kernel: Any, grid: Grid | Callable[[dict[str, Any]], Grid], /, *arg
     execute(binary, grid, binary.runtime_arguments(arguments))
 
 
-def execute(binary: Binary, grid: Grid, arguments: Sequence[tuple[str, Any]]) -> None:
-    """Simulate a kernel that is already compiled. `arguments` are as `Binary.runtime_arguments` returns them."""
+def execute(
+    binary: Binary, grid: Grid, arguments: Sequence[tuple[str, Any]], in_flight: Container[torch.UntypedStorage] = ()
+) -> list[torch.UntypedStorage]:
+    """Simulate a kernel that is already compiled. `arguments` are as `Binary.runtime_arguments` returns them.
+
+    Returns the storages that it wrote. They are `in_flight` for a launch that may overlap this one.
+    """
     if not 1 <= len(grid) <= 3 or not all(0 <= size <= limit for size, limit in zip(grid, _MAX_GRID, strict=False)):
         raise ValueError(f"a grid has one to three sizes, from 0 up to {_MAX_GRID}; got {tuple(grid)}")
     if binary.shared_bytes > SHARED_BYTES:
@@ -43,7 +49,7 @@ def execute(binary: Binary, grid: Grid, arguments: Sequence[tuple[str, Any]]) ->
         _programs[binary] = Program(ir.parse(binary.text("ttgir")))
     program = _programs[binary]
     sizes = (*map(int, grid), 1, 1)[:3]
-    memory = GlobalMemory(sizes, program.blocks_synchronize)
+    memory = GlobalMemory(sizes, program.blocks_synchronize, in_flight if program.overlaps_previous_kernel else None)
 
     with np.errstate(all="ignore"):  # overflow and NaN are ordinary results on a GPU
         values = list(_bind(program.function, arguments, memory))
@@ -54,7 +60,9 @@ def execute(binary: Binary, grid: Grid, arguments: Sequence[tuple[str, Any]]) ->
             except KernelFault as fault:
                 fault.block = block.index
                 raise
+    written = [storage.owner for storage in memory.storages if storage.is_written]
     memory.release()
+    return written
 
 
 def _allocations(function: ir.Function) -> Iterator[tuple[str, int]]:

@@ -48,16 +48,28 @@ def by_spec(text: str, operands: Sequence[T]) -> Iterator[tuple[Spec, list[T]]]:
     return ((spec, list(itertools.islice(rest, spec.operand_count))) for spec in specs_in(text))
 
 
+def new_results(text: str, operands: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """An empty tensor for each output of each spec."""
+    return [
+        own[0].new_empty(spec.shape_of(each, own[0].shape, own[spec.k_segments].shape[-1]), dtype=each.dtype)
+        for spec, own in by_spec(text, operands)
+        for each in spec.outputs
+    ]
+
+
+def in_kernel_order(text: str, operands: Sequence[T], results: Sequence[T]) -> list[T]:
+    """Each spec's operands, and then its results."""
+    rest = iter(results)
+    return [
+        each for spec, own in by_spec(text, operands) for each in (*own, *itertools.islice(rest, len(spec.outputs)))
+    ]
+
+
 def _run(operands: list[torch.Tensor], *arguments: Any) -> list[torch.Tensor]:
     text, *policy = kernel_arguments(arguments)
-    tensors, outputs = [], []
-    for spec, own in by_spec(text, operands):
-        a, columns = own[0], own[spec.k_segments].shape[-1]
-        results = [a.new_empty(spec.shape_of(each, a.shape, columns), dtype=each.dtype) for each in spec.outputs]
-        tensors += own + results
-        outputs += results
-    kernel(text, *policy)(*tensors)
-    return outputs
+    results = new_results(text, operands)
+    kernel(text, *policy)(*in_kernel_order(text, operands, results))
+    return results
 
 
 library.impl("_fused_gemm", _run, "CompositeExplicitAutograd")

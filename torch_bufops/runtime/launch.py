@@ -14,6 +14,7 @@ from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
+from weakref import WeakSet
 
 import torch
 
@@ -36,6 +37,8 @@ _NULL = [_LITERAL, 0]
 _SCRATCH_ALIGNMENT = 256
 _COMPILE_THREADS = 6  # more would only queue for the front end, and hold kernels that a worker process could take
 _CPU = torch.device("cpu")
+
+_in_flight: WeakSet[torch.UntypedStorage] = WeakSet()  # what the last simulated launch wrote
 
 new_route = itertools.count().__next__  # a route names one caller's plans in the C++ launcher
 
@@ -171,7 +174,9 @@ def _simulate(launches: Sequence[Launch], tensors: Sequence[torch.Tensor]) -> No
     with real_tensors(_CPU):
         for launch in launches:
             arguments = (*_map(materialize, launch.arguments), launch.config)
-            check.execute(launch.binary, launch.grid, launch.binary.runtime_arguments(arguments))
+            written = check.execute(launch.binary, launch.grid, launch.binary.runtime_arguments(arguments), _in_flight)
+            _in_flight.clear()
+            _in_flight.update(written)
 
 
 @dataclass(frozen=True)

@@ -22,6 +22,8 @@ from .torch_private import sdpa_settings
 
 __all__ = ["CustomGraphPass", "stored_with_strides", "suggest_memory_format"]
 
+assert_on_device = torch.ops.aten._assert_async.msg
+
 JOINT_HOOK = "joint_custom_pre_pass"
 PASS_HOOK = "post_grad_custom_pre_pass"  # sees the forward and the backward graph, and what is saved
 

@@ -65,6 +65,10 @@ def _parameters(op: Any) -> list[tuple[str, Any, bool]]:
     return [(each.name, each.default_value, each.kwarg_only) for each in op._schema.arguments]
 
 
+def writes_an_argument(target: Any) -> bool:
+    return hasattr(target, "_schema") and bool(_written_names(target))
+
+
 @functools.cache
 def _written_names(op: Any) -> list[str]:
     return [each.name for each in op._schema.arguments if each.alias_info and each.alias_info.is_write]

@@ -11,30 +11,28 @@ from torch.fx import Graph, Node
 
 from ...toolchain.sizes import hint_of
 from ..options import Options
+from .epilogues.few_rows import norms_to_fold
 from .epilogues.padding import may_be_padded
 from .epilogues.regions.elementwise import follows_a_matmul
 from .epilogues.regions.nodes import (
     RESHAPES,
     add_call,
-    argument,
     aten,
     example,
-    first_input,
     is_tensor,
     matmul_operands,
-    reduces_last_axis,
     shape_of,
-    unwidened,
 )
+from .norms import CONVERT, normalized_by
 
 SMALLEST_ELEMENTS = 2**22  # of x. Below this, the kernel that joins the sums takes about as long as the norm did.
 WIDEST_READER = 16  # times x's width. A wider matmul that fell 1% behind cuBLAS would lose more than the norm took.
-_CONVERT = torch.ops.prims.convert_element_type.default
 
 
 def rewrite(graph: Graph, options: Options) -> None:
+    folded = norms_to_fold(graph, options)
     for scale in graph.find_nodes(op="call_function", target=aten.rsqrt.default):
-        if not options.runs_kernels_on(example(scale).device) or not (x := _normalized_by(scale)):
+        if scale in folded or not options.runs_kernels_on(example(scale).device) or not (x := normalized_by(scale)):
             continue
         (product,) = scale.users
         readers = _readers(product, shape_of(x)[-1])
@@ -44,24 +42,6 @@ def rewrite(graph: Graph, options: Options) -> None:
             with graph.inserting_before(product):
                 product.replace_all_uses_with(_converted(product, x, example(product).dtype))
             graph.erase_node(product)
-
-
-def _normalized_by(scale: Node) -> Node | None:
-    """x, where the only use of `scale` is in `x * rsqrt(mean(x ** 2) + eps)`. So nothing is saved for backward."""
-    total = first_input(scale)
-    if total.target not in (aten.add.Tensor, aten.add.Scalar) or total.kwargs or len(scale.users) != 1:
-        return None
-    mean: Any
-    mean, eps = total.args
-    if not isinstance(eps, float) or not eps > 0 or mean.target is not aten.mean.dim:
-        return None
-    squares, (product,) = first_input(mean), scale.users
-    x = first_input(squares) if squares.all_input_nodes else squares
-    is_square = (squares.target, squares.args) in ((aten.pow.Tensor_Scalar, (x, 2)), (aten.mul.Tensor, (x, x)))
-    over_rows = reduces_last_axis(mean)
-    factors = [unwidened(each) for each in product.all_input_nodes if each is not scale]
-    scales_x = product.target is aten.mul.Tensor and factors == [unwidened(x)]
-    return factors[0] if is_square and over_rows and argument(mean, 2, "keepdim") and scales_x else None
 
 
 def _readers(product: Node, width: Any) -> list[Node] | None:
@@ -76,7 +56,7 @@ def _readers(product: Node, width: Any) -> list[Node] | None:
                 if not is_left or user.kwargs or example(user).dtype != torch.bfloat16 or may_be_padded(user):
                     return None
                 matmuls.append(user)
-            elif user.target in (*RESHAPES, _CONVERT) or _applies_gain(user, node):
+            elif user.target in (*RESHAPES, CONVERT) or _applies_gain(user, node):
                 scaled.append(user)
             else:
                 return None
@@ -107,6 +87,6 @@ def _scale_result(matmul: Node, scale: Node) -> None:
 
 def _converted(origin: Node, node: Node, dtype: torch.dtype) -> Node:
     if example(node).dtype != dtype:
-        node = add_call(origin, _CONVERT, node, dtype)
+        node = add_call(origin, CONVERT, node, dtype)
         node.meta["original_aten"] = aten.mm.default  # the user wrote no cast here, so the epilogue need not round
     return node

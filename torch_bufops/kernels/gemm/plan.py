@@ -23,24 +23,38 @@ from .store import Routes
 SQUARE_WAVE_ROWS = 1536  # a wave of large tiles is about square at this height, and so reads the least
 
 
-class Operands:
-    """The matmul's operands as TMA sees them. One that it cannot address is first copied with padded rows."""
+class Staging:
+    """Gives matrices as TMA sees them. One that it cannot address is first copied with padded rows, by a stage."""
 
-    def __init__(self, problem: Problem) -> None:
+    def __init__(self, first_source: int) -> None:
         self.stages: list[Stage] = []
-        self._first_staged = len(problem.views)
-        self.a_transposed, self.a = self._address(problem.a)
-        self.b_transposed, self.b = self._address(problem.b)
+        self._first_source = first_source
 
-    def _address(self, views: Sequence[View]) -> tuple[bool, list[View]]:
+    @property
+    def next_source(self) -> int:
+        return self._first_source + len(self.stages)
+
+    def addressable(self, view: View) -> View:
+        return view.for_tma() or self._stage(view.without_broadcast_batch())
+
+    def oriented(self, views: Sequence[View]) -> tuple[bool, list[View]]:
+        """Whether the matrices lie transposed, and each as it lies."""
         transposed = lies_transposed(views[0])
-        stored = [view.transposed() if transposed else view for view in views]
-        return transposed, [view.for_tma() or self._stage(view.without_broadcast_batch()) for view in stored]
+        return transposed, [self.addressable(view.transposed() if transposed else view) for view in views]
 
     def _stage(self, view: View) -> View:
-        padded = View.dense(self._first_staged + len(self.stages), view.dtype, view.shape, row_multiple=64)
+        padded = View.dense(self.next_source, view.dtype, view.shape, row_multiple=64)
         self.stages.append(lambda tensors: padded.allocate(tensors[0].device).copy_(view.tensor(tensors)))
         return padded
+
+
+class Operands(Staging):
+    """The matmul's operands as TMA sees them."""
+
+    def __init__(self, problem: Problem) -> None:
+        super().__init__(len(problem.views))
+        self.a_transposed, self.a = self.oriented(problem.a)
+        self.b_transposed, self.b = self.oriented(problem.b)
 
 
 def lies_transposed(matrix: View) -> bool:

@@ -4,6 +4,7 @@ import collections
 from collections.abc import Sequence
 from functools import cache
 from types import ModuleType
+from typing import Any
 
 from ... import language
 from ...epilogue.emit import IMPORTS, emit_epilogue
@@ -40,7 +41,7 @@ main_kernel, slices_kernel, epilogue_kernel = {name}, {name}_slices, {name}_epil
 
 _JOINT_TEMPLATE = """\
 {imports}import {language.__name__} as bl
-from {dense.__name__} import run_one_of
+from {run.__module__} import {run.__name__}
 
 
 {epilogues}
@@ -81,15 +82,15 @@ def _module_of(spec: Spec) -> ModuleType:
 
 
 @cache
-def joint_module(kinds: tuple[Spec, ...], name: str) -> ModuleType:
-    """Its kernel takes, for each spec, the arguments of all the GEMMs that run it."""
+def joint_module(kinds: tuple[Spec, ...], name: str, run: Any = dense.run_one_of) -> ModuleType:
+    """Its kernel takes a member for each spec, and hands it to `run`: the arguments of all GEMMs of that spec."""
     numbers = range(len(kinds))
     text = _JOINT_TEMPLATE.format(
         imports=IMPORTS,
         language=language,
-        dense=dense,
+        run=run,
         epilogues="\n\n".join(emit_epilogue(kinds[index].generic(), f"epilogue_{index}") for index in numbers),
-        calls="".join(f"    run_one_of(members[{n}], CONFIGS.each[{n}], epilogue_{n})\n" for n in numbers),
+        calls="".join(f"    {run.__name__}(members[{n}], CONFIGS.each[{n}], epilogue_{n})\n" for n in numbers),
         name=name,
     )
     return load_generated(text)

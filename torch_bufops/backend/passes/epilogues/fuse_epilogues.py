@@ -6,6 +6,7 @@ from typing import Any
 from torch.fx import Graph, Node
 
 from ....epilogue.text import to_text
+from ....kernels.decode.gemm_template import FewRowTemplate
 from ....kernels.gemm.call import template_for
 from ....kernels.gemm.horizontal import APART, HorizontalTemplate
 from ....kernels.gemm.source import kernel_name
@@ -19,6 +20,7 @@ from ...report.sites import NotFused, Site, current_record, phase_of, site_of
 from ...workers import compile_in_workers
 from ..experts.gathers import gathers_as_nodes
 from .candidates import Candidate, Declined, Finder
+from .few_rows import few_row_group, norms_to_fold, use_few_row_kernel
 from .padding import unpadded
 from .regions.nodes import MATMULS, bytes_of, consumers, example, matmul_operands, matmul_sizes
 from .regions.region import Region
@@ -55,6 +57,8 @@ class _Fusion:
         self.graph, self.options, self.finder = graph, options, finder
         self.phase = phase_of(graph)
         self.sites: dict[Node, Site] = {}
+        self.with_few_rows: set[Node] = set()  # the first matmul of each launch of that kernel
+        finder.facts.claimed.update(norms_to_fold(graph, options))
         matmuls = [node for node in graph.nodes if node.target in MATMULS]
         self.matmul_bytes = sum(bytes_of(each) for node in matmuls for each in (node, *matmul_operands(node)[:2]))
 
@@ -65,13 +69,15 @@ class _Fusion:
         if "join_siblings" in self.options.skip:
             groups = [[each] for each in found.values()]
         else:
-            groups = sibling_groups(self.graph, found, self.finder.facts)
+            groups = sibling_groups(self.graph, found, self.finder.facts, self.options)
         distinct = {self._joint_template(each): each for each in groups}.values()
         compile_in_workers(launch for group in distinct for launch in self._needs(group))
         chosen = [winners for each in groups for winners in self._decide_all(each)]
         for group in chosen:
             log.debug("%s", "\n".join(to_text(each.description.spec) for each in group))
-            self.finder.splicer.splice([(each.region, each.description) for each in group], group[0].policy)
+            call = self.finder.splicer.splice([(each.region, each.description) for each in group], group[0].policy)
+            if group[0].region.matmuls[0] in self.with_few_rows:
+                use_few_row_kernel(call)
         return [self.sites[matmul] for matmul in matmuls]
 
     def _template(self, candidate: Candidate) -> Any:
@@ -82,7 +88,14 @@ class _Fusion:
     def _joint_template(self, group: list[Candidate]) -> HorizontalTemplate:
         return HorizontalTemplate(tuple(map(self._template, group)), group[0].policy)
 
+    def _few_row_template(self, group: list[Candidate]) -> FewRowTemplate | None:
+        if not (launch := few_row_group(group, self.options)):
+            return None
+        return FewRowTemplate(launch, group[0].policy, tuple(self._template(each).unfused_bytes for each in group))
+
     def _needs(self, group: list[Candidate]) -> list[Launch]:
+        if few_rows := self._few_row_template(group):
+            return tuning.launches_needed(few_rows)
         if _may_join(group):
             return tuning.launches_needed(self._joint_template(group))
         tried = (each for each in group if not each.reason_not_to_try)
@@ -90,14 +103,16 @@ class _Fusion:
 
     def _decide_all(self, group: list[Candidate]) -> list[list[Candidate]]:
         """The launches that win: one for all, or else one each."""
-        if _may_join(group) and self._join(group):
+        if (few_rows := self._few_row_template(group)) and self._join(group, few_rows):
+            self.with_few_rows.add(group[0].region.matmuls[0])
+            return [group]
+        if _may_join(group) and self._join(group, self._joint_template(group)):
             return [group]
         return [[winner] for candidate in group if (winner := self._decide(candidate))]
 
-    def _join(self, group: list[Candidate]) -> bool:
-        template = self._joint_template(group)
+    def _join(self, group: list[Candidate], template: HorizontalTemplate | FewRowTemplate) -> bool:
         try:
-            choice = tuning.choose(template)
+            choice: Any = tuning.choose(template)  # type: ignore[misc]
         except tuning.NoKernel:
             return False
         times = tuning.time_against_baseline(template)

@@ -4,7 +4,9 @@ from collections.abc import Mapping
 
 from torch.fx import Graph, Node
 
+from ...options import Options
 from .candidates import Candidate
+from .few_rows import has_few_rows
 from .regions.growth import are_available, same_value
 from .regions.nodes import is_matmul_or_attention, matmul_operands, offsets_of
 from .regions.region import GraphFacts
@@ -12,10 +14,13 @@ from .regions.region import GraphFacts
 MAX_SIBLINGS = 4
 
 
-def sibling_groups(graph: Graph, candidates: Mapping[Node, Candidate], facts: GraphFacts) -> list[list[Candidate]]:
+def sibling_groups(
+    graph: Graph, candidates: Mapping[Node, Candidate], facts: GraphFacts, options: Options
+) -> list[list[Candidate]]:
     """Every candidate, in runs. The launch of a run stands where its first matmul stands.
 
-    Only neighbours join, since results that were made early would hold memory through whatever lies between.
+    Only neighbours join, since results that were made early would hold memory through whatever lies between. A few
+    rows hold next to none, so they also join across a matmul that stays with Inductor, such as that of RoPE's angles.
     """
     groups: list[list[Candidate]] = []
     open_group: list[Candidate] = []
@@ -24,7 +29,9 @@ def sibling_groups(graph: Graph, candidates: Mapping[Node, Candidate], facts: Gr
             if not (open_group and _can_join(candidate, open_group, facts)):
                 groups.append(open_group := [])
             open_group.append(candidate)
-        elif not any(node in each.region.matmuls for each in open_group):
+        elif not any(
+            node in each.region.matmuls or has_few_rows(each.region.matmuls[0], options) for each in open_group
+        ):
             open_group = []
     return groups
 

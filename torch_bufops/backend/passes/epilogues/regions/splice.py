@@ -26,6 +26,18 @@ from .stores import outermost_first, own_order
 _ARITHMETIC = {sympy.Add: operator.add, sympy.Mul: operator.mul, sympy.Pow: operator.pow, FloorDiv: operator.floordiv}
 
 
+def hoist(needed: Iterable[Node], root: Node) -> None:
+    """Move the `needed` nodes, and what they read, ahead of `root`."""
+    late: set[Node] = set()
+    pending = list(needed)
+    while pending:
+        if (node := pending.pop()) > root and node not in late:
+            late.add(node)
+            pending += node.all_input_nodes
+    for node in sorted(late):
+        root.prepend(node)
+
+
 class Splicer:
     """Regions are found before any is spliced, so it tracks which of their inputs have been replaced since."""
 
@@ -54,13 +66,13 @@ class Splicer:
             return True
         return type(size) in _ARITHMETIC and self.can_compute(size.args)
 
-    def splice(self, members: Sequence[tuple[Region, Description]], policy: Policy) -> None:
+    def splice(self, members: Sequence[tuple[Region, Description]], policy: Policy) -> Node:
         """One region, or siblings. The operator stands where the first matmul stands."""
         self._root = members[0][0].matmuls[0]
         specs = [description.spec for _, description in members]
         feeds = [feed for _, description in members for feed in description.feeds]
         sources = [self._replaced.get(feed.node, feed.node) for feed in feeds]
-        self._hoist(sources)
+        hoist(sources, self._root)
         with self.graph.inserting_before(self._root):
             operands = [self._viewed(node, feed.steps) for node, feed in zip(sources, feeds, strict=True)]
             call = self._call(fused_gemm, operands, *describe(specs, policy))
@@ -68,6 +80,7 @@ class Splicer:
             outputs = [[self._call(operator.getitem, call, next(indices)) for _ in spec.outputs] for spec in specs]
         for (region, description), own in zip(members, outputs, strict=True):
             self._replace(region, description, own)
+        return call
 
     def _replace(self, region: Region, description: Description, outputs: list[Node]) -> None:
         self._root = root = region.matmuls[0]
@@ -105,16 +118,6 @@ class Splicer:
             if example(new).dtype != example(old).dtype:
                 new = self._call(torch.ops.prims.convert_element_type.default, new, example(old).dtype)
             return self._with_strides_of(old, new)
-
-    def _hoist(self, needed: list[Node]) -> None:
-        late: set[Node] = set()
-        pending = list(needed)
-        while pending:
-            if (node := pending.pop()) > self._root and node not in late:
-                late.add(node)
-                pending += node.all_input_nodes
-        for node in sorted(late):
-            self._root.prepend(node)
 
     def _call(self, target: Any, *args: Any, **kwargs: Any) -> Node:
         return add_call(self._root, target, *args, **kwargs)

@@ -1,0 +1,43 @@
+"""Prove that nothing in flight can write a launch's weights, so that it may read them before its predecessor ends.
+
+Each of our kernels lets its successor start only after it has waited for all that came before it. So when a launch
+starts, whatever preceded one of its ancestors of ours is complete, and that includes all work before the graph. What
+remains is the graph's own work, which cannot touch an input that it never writes.
+"""
+
+import operator
+from typing import Any
+
+from torch.fx import Graph, Node
+
+from ....ops.few_row_gemm import few_row_gemm
+from ....ops.fused import by_spec
+from ....toolchain.origin import stream_of
+from ....toolchain.tracing import writes_an_argument
+from ..epilogues.regions.nodes import SPLITS, aten, first_input, is_view, reachable
+
+# Inductor expresses these by strides alone. A reshape can become a copy, which a kernel in flight would be writing.
+_FREE_VIEWS = (aten.permute.default, aten.slice.Tensor, aten.select.int, *SPLITS)
+
+
+def early_launches(graph: Graph) -> set[Node]:
+    """Work on another stream is ordered by events, which this proof does not follow."""
+    if any(stream_of(node) for node in graph.nodes):
+        return set()
+    followers: set[Node] = set()
+    for node in graph.nodes:
+        if any(each.target is few_row_gemm or each in followers for each in node.all_input_nodes):
+            followers.add(node)
+    return {node for node in followers if node.target is few_row_gemm and all(map(_is_settled, _weights(node)))}
+
+
+def _weights(call: Node) -> list[Node]:
+    arguments: Any = call.args
+    return [weight for spec, own in by_spec(arguments[3], arguments[0]) for weight in own[1 : 1 + spec.n_segments]]
+
+
+def _is_settled(weight: Node) -> bool:
+    while weight.target in _FREE_VIEWS or (weight.target is operator.getitem and is_view(weight)):
+        weight = first_input(weight)
+    is_given = weight.op in ("placeholder", "get_attr")
+    return is_given and not any(writes_an_argument(user.target) for user in reachable(weight, is_view))

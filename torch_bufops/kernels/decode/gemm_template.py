@@ -1,0 +1,145 @@
+"""The template of one launch of matmuls for few rows, and the callable that a compiled graph holds for it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache, partial
+from typing import Any
+
+import torch
+
+from ...epilogue.text import to_text
+from ...runtime import tuning
+from ...runtime.dispatch import Dispatcher
+from ...runtime.launch import new_route
+from ...runtime.plan import Plan, Tensors
+from ...runtime.template import Baseline, Policy, Scratch, Template
+from ...runtime.views import View
+from ..gemm import trial
+from ..gemm.call import specs_in
+from ..gemm.problem import tensor_ranges
+from .gemm_plan import Streaming, few_row_plan, kernel_name
+from .gemm_problem import Folded, Group
+
+DEEP_ENOUGH = 48 * 1024  # bytes of weights in flight: a multiprocessor's share of the bandwidth, times the latency
+CLEARLY_UNEVEN = 1.1  # split-K's busiest block over stream-K's, at which stream-K is the likelier winner
+
+
+@dataclass(frozen=True)
+class FewRowTemplate(Template[Streaming]):
+    group: Group
+    policy: Policy
+    unfused_bytes: tuple[int, ...] = ()  # that each epilogue would move as kernels of its own, if the caller has those
+
+    @property
+    def device(self) -> torch.device:
+        return self.group.device
+
+    @property
+    def name(self) -> str:
+        return kernel_name(self.group)
+
+    @property
+    def subject(self) -> str:
+        return f"{self.name} at {[each.sizes for each in self.group.problems]}"
+
+    @cached_property
+    def key(self) -> object:
+        """Whether the weights load early is left out, so a graph's first layer shares the other layers' choice."""
+        problems = [(to_text(each.spec.generic()), each.sizes) for each in self.group.problems]
+        return problems, self.group.folded.writes, self.plan(Streaming(128, True, True)).launches[0].config
+
+    def candidates(self) -> list[Streaming]:
+        """Split-K and stream-K share their code, so each distinct ring costs one compilation."""
+        rings = [each for each in self._rings if each.leaves_room and self._in_flight(each) >= DEEP_ENOUGH][:2]
+        if not rings or self.group.rows > 16:  # so many rows take much of the ring
+            rings = [*rings[:1], *(each for each in self._rings if not each.leaves_room)][:2]
+        distinct: dict[Any, Streaming] = {}
+        for ring in rings:
+            split, streamed = (replace(ring, stream_k=stream_k) for stream_k in (False, True))
+            is_uneven = self._blocks(streamed) > CLEARLY_UNEVEN * self._blocks(split)
+            for each in (streamed, split) if is_uneven else (split, streamed):
+                (launch,) = self.plan(each).launches
+                distinct.setdefault((launch.config, tuple(one.schedule for one in launch.arguments[0])), each)
+        return list(distinct.values())
+
+    def fallbacks(self) -> list[Streaming]:
+        return [each for each in self._rings if each.depth == 64]
+
+    def restore(self, fields: list[Any]) -> Streaming:
+        return Streaming(*fields)
+
+    def plan(self, choice: Streaming) -> Plan:
+        return few_row_plan(self.group, choice)
+
+    def scratch(self) -> Scratch:
+        """Weights come from memory: a step of the smallest models still outgrows L2."""
+        plain = trial.random_tensors(self.group.problems, exact=False)
+        pairs = zip(self.group.problems, tensor_ranges(self.group.problems), strict=True)
+        weights = [own.start + b.source for problem, own in pairs for b in problem.b]
+        return Scratch(_with_folded(self.group, plain), weights)
+
+    def agrees(self, choice: Streaming) -> bool:
+        return trial.agrees(
+            self.group.problems, Plan(afterwards=(partial(_run_unfolded, self.group, self.plan(choice)),))
+        )
+
+    @property
+    def baseline(self) -> Baseline | None:
+        sizes = self.unfused_bytes
+        return Baseline(sizes, partial(trial.unfused_calls, self.group.problems, sizes)) if sizes else None
+
+    @cached_property
+    def _rings(self) -> list[Streaming]:
+        """Those with two stages or more. Long runs of a weight's row suit the memory, and short ones give stages."""
+        options = (Streaming(depth, room, False) for room in (True, False) for depth in (128, 256, 64))
+        distinct = {self.plan(each).launches[0].config: each for each in reversed(list(options))}
+        return [each for configs, each in reversed(distinct.items()) if min(one.stages for one in configs.each) >= 2]
+
+    def _in_flight(self, choice: Streaming) -> int:
+        return min((each.stages - 1) * each.step_bytes for each in self.plan(choice).launches[0].config.each)
+
+    def _blocks(self, choice: Streaming) -> int:
+        return self.plan(choice).launches[0].grid[0]
+
+
+@lru_cache(maxsize=4096)
+def kernel(text: str, folded: str, timed: bool) -> Dispatcher:
+    """Call the result with the tensors of a `Group`. `text` has a spec to a line."""
+
+    def plan(views: tuple[View, ...], device: torch.device) -> Plan:
+        template = FewRowTemplate(Group(specs_in(text), Folded.parse(folded), views, device), Policy(timed=timed))
+        return template.plan(tuning.choose(template))
+
+    return Dispatcher(plan)
+
+
+def _with_folded(group: Group, plain: Tensors) -> list[torch.Tensor]:
+    """The group's tensors, from those of its plain matmuls. Tokens go to the end of their cache."""
+    tensors = [*plain, *(view.allocate(group.device) for view in group.views[len(plain) :])]
+    if gain := group.gain:
+        generator = torch.Generator(group.device).manual_seed(0)
+        gain.flat(tensors[gain.source]).random_(-2, 2, generator=generator).add_(0.5).mul_(0.125)
+    for source, (write, positions) in group.writes.items():
+        tensors[source] = group.views[source].allocate(group.device)
+        first = tensors[source].shape[write.position_axis] - write.tokens
+        tensors[positions.source].copy_(torch.arange(first, first + positions.shape[0]))
+    return tensors
+
+
+def _run_unfolded(group: Group, plan: Plan, plain: Sequence[torch.Tensor]) -> None:
+    """Run `plan`, and leave in `plain` the operands and outputs that matmuls with nothing folded in would have."""
+    tensors, ranges = _with_folded(group, plain), tensor_ranges(group.problems)
+    plan.run(new_route(), tensors)
+    if gain := group.gain:
+        for a in {id(plain[own.start]): plain[own.start] for own in ranges}.values():
+            wide = a.float()
+            a.copy_(wide * (wide.square().mean(-1, keepdim=True) + group.folded.epsilon).rsqrt() * tensors[gain.source])
+    for problem, own in zip(group.problems, ranges, strict=True):
+        for output in problem.outputs:
+            if (source := own.start + output.view.source) in group.writes:
+                write, _ = group.writes[source]
+                written = tensors[source].narrow(write.position_axis, -write.tokens, write.tokens)
+                axes = (*write.row_axes, *write.column_axes)
+                output.view.tensor(plain[own]).copy_(
+                    written.movedim(axes, tuple(range(len(axes)))).reshape(output.view.shape)
+                )
