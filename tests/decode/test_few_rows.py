@@ -186,6 +186,9 @@ def test_tokens_follow_a_length_that_the_step_advances(device, foldings):
     x, cache = random(2, 3, 256, device=device), random(2, 9, 2, 64, device=device)
     check(step, *((x, weight(128, 256, device), cache, torch.tensor(at, device=device)) for at in (0, 6)))
     assert foldings[0].writes[0].consecutive
+    if device == "cpu":
+        with pytest.raises(RuntimeError, match="outside the cache"):
+            judge.compile_fresh(step, "bufops")(x, weight(128, 256, device), cache, torch.tensor(7))
 
 
 @slow

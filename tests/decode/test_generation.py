@@ -2,6 +2,7 @@
 
 import copy
 import importlib
+import re
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,7 @@ import torch
 import transformers
 from support import judge, models
 from support.kernels import kernels_run
+from torch._inductor.utils import run_and_get_code
 
 from torch_bufops.kernels.decode.attention_plan import DECODING_KERNEL
 
@@ -45,6 +47,18 @@ def test_logits_meet_the_numerics_rule_at_each_step(device, family, steps):
         judge.compare(f"step {step}", *results)
     assert names.count(DECODING_KERNEL) == 2 * steps or device == "cuda"
     assert sum(name.endswith("_few_rows") for name in names) >= 8 * steps
+
+
+def test_a_layer_is_five_launches_with_none_of_inductors_between(device):
+    model = models.build("llama", device, **SMALL | {"num_hidden_layers": 3}).eval()
+    tokens = torch.randint(512, (2, 221), device=device)
+    _, (code,) = run_and_get_code(logits_by_step, model, judge.compile_fresh(model, "bufops"), tokens, 220)
+    body = code[code.index("def call(") :]
+    calls = re.findall(r"^\s+(?:\w+ = torch.ops.)?(bufops_|bufops._fused_att|cpp_|triton_|extern_kernels)", body, re.M)
+    start = calls.index("bufops._fused_att")
+    layer = ["bufops._fused_att", *["bufops_"] * 4]  # to the next layer's projections, or to the head
+    assert calls[start : start + 15] == layer * 3
+    assert len(calls[start + 15 :]) <= 2  # the check of the positions, and the new lengths
 
 
 def test_generate_uses_our_kernels(device):

@@ -10,7 +10,7 @@ from typing import Any
 from .options import Options
 from .passes import move_norm_scales, patches_as_matmuls
 from .passes.attention import fuse_attention
-from .passes.decoding import fold_around_few_rows, store_decoding_masks
+from .passes.decoding import fold_around_few_rows, join_counters, store_decoding_masks
 from .passes.dropout import make_seeds_early
 from .passes.epilogues import fuse_epilogues
 from .passes.epilogues.padding import share_padded_copies
@@ -101,6 +101,7 @@ PASSES = (
     Pass("fold_norms", Stage.POST_GRAD, None, _EPILOGUES),
     Pass("write_caches", Stage.POST_GRAD, None, _EPILOGUES),
     Pass("load_weights_early", Stage.POST_GRAD, None, _EPILOGUES),
+    Pass("join_counters", Stage.POST_GRAD, join_counters, _EPILOGUES),
     Pass("store_decoding_masks", Stage.POST_GRAD, store_decoding_masks),
     Pass("store_tables", Stage.POST_GRAD, store_tables, _EPILOGUES),
     Pass("account_for_other_products", Stage.POST_GRAD, account_for_other_products, required=True),

@@ -108,7 +108,10 @@ def kernel(text: str, folded: str, timed: bool) -> Dispatcher:
 
     def plan(views: tuple[View, ...], device: torch.device) -> Plan:
         template = FewRowTemplate(Group(specs_in(text), Folded.parse(folded), views, device), Policy(timed=timed))
-        return template.plan(tuning.choose(template))
+        try:
+            return template.plan(tuning.choose(template))
+        except tuning.TooLarge:  # for strides that compilation did not foresee, spilling is better than failing
+            return template.plan(template.fallbacks()[-1])
 
     return Dispatcher(plan)
 

@@ -1,7 +1,9 @@
 """Find the outputs of a launch that only go into a KV cache, by `index_copy_` or `cache[:, :, positions] = ...`."""
 
 import math
-from collections.abc import Iterator
+import operator
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import numpy
@@ -24,8 +26,7 @@ class FoundWrite(NamedTuple):
     item: Node  # the launch's output
     put: Node  # the `index_put` that takes it
     cache: Node
-    indices: Node  # of all tokens
-    positions: Node  # what the kernel reads: those, or the first token's
+    positions: Node  # of all tokens, or of the first
 
 
 def cache_writes(call: Node) -> Iterator[FoundWrite]:
@@ -56,10 +57,12 @@ def _write_of(item: Node, index: int, kind: Output) -> FoundWrite | None:
         return None
     first = _first_of_a_run(indices)
     axes = _axes_of(_origins(path, kind).reshape(*missing, *example(values).shape), example(item).shape[0], axis)
+    if example(indices).device != example(cache).device:
+        return None
     if not axes or _depends_on(first or indices, item.all_input_nodes[0]) or stream_of(put) != stream_of(item):
         return None
     write = CacheWrite(index, *axes, axis, int(tokens[0]), consecutive=first is not None)
-    return FoundWrite(write, item, put, cache, indices, first or indices)
+    return FoundWrite(write, item, put, cache, first or indices)
 
 
 def _is_updated_in_place(cache: Node, put: Node) -> bool:
@@ -114,16 +117,22 @@ def _depends_on(node: Node, call: Node) -> bool:
     return node is call or (node > call and any(_depends_on(each, call) for each in node.all_input_nodes))
 
 
-def assert_in_range(indices: Node, length: int) -> None:
-    """As `index_put` would. It stands by the graph's writes to its inputs, where Inductor can fuse it with one."""
-    graph = indices.graph
-    first_write = min(graph.find_nodes(op="call_function", target=aten.copy_.default))
-    anchor = max(first_write, indices.next)
+def assert_in_range(writes: Iterable[FoundWrite]) -> None:
+    """As each `index_put` would, but in one launch for a device, after the step and ahead of its writes to inputs."""
+    by_device: dict[torch.device, dict[tuple[Node, tuple[int, int]], None]] = {}
+    for each in writes:
+        length = example(each.cache).shape[each.write.position_axis]
+        followers = each.write.tokens - 1 if each.write.consecutive else 0
+        by_device.setdefault(example(each.cache).device, {})[each.positions, (-length, length - followers)] = None
+    for bounds in by_device.values():
+        indices, ranges = zip(*bounds, strict=True)
+        graph = indices[0].graph
+        anchor = max(min(graph.find_nodes(op="call_function", target=aten.copy_.default)), max(indices).next)
+        (condition,) = trace_before(anchor, partial(_all_inside, ranges), indices)
+        with graph.inserting_before(anchor):
+            add_call(condition, assert_on_device, condition, _OUT_OF_RANGE)
 
-    def all_inside(positions: torch.Tensor) -> torch.Tensor:
-        inside = (positions >= -length) & (positions < length)
-        return inside.reshape(()) if inside.numel() == 1 else inside.all()
 
-    (condition,) = trace_before(anchor, lambda positions: [all_inside(positions)], [indices])
-    with graph.inserting_before(anchor):
-        add_call(indices, assert_on_device, condition, _OUT_OF_RANGE)
+def _all_inside(ranges: Sequence[tuple[int, int]], *indices: torch.Tensor) -> list[torch.Tensor]:
+    inside = ((each >= start) & (each < stop) for each, (start, stop) in zip(indices, ranges, strict=True))
+    return [reduce(operator.and_, (each.reshape(()) if each.numel() == 1 else each.all() for each in inside))]

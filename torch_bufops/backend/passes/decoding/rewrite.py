@@ -59,11 +59,7 @@ def fold_around_few_rows(graph: Graph, options: Options) -> None:
     templates = {each.template for each in foldings if each.norm or each.writes}
     compile_in_workers(launch for template in templates for launch in tuning.launches_needed(template))
     applied = [_apply(each if _has_a_kernel(each) else _Folding(each.call, each.early)) for each in foldings]
-    bounds = (
-        (found.indices, example(found.cache).shape[found.write.position_axis]) for each in applied for found in each
-    )
-    for indices, length in dict.fromkeys(bounds):
-        assert_in_range(indices, length)
+    assert_in_range(found for writes in applied for found in writes)
     graph.eliminate_dead_code()
     graph.lint()
 
