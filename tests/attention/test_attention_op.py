@@ -1,11 +1,13 @@
 """`torch.ops.bufops.attention` against attention written out in PyTorch."""
 
+from functools import partial
+
 import pytest
 import torch
 import triton
 from attention_support import FORWARD, INF, expect_kernels, positions, qkv
 from support import judge
-from support.kernels import kernels_run, random
+from support.kernels import check_values, kernels_run, random
 from torch.utils.flop_counter import FlopCounterMode
 
 from torch_bufops.kernels.attention import plan
@@ -35,16 +37,7 @@ def written_out(q, k, v, attn_mask=None, *, is_causal=False, scale=None, softcap
 
 
 def check_op(*args, fused=True, **options):
-    """Values only: the operator has its own rule for layouts."""
-    with kernels_run(args[0].device) as names:
-        judge.dirty_free_memory(args[0].device)
-        got = judge.execute(lambda *tensors: attention(*tensors, **options), args).results
-    eager, exact = (
-        judge.execute(lambda *tensors: written_out(*tensors, **options), args, float64=wide).results
-        for wide in (False, True)
-    )
-    for name in eager:
-        judge.compare(name, *(each[name].clone(memory_format=torch.contiguous_format) for each in (got, eager, exact)))
+    names = check_values(partial(attention, **options), partial(written_out, **options), args)
     if fused:
         expect_kernels(names, args)
     else:

@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 import torch
 from support import judge
-from support.kernels import check_fused, kernels_run, random
+from support.kernels import check_fused, check_values, kernels_run, random
 
 from torch_bufops.check.global_memory import TensorMap
 from torch_bufops.kernels.attention.reference import softmax, window_mask
@@ -50,15 +50,7 @@ def plainly(q, k, v):
 
 
 def check_op(*args, **options):
-    with kernels_run(args[0].device) as names:
-        judge.dirty_free_memory(args[0].device)
-        got = judge.execute(lambda *tensors: attention(*tensors, **options), args).results
-    eager, exact = (
-        judge.execute(lambda *tensors: written_out(*tensors, **options), args, float64=wide).results
-        for wide in (False, True)
-    )
-    for name in eager:
-        judge.compare(name, *(each[name].clone(memory_format=torch.contiguous_format) for each in (got, eager, exact)))
+    names = check_values(partial(attention, **options), partial(written_out, **options), args)
     assert DECODING_KERNEL in names
 
 

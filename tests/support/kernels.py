@@ -58,5 +58,16 @@ def check_fused(fn, *calls, **options):
     return sorted({name.removesuffix("_slices") for name in names})
 
 
+def check_values(op, reference, args):
+    """Judge an operator that has its own rule for layouts. Returns every launch of ours."""
+    with kernels_run(args[0].device) as names:
+        judge.dirty_free_memory(args[0].device)
+        got = judge.execute(op, args).results
+    eager, exact = (judge.execute(reference, args, float64=wide).results for wide in (False, True))
+    for name in eager:
+        judge.compare(name, *(each[name].clone(memory_format=torch.contiguous_format) for each in (got, eager, exact)))
+    return names
+
+
 def random(*shape, device="cpu", dtype=torch.bfloat16, scale=1.0, grad=False):
     return (torch.randn(shape) * scale).to(device, dtype).requires_grad_(grad)

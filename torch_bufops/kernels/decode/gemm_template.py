@@ -76,7 +76,10 @@ class FewRowTemplate(Template[Streaming]):
         plain = trial.random_tensors(self.group.problems, exact=False)
         pairs = zip(self.group.problems, tensor_ranges(self.group.problems), strict=True)
         weights = [own.start + b.source for problem, own in pairs for b in problem.b]
-        return Scratch(_with_folded(self.group, plain), weights)
+        tensors = _with_folded(self.group, plain)
+        for source in self.group.writes:  # a plan needs only its address, and its size would pass for traffic in L2
+            tensors[source] = tensors[source].as_strided((1,), (1,))
+        return Scratch(tensors, weights)
 
     def agrees(self, choice: Streaming) -> bool:
         return trial.agrees(
