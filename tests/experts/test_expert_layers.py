@@ -3,13 +3,15 @@
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers
 from expert_layers import CHOSEN, INNER, LAYERS, TOKENS, hugging_face, judged_rewrites, widen_transformers
 from support import judge
-from support.graphs import outline, rewrites_only, rewritten
+from support.graphs import kernels_by_definition, outline, rewrites_only, rewritten
 from support.groups import grouped_mm, offsets_of
 from support.kernels import check_fused, random
 from torch.utils.checkpoint import checkpoint
 
+from torch_bufops.backend.passes.epilogues import fuse_epilogues
 from torch_bufops.ops.fused import fused_gemm, kernel_arguments, specs_in
 
 SIZES = [72, 0, 8, 56]
@@ -100,6 +102,49 @@ def test_tokens_for_experts_on_other_ranks(monkeypatch, family):
     layer, args = hugging_face(family, grad=True, extra_experts=4)
     assert (args[1].topk(CHOSEN).indices >= len(args[2])).any()
     assert [len(specs(graph)) for graph in judged_rewrites(monkeypatch, layer, args)] == [2, 4]
+
+
+@pytest.mark.parametrize("name", ["gpt_oss", pytest.param("titan", marks=slow)])
+def test_a_layer_is_right_if_every_kernel_loses(monkeypatch, name):
+    """PyTorch's kernel then leaves the rows past the last offset unset."""
+    monkeypatch.setattr(fuse_epilogues, "_loses", lambda *_: True)
+    monkeypatch.setattr(torch.utils.deterministic, "fill_uninitialized_memory", True)
+    torch.use_deterministic_algorithms(True)
+    try:
+        layer, args = hugging_face(name, grad=True, extra_experts=4) if name == "gpt_oss" else LAYERS[name](grad=True)
+        graphs = judged_rewrites(monkeypatch, layer, args)
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert not any(map(specs, graphs)) and "take_rows" not in " ".join(map(outline, graphs))
+
+
+SMALL = {"hidden_size": 64, "num_hidden_layers": 2, "vocab_size": 96, "num_attention_heads": 2, "pad_token_id": 0}
+SMALL |= {"num_key_value_heads": 2, "intermediate_size": 64, "num_experts_per_tok": 2, "use_cache": False}
+LATENT = {"q_lora_rank": 32, "kv_lora_rank": 32, "first_k_dense_replace": 0, "n_group": 4, "topk_group": 2}
+MODELS = {
+    "Qwen3Moe": {"moe_intermediate_size": 64, "num_experts": 8},
+    "Mixtral": {},
+    "GptOss": {"num_local_experts": 8},
+    "DeepseekV3": {"moe_intermediate_size": 64, "n_routed_experts": 16, **LATENT},
+}
+
+
+@slow
+@pytest.mark.parametrize("checkpointed", [False, True], ids=["plain", "checkpointed"])
+@pytest.mark.parametrize("name", MODELS)
+def test_whole_models_with_their_own_routers(name, checkpointed):
+    config = getattr(transformers, f"{name}Config")(**SMALL, **MODELS[name])
+    model = transformers.AutoModel.from_config(config, dtype=torch.bfloat16).train()
+    if checkpointed:
+        model.gradient_checkpointing_enable()
+    with kernels_by_definition():
+        _, (forward, backward) = rewritten(lambda ids: model(ids).last_hidden_state, torch.randint(96, (1, TOKENS)))
+    grouped = [[spec for spec in specs(graph) if spec.ragged] for graph in (forward, backward)]
+    assert "_grouped_mm" not in outline(forward) + outline(backward) and "topk" not in outline(forward)
+    assert [0 in spec.gathered for spec in grouped[0]] == [True, False] * 2
+    assert [bool(each.gathered) for each in grouped[1] if each.ragged == "k"] == [True] * 4
+    # The final norm's backward may have the last layer's output computed again.
+    assert len(grouped[1]) in ((10, 11) if checkpointed else (8,))
 
 
 def test_under_a_checkpoint(monkeypatch):

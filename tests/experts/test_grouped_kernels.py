@@ -16,6 +16,8 @@ from torch_bufops.kernels.gemm.cost_model import TILINGS
 from torch_bufops.kernels.grouped import trial
 from torch_bufops.kernels.grouped.plan import configure, grouped_plan
 from torch_bufops.kernels.grouped.problem import GroupedProblem
+from torch_bufops.kernels.grouped.template import GroupedTemplate
+from torch_bufops.runtime import timing, tuning
 from torch_bufops.runtime.launch import new_route
 from torch_bufops.runtime.views import View
 
@@ -204,6 +206,27 @@ def test_bad_offsets_assert_on_the_device():
     )
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert done.returncode and "offsets of a grouped matmul decrease" in done.stdout + done.stderr
+
+
+@pytest.mark.slow
+def test_the_tuner_times_gathering_copying_and_the_unfused_form(monkeypatch, tmp_path):
+    timed = []
+
+    def timer(calls, *_, **__):
+        timed.extend(calls)
+        for call in calls.values():
+            call()
+        return {name: 1.0 if getattr(name, "gathers", True) else 0.5 for name in calls}
+
+    monkeypatch.setenv("BUFOPS_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(timing, "timer_for", lambda device: timer)
+    index, weights = torch.zeros(80, 1, dtype=torch.int32).expand(-1, 64), random(2, 64, 136)
+    tensors = [index, *weights.chunk(2, -1), offsets_of([70, 3]), random(50, 64), random(80, 68)]
+    spec = spec_of("m", lambda build: [build("mul", *map(build.accumulator, (0, 1)))], (0,), n_segments=2)
+    problem = GroupedProblem(spec, tuple(View.of(*pair) for pair in enumerate(tensors)), torch.device("cpu"))
+    template = GroupedTemplate(problem, tuning.Policy(), unfused_bytes=4096)
+    assert not tuning.choose(template).gathers and tuning.time_against_baseline(template) == (0.5, 1.0)
+    assert any(getattr(each, "gathers", False) for each in timed)
 
 
 def test_a_grouped_spec_travels_as_text():

@@ -19,6 +19,7 @@ from torch_bufops.kernels.attention.recipe import parse_recipe
 from torch_bufops.kernels.attention.reference import reference
 from torch_bufops.ops import attention_fused, fused, logit_gradients, loss_steps
 from torch_bufops.ops.fused import by_spec, fused_gemm, kernel_arguments
+from torch_bufops.ops.top_k import top_k
 from torch_bufops.runtime import tuning
 from torch_bufops.runtime.dispatch import Dispatcher
 
@@ -63,6 +64,8 @@ def _permuted(kind, tensor):
 
 class _Interpreter(torch.fx.Interpreter):
     def call_function(self, target, args, kwargs):
+        if target is top_k:
+            return torch.topk(*args)
         return _by_definition(*args) if target is fused_gemm else target(*args, **kwargs)
 
 

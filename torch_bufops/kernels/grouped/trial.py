@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -10,7 +11,7 @@ from ...runtime.launch import new_route
 from ...runtime.plan import Plan, Tensors
 from ...runtime.template import Scratch
 from ...runtime.timing import Call
-from ...runtime.views import ALIGNED_COLUMNS
+from ...runtime.views import ALIGNED_COLUMNS, View
 from ..gemm import trial as dense
 from .operands import gathered
 from .problem import GroupedProblem
@@ -45,6 +46,11 @@ def unfused_calls(problem: GroupedProblem, unfused_bytes: int, sets: Sequence[Te
         is_weight = problem.spec.ragged == "m" and position >= len(problem.a)
         return tensors[position] if is_weight else problem.ragged_first(position).tensor(tensors)
 
+    def aligned(tensor: torch.Tensor) -> torch.Tensor:
+        """ATen refuses the second half of a weight that starts off 16 bytes, though it takes the whole."""
+        view = View.of(0, tensor)
+        return tensor if view.aligned else replace(view, misalignment=0).clone([tensor])
+
     def run(tensors: Tensors) -> None:
         for index in range(len(problem.a)):
             a = operand(tensors, index) if problem.spec.ragged == "m" else operand(tensors, index).mT
@@ -52,7 +58,7 @@ def unfused_calls(problem: GroupedProblem, unfused_bytes: int, sets: Sequence[Te
                 torch.nn.functional.grouped_mm(a, operand(tensors, b.source), offs=tensors[problem.offsets.source])
         epilogue()
 
-    return [partial(run, tensors) for tensors in sets]
+    return [partial(run, list(map(aligned, tensors))) for tensors in sets]
 
 
 def _generator() -> torch.Generator:

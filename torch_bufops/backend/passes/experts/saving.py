@@ -7,12 +7,16 @@ from ....ops.snapshots import snapshot
 from ....toolchain.inductor import is_in_backward
 from ....toolchain.sizes import hint_of
 from ...options import Options
-from ..epilogues.regions.nodes import base_of, consumers, example
+from ..epilogues.regions.nodes import aten, base_of, consumers, example
 from .rows import Writer, gather_at, grouped_matmuls, ragged_operands, rows_in
 
 
 def gather_again_in_backward(graph: Graph, options: Options) -> None:
-    for matmul in filter(is_in_backward, grouped_matmuls(graph, options)):
+    matmuls = grouped_matmuls(graph, options)
+    # Checkpoints would share one zero for all their masks, and save it. Backward could then not see that it is zero.
+    for constant in graph.find_nodes(op="call_function", target=aten.scalar_tensor.default) if matmuls else ():
+        constant.meta.pop("recompute", None)
+    for matmul in filter(is_in_backward, matmuls):
         for operand in filter(None, ragged_operands(matmul)):
             rows = rows_in(operand, scaled=False)
             gather, again = gather_at(rows.source), (rows.source, *rows.chain)
