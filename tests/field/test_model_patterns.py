@@ -3,8 +3,9 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from field_support import ATTENTION, ATTENTION_BACKWARD, BF16, FP32, LOSS, MATMUL, Inputs, widen
+from field_support import ATTENTION, ATTENTION_BACKWARD, BF16, FP32, LOSS, MATMUL, Field, Inputs, widen
 from support import judge
+from support.graphs import rewrites_only
 from torch.utils.checkpoint import checkpoint
 
 slow = pytest.mark.slow
@@ -266,3 +267,16 @@ def test_a_gates_limit_changes_between_calls_and_compilations(device, field):
     x, w = (data.integers(-1, 2, *each.shape).to(BF16).requires_grad_() for each in data.matmul()[:2])
     for limits in ([1.5], [3.5], [1.5, 3.5, 0.5, 5.5]):
         field.check(MATMUL, gated, *((x, w, limit) for limit in limits))
+
+
+@pytest.mark.parametrize("dtype", [BF16, FP32], ids=str)
+def test_few_logits_are_written_through_a_view_without_our_kernels(dtype):
+    """Inductor alone gives a wrong gradient here, and no error."""
+
+    def model(hidden, weight, labels):
+        logits = F.linear(hidden.view(2, 24, -1), weight)
+        return F.cross_entropy(widen(logits).flatten(0, 1), labels), logits
+
+    args = Inputs("cpu", dtype).classifier()
+    with rewrites_only():
+        Field("cpu", forced=False).check_within(MATMUL, logits_divided_in_place, model, args)

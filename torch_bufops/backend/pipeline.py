@@ -30,6 +30,7 @@ from .passes.loss import account_for_losses, detach_returned_logits, discard_log
 from .passes.masks import recover_masks
 from .passes.moments import spell_moments_as_means
 from .passes.saved_inputs import save_inputs_whole
+from .passes.small_logits import copy_small_logits
 from .passes.split_projections import split_projections
 from .passes.summed_losses import sum_losses_in_turn
 from .passes.tables import store_tables
@@ -73,6 +74,7 @@ PASSES = (
     Pass("fuse_losses", Stage.DYNAMO, fuse_losses),
     Pass("returned_logits", Stage.DYNAMO, detach_returned_logits, serves=("fuse_losses",)),
     Pass("specialize_guarded_floats", Stage.JOINT, specialize_guarded_floats, required=True),
+    Pass("copy_small_logits", Stage.JOINT, copy_small_logits, required=True),
     Pass("pin_extremes", Stage.JOINT, pin_extremes, required=True),
     Pass("route_tokens", Stage.JOINT, route_tokens),
     Pass("gather_for_scatters", Stage.JOINT, gather_for_scatters),
