@@ -292,7 +292,7 @@ def one_product(a, b, c, ROWS: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.co
     tl.store(c + rows * COLUMNS + columns, tl.dot(left, right))
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float8_e4m3fn, torch.int8, torch.float32])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.int8, torch.float32])
 def test_matrix_product_of_each_operand_type(dtype):
     a, b = (torch.randn(2, 128, 128, generator=torch.Generator().manual_seed(0)) * 8).to(dtype)
     c = torch.zeros(128, 128)
@@ -300,3 +300,20 @@ def test_matrix_product_of_each_operand_type(dtype):
     if dtype == torch.float32:  # the tensor cores read 10 bits of each mantissa
         a, b = ((each.view(torch.int32) & -8192).view(dtype) for each in (a, b))
     torch.testing.assert_close(c.double(), a.double() @ b.double().T, rtol=0, atol=2e-3)
+
+
+def test_fp8_products_are_exact_while_their_sums_fit_in_14_bits():
+    a, b = torch.randint(-8, 9, (2, 128, 128), generator=torch.Generator().manual_seed(0)).to(torch.float8_e4m3fn)
+    c = torch.zeros(128, 128)
+    simulate(one_product, (1,), a, b, c, 128, 128, 128)
+    assert torch.equal(c, a.float() @ b.float().T)
+
+
+def test_fp8_products_lose_what_lies_13_bits_below_the_largest():
+    a, b, c = torch.zeros(128, 128), torch.ones(128, 128), torch.zeros(128, 128)
+    a[:5, 0] = b[:, 0] = 256  # beside 2^16, the last bit is worth 8
+    a[0, 1:32], a[1, 1], a[2, 1], a[3, 32:] = 7, 12, -12, 7
+    a[4, 0], a[4, 1:32], a[4, 32], b[:, 32] = 0, 7, 256, 256  # here the small terms are summed first
+    a[3, 32] = 0
+    simulate(one_product, (1,), a.to(torch.float8_e4m3fn), b.to(torch.float8_e4m3fn), c, 128, 128, 128)
+    assert (c[:5, 0] - 2**16).tolist() == [0, 8, -8, 0, 31 * 7 // 8 * 8]

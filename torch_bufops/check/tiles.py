@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from .eight_bit_products import eight_bit_product
 from .faults import FaultKind, KernelFault
 from .formats import format_of
 from .intrinsics import Function
@@ -70,6 +71,8 @@ def _product_on_one_thread(a: np.ndarray, b: np.ndarray) -> np.ndarray:
 def matrix_product(op: Op) -> Function:
     """`a @ b + c` as a tensor core computes it, for `c` an array or None."""
     target = format_of(op.types[-1])
+    if op.name == "ttng.warp_group_dot" and op.types[0].element.startswith("f8"):
+        return eight_bit_product(op)
     is_tf32 = op.types[0].element == "f32" and op.attribute("inputPrecision") in ("0", "tf32")
 
     def multiply(a: np.ndarray, b: np.ndarray, c: np.ndarray | None) -> np.ndarray:

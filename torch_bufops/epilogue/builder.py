@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 import numpy
 import torch
 
+from .fp8 import Fp8
 from .spec import Instruction, Number, Operand, Output, Spec, fits, spans_for
 from .table import DTYPE_NAMES, INDICES, NORMAL_PEAK, OPERATIONS
 
@@ -129,6 +130,7 @@ class Builder:
         n_segments: int = 1,
         k_segments: int = 1,
         span: int | None = None,
+        fp8: Fp8 | None = None,
     ) -> Spec:
         """The spec that stores `outputs`, each a dtype, its axes and its values, without dead instructions.
 
@@ -154,6 +156,7 @@ class Builder:
                 for (kind, axes, _), indices in zip(outputs, stored, strict=True)
             ),
             smallest and (span or smallest),
+            fp8=fp8,
         )
 
     def _append(self, instruction: Instruction) -> Value:

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import torch
 
+from .fp8 import FP8_DTYPES, Fp8
 from .table import DTYPE_NAMES, GROUP_ROWS, INDICES, OPERATIONS, PAIRINGS, REDUCTIONS
 
 MATMUL_DTYPES = (torch.bfloat16, torch.float16)
@@ -88,6 +89,8 @@ class Spec:
 
     A tensor whose position is in `gathered` is `table[index]` along the ragged axis, with zeros where the index is -1.
     The int32 index, broadcast to that tensor's shape, takes its place, and the tables follow the offsets.
+
+    With `fp8`, `dtype` is that of `a`. Block scales follow the inputs: those of `a`, then those of each `b`.
     """
 
     name: str
@@ -100,10 +103,15 @@ class Spec:
     span: int = 0  # the columns that a row reduction combines, and within which pairs lie
     ragged: str = ""  # "m" or "k"
     gathered: tuple[int, ...] = ()
+    fp8: Fp8 | None = None
 
     def __post_init__(self) -> None:
         _require(re.fullmatch(r"\w+", self.name, re.ASCII), f"the name {self.name!r} is not an identifier")
-        _require(self.dtype in MATMUL_DTYPES, f"the matmul is {self.dtype}, not bfloat16 or float16")
+        if self.fp8:
+            _require(self.dtype in FP8_DTYPES and self.fp8.is_valid, f"{self.dtype} with {self.fp8} is no FP8 product")
+            _require(self.k_segments == 1 and not self.ragged, "an FP8 product has one K segment, and no groups")
+        else:
+            _require(self.dtype in MATMUL_DTYPES, f"the matmul is {self.dtype}, not bfloat16 or float16")
         _require(self.k_segments >= 1 and self.n_segments in (1, 2), "it needs K segments, and 1 or 2 N segments")
         _require(self.outputs, "there is no output")
         for operand in self.inputs:
@@ -135,9 +143,14 @@ class Spec:
         return self.first_input + len(self.inputs)
 
     @property
+    def block_scale_positions(self) -> range:
+        count = 1 + self.n_segments if self.fp8 and self.fp8.has_blocks else 0
+        return range(self.offsets_position, self.offsets_position + count)
+
+    @property
     def operand_count(self) -> int:
         """The tensors ahead of the outputs."""
-        return self.offsets_position + bool(self.ragged) + len(self.gathered)
+        return self.block_scale_positions.stop + bool(self.ragged) + len(self.gathered)
 
     @cached_property
     def is_elementwise(self) -> bool:

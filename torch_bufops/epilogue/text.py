@@ -10,12 +10,15 @@ from functools import lru_cache
 
 import torch
 
+from .fp8 import Fp8
 from .spec import SOURCES, Instruction, Number, Operand, Output, Part, Spec, SpecError
 from .table import DTYPE_NAMES
 
 SEPARATOR = "; "
 _DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
 _TYPE = "|".join(_DTYPES)
+_HEADER = rf"(\w+) ({_TYPE}) k(\d+) n(\d+)(?: s(\d+))?(?: ragged_(\w))?((?: g\d+)*)"
+_HEADER += rf"(?: fp8_({_TYPE})_(\d+)_([a-z]+)_([a-z]+))?"
 
 
 def to_text(spec: Spec) -> str:
@@ -24,6 +27,7 @@ def to_text(spec: Spec) -> str:
         + (f" s{spec.span}" if spec.span else "")
         + (f" ragged_{spec.ragged}" if spec.ragged else "")
         + "".join(f" g{position}" for position in spec.gathered)
+        + (" fp8_{}_{}_{}_{}".format(DTYPE_NAMES[spec.fp8.b_dtype], *spec.fp8[1:]) if spec.fp8 else "")
     ]
     statements += [f"in {_operand(operand)}" for operand in spec.inputs]
     for position, step in enumerate(spec.program):
@@ -38,7 +42,7 @@ def to_text(spec: Spec) -> str:
 @lru_cache(maxsize=4096)
 def parse(text: str) -> Spec:
     first, *statements = text.split(SEPARATOR)
-    header = re.fullmatch(rf"(\w+) ({_TYPE}) k(\d+) n(\d+)(?: s(\d+))?(?: ragged_(\w))?((?: g\d+)*)", first)
+    header = re.fullmatch(_HEADER, first)
     if header is None:
         raise SpecError(f"damaged spec: cannot read the header {first!r}")
     inputs: list[Operand] = []
@@ -60,7 +64,8 @@ def parse(text: str) -> Spec:
             raise SpecError(f"damaged spec: cannot read {statement!r}")
     head = header[1], _DTYPES[header[2]], int(header[3]), int(header[4])
     body = tuple(inputs), tuple(program), tuple(outputs), int(header[5] or 0)
-    return Spec(*head, *body, header[6] or "", _indices(header[7]))
+    fp8 = Fp8(_DTYPES[header[8]], int(header[9]), header[10], header[11]) if header[8] else None
+    return Spec(*head, *body, header[6] or "", _indices(header[7]), fp8)
 
 
 def _operand(operand: Operand) -> str:

@@ -16,7 +16,7 @@ from .gathers import Table, gather_layout, gather_ring
 from .matrix_copies import ldmatrix, stmatrix
 from .pipelines import Ring, Slot, StoreQueue, Turns, ring, store_queue, turns
 from .prefetch import TilePrefetcher, tile_prefetcher
-from .products import accumulator, accumulator_layout, mma, mma_result, mma_wait, split_columns
+from .products import accumulator, accumulator_layout, join_columns, mma, mma_result, mma_wait, split_columns
 from .roles import follow_previous_kernel, prefetch_descriptors, role, specialize
 from .schedules import TileSchedule, tile_schedule
 from .spaces import PLAIN, SWIZZLED, address_space, buffer_type
@@ -45,6 +45,7 @@ __all__ = [
     "gather_layout",
     "gather_ring",
     "jit",
+    "join_columns",
     "ldmatrix",
     "mma",
     "mma_result",

@@ -38,7 +38,7 @@ def load_fragments(copy: matrix_copy, memory: Any, layout: Any) -> gl.tensor:
         return emit(memory.load, layout)
     axis, half = _halve(copy, linear)
     low, high = (load_fragments(copy, part, half) for part in _memory_halves(memory, axis))
-    return emit(gl.convert_layout, emit(_joined, low, high, axis), layout, assert_trivial=True)
+    return emit(gl.convert_layout, emit(joined, low, high, axis), layout, assert_trivial=True)
 
 
 def store_fragments(copy: matrix_copy, memory: Any, value: gl.tensor) -> None:
@@ -75,7 +75,7 @@ def halves(tile: gl.tensor, AXIS: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
 
 
 @gluon.jit
-def _joined(low: gl.tensor, high: gl.tensor, AXIS: gl.constexpr) -> gl.tensor:
+def joined(low: gl.tensor, high: gl.tensor, AXIS: gl.constexpr) -> gl.tensor:
     if AXIS == 0:
         return gl.join(low, high).permute(2, 0, 1).reshape(2 * low.shape[0], low.shape[1])
     else:

@@ -104,7 +104,7 @@ class Group:
 def suits(problem: Problem) -> bool:
     """Whether the kernel can run `problem`."""
     is_one_product = type(problem) is Problem and problem.spec.k_segments == 1 and len(problem.a[0].shape) == 2
-    return is_one_product and problem.rows <= MAX_ROWS and all(problem.sizes.values())
+    return is_one_product and not problem.spec.fp8 and problem.rows <= MAX_ROWS and all(problem.sizes.values())
 
 
 def _tensor_count(spec: Spec) -> int:

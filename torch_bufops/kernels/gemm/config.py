@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TypeVar
 
-from ...runtime.views import ceil_div
+from ...runtime.views import ceil_div, round_up
 from ...toolchain.capacity import SHARED_BYTES
 from ...toolchain.drift import SPILLS_SOONER
 from ..access import Access
@@ -29,6 +29,7 @@ class Tiling:
     depth: int  # of one K step
     pingpong: bool
     panels: int = 1  # side by side
+    itemsize: int = 2  # of the operands
 
     @property
     def all_columns(self) -> int:
@@ -36,7 +37,7 @@ class Tiling:
 
     @property
     def step_bytes(self) -> int:
-        return 2 * (self.rows + self.all_columns) * self.depth
+        return self.itemsize * (self.rows + self.all_columns) * self.depth
 
     def __str__(self) -> str:
         return f"{'pingpong' if self.pingpong else 'cooperative'} {self.rows}x{self.all_columns}x{self.depth}"
@@ -163,6 +164,15 @@ class Config:
     def splits_k(self) -> bool:
         """Whether a unit of work can be a slice of a tile."""
         return True
+
+    @property
+    def promoted_steps(self) -> int:
+        """K steps after which the tensor cores' sum is added to one in fp32. With 0 they sum all of K."""
+        return 0
+
+    def steps_for(self, depth: int) -> int:
+        """A last group of promoted steps is filled up with steps of zeros."""
+        return round_up(ceil_div(depth, self.tiling.depth), self.promoted_steps or 1)
 
     @property
     def loader_warps(self) -> int:

@@ -2,10 +2,12 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
+from ...epilogue.fp8 import Fp8
 from ...runtime.views import ceil_div
+from ..fp8.config import GENERAL_PROMOTING_TILINGS, PROMOTING_TILINGS
 from ..hopper import processors
 from .config import Config, Tiling
 from .plan import configure, schedule_for
@@ -29,7 +31,7 @@ TILINGS = (
 )
 
 # The model counts a multiprocessor's clock cycles. It only has to order candidates roughly.
-_FLOPS_PER_CYCLE = 4096
+_FLOPS_PER_CYCLE = 4096  # with 16-bit operands
 _L2_BYTES_PER_CYCLE = 60
 _PARTIAL_BYTES_PER_CYCLE = 6  # written, then read
 _FINISHING_KERNEL_CYCLES = 5000
@@ -53,7 +55,11 @@ class Choice:
         return "cuBLAS, then the epilogue" if self.tiling is None else str(self.tiling) + ", split-K" * self.sliced
 
 
-def tilings_for(span: int, dynamic: bool) -> tuple[Tiling, ...]:
+def tilings_for(span: int, dynamic: bool, fp8: Fp8 | None = None) -> tuple[Tiling, ...]:
+    if fp8 and fp8.interval:
+        return GENERAL_PROMOTING_TILINGS if dynamic else PROMOTING_TILINGS
+    if fp8:  # steps of as many bytes, which take as long
+        return tuple(replace(each, depth=2 * each.depth, itemsize=1) for each in tilings_for(span, dynamic))
     general = GENERAL_TILINGS if span < WIDEST_ROWS.columns else (WIDEST_ROWS,)
     return general if dynamic else TILINGS
 
@@ -61,7 +67,7 @@ def tilings_for(span: int, dynamic: bool) -> tuple[Tiling, ...]:
 def ranked(problem: Problem, dynamic: bool) -> list[tuple[float, Choice]]:
     """Every tiling that fits in shared memory, whole or sliced as suits it, with its cycles, fastest first."""
     estimates, blocks = [], processors(problem.device)
-    for tiling in tilings_for(problem.spec.span, dynamic):
+    for tiling in tilings_for(problem.spec.span, dynamic, problem.spec.fp8):
         if config := configure(problem, tiling):
             whole, sliced = (cycles(problem, config, blocks, slices) for slices in (1, best_slices(problem, config)))
             estimates.append((sliced, Choice(tiling, True)) if sliced < 0.97 * whole else (whole, Choice(tiling)))
@@ -86,7 +92,7 @@ def best_slices(problem: Problem, config: Config) -> int:
 def cycles(problem: Problem, config: Config, blocks: int, slices: int) -> float:
     tiling, schedule = config.tiling, schedule_for(problem, config, slices)
     area = tiling.rows * tiling.all_columns
-    multiply, load = 2 * area * tiling.depth / _FLOPS_PER_CYCLE, tiling.step_bytes / _L2_BYTES_PER_CYCLE
+    multiply, load = tiling.itemsize * area * tiling.depth / _FLOPS_PER_CYCLE, tiling.step_bytes / _L2_BYTES_PER_CYCLE
     # The shorter of the two still costs power, which the GPU takes out of its clock rate.
     step = (max(multiply, load) + 0.1 * min(multiply, load)) + _BARRIER_CYCLES * (area <= 64 * 128)
     step *= (

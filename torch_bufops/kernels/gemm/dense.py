@@ -6,6 +6,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from ... import language as bl
+from ..fp8.mainloop import BlockScales, promoting_mainloop
 from .loader import KSegment, tma_loader
 from .mainloop import wgmma_mainloop
 from .pipeline import run_pipeline
@@ -19,6 +20,7 @@ class Arguments(NamedTuple):
     outputs: Routes
     partials: Any  # the workspace for split-K
     schedule: Schedule
+    block_scales: tuple[BlockScales, ...] = ()  # of `a`, then of each N segment
 
 
 @gluon.jit
@@ -26,7 +28,10 @@ def dense_gemm(
     arguments: Arguments, side_inputs: bl.TilePrefetcher, CONFIG: gl.constexpr, EPILOGUE: gl.constexpr
 ) -> None:
     loader = tma_loader(arguments.k_segments, side_inputs, CONFIG)
-    mainloop = wgmma_mainloop(loader.ring, CONFIG)
+    if CONFIG.promoted_steps:
+        mainloop = promoting_mainloop(loader.ring, arguments.block_scales)
+    else:
+        mainloop = wgmma_mainloop(loader.ring, CONFIG)
     stores = ()
     for _ in gl.static_range(len(CONFIG.by_consumer)):
         stores += (epilogue_store(arguments.inputs, arguments.outputs, arguments.partials, CONFIG, EPILOGUE),)

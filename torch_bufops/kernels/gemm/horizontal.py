@@ -71,7 +71,8 @@ class HorizontalTemplate(Template[Joint]):
         problems, estimates = self.problems, []
         if any(0 in each.sizes.values() or Operands(each).stages for each in problems):
             return []  # TMA must be able to read each operand as it lies
-        for tiling in tilings_for(max(each.spec.span for each in problems), bool(self.policy.dynamic)):
+        span = max(each.spec.span for each in problems)
+        for tiling in tilings_for(span, bool(self.policy.dynamic), problems[0].spec.fp8):
             if configs := _configs(problems, tiling):
                 slowest = max(map(partial(cycles, slices=1), problems, configs, _shares(problems, configs)))
                 estimates.append((slowest, Joint(tiling)))

@@ -44,14 +44,16 @@ class TmaLoader(Record):
 
 @builtin
 def tma_loader(k_segments: tuple[KSegment, ...], side_inputs: bl.TilePrefetcher, constants: Any) -> TmaLoader:
-    ring = operand_ring(k_segments[0].a.dtype, constants.source)
+    ring = operand_ring(k_segments[0].a.dtype, constants.source, b_dtype=k_segments[0].b[0].dtype)
     return TmaLoader(ring=ring, k_segments=k_segments, side_inputs=side_inputs)
 
 
-def operand_ring(dtype: Any, config: Config, gathered: tuple[bool, bool] = (False, False)) -> bl.Ring:
+def operand_ring(
+    dtype: Any, config: Config, gathered: tuple[bool, bool] = (False, False), b_dtype: Any = None
+) -> bl.Ring:
     """For a builtin to call. `gathered` says of `a` and of `b` whether the loader's threads copy it, and not TMA."""
     a = bl.alloc(dtype, (config.stages, config.tiling.rows // BAND_ROWS, *config.a_block))
-    b = bl.alloc(dtype, (config.stages, config.tiling.panels, *config.b_tile))
+    b = bl.alloc(b_dtype or dtype, (config.stages, config.tiling.panels, *config.b_tile))
     consumers = 1 if config.tiling.pingpong else CONSUMERS
     if any(gathered):
         return bl.gather_ring((a, b), gathered, config.loader_warps, consumers)

@@ -8,21 +8,22 @@ from triton.experimental.gluon import language as gl
 from ... import language as bl
 from ...toolchain.frontend import Record, builtin
 from .config import CONSUMERS
-from .scheduler import BAND
+from .scheduler import BAND, Work
 
 
 class WgmmaMainloop(Record):
-    """Multiplies 16-bit operands from `ring`. `turns` orders ping-pong consumers, and keeps staggered ones apart."""
+    """The tensor cores sum all of K. `turns` orders ping-pong consumers, and keeps staggered ones apart."""
 
     @gluon.jit
-    def multiply(self, position: gl.tensor, steps: gl.tensor, turn: gl.tensor, CONFIG: gl.constexpr) -> gl.tuple:
-        """The sum over `steps` slots from `position` on, as an accumulator for each of the consumer's bands."""
+    def multiply(self, position: gl.tensor, work: Work, turn: gl.tensor, CONFIG: gl.constexpr) -> gl.tuple:
+        """The sum over the work's slots from `position` on, as an accumulator for each of the consumer's bands."""
+        steps = work.steps
         LEADS: gl.constexpr = CONFIG.stagger > 0 and CONFIG.consumer == 0
         if CONFIG.tiling.pingpong:
             self.turns.wait(turn)
         totals = ()
         for _ in gl.static_range(CONFIG.bands):
-            totals += (bl.accumulator(BAND, CONFIG.tiling.columns),)
+            totals += (bl.accumulator(BAND, CONFIG.tiling.columns, CONFIG.tiling.itemsize),)
         # Outside the loop the compiler sees that the first step adds to zeros, and spends no instruction on them.
         totals = self._start_step(position, totals, CONFIG)
         self._fall_behind(0, steps, turn, CONFIG)

@@ -4,7 +4,7 @@ The roles know the four parts only by their methods, so a kernel may replace any
 
     scheduler   place(), units(), work(unit), steps(unit), whole_tiles(), origin(tile), and the result's `extent(work)`
     loader      load(work, position)
-    main loop   multiply(position, steps, turn)
+    main loop   multiply(position, work, turn)
     store       prefetch(...), finish(...), keep_partial(...), drain(), and `inputs`, with load(origin, position)
 """
 
@@ -59,7 +59,7 @@ def _consume(mainloop: gl.base_value, store: gl.base_value, scheduler: gl.base_v
         if CONFIG.tiling.pingpong:  # noqa: SIM102  # one condition is known at compile time, the other is not
             if turn > 0:
                 position += scheduler.steps(unit - scheduler.place()[1], CONFIG)  # the other consumer's
-        totals = mainloop.multiply(position, work.steps, turn, CONFIG)
+        totals = mainloop.multiply(position, work, turn, CONFIG)
         position += work.steps
         turn += len(CONFIG.by_consumer)
         if unit < scheduler.whole_tiles():

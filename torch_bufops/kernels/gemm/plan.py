@@ -9,8 +9,10 @@ import torch
 
 from ...runtime.launch import Launch, Pointer, Tiles
 from ...runtime.plan import Plan, Stage
-from ...runtime.views import View, ceil_div
+from ...runtime.views import View, ceil_div, round_up
 from ..access import Passed, Reached
+from ..fp8.config import Fp8Config
+from ..fp8.mainloop import BlockScales
 from ..hopper import BAND_ROWS, processors, reusable_cache_bytes
 from .config import C, Config, Tiling
 from .dense import Arguments
@@ -37,9 +39,9 @@ class Staging:
     def addressable(self, view: View) -> View:
         return view.for_tma() or self._stage(view.without_broadcast_batch())
 
-    def oriented(self, views: Sequence[View]) -> tuple[bool, list[View]]:
-        """Whether the matrices lie transposed, and each as it lies."""
-        transposed = lies_transposed(views[0])
+    def oriented(self, views: Sequence[View], transposed: bool | None = None) -> tuple[bool, list[View]]:
+        """Whether the matrices lie transposed, or are made to, and each as it lies."""
+        transposed = lies_transposed(views[0]) if transposed is None else transposed
         return transposed, [self.addressable(view.transposed() if transposed else view) for view in views]
 
     def _stage(self, view: View) -> View:
@@ -53,8 +55,9 @@ class Operands(Staging):
 
     def __init__(self, problem: Problem) -> None:
         super().__init__(len(problem.views))
-        self.a_transposed, self.a = self.oriented(problem.a)
-        self.b_transposed, self.b = self.oriented(problem.b)
+        a_layout, b_layout = (False, True) if problem.spec.fp8 else (None, None)  # FP8 needs K innermost
+        self.a_transposed, self.a = self.oriented(problem.a, a_layout)
+        self.b_transposed, self.b = self.oriented(problem.b, b_layout)
 
 
 def lies_transposed(matrix: View) -> bool:
@@ -63,6 +66,8 @@ def lies_transposed(matrix: View) -> bool:
 
 def configure(problem: Problem, tiling: Tiling) -> Config | None:
     """None if the epilogue leaves this tiling too little shared memory."""
+    if problem.spec.fp8:
+        return fitted_config(Fp8Config, problem, tiling, False, True, fp8=problem.spec.fp8)
     operands = Operands(problem)
     return fitted_config(Config, problem, tiling, operands.a_transposed, operands.b_transposed)
 
@@ -84,8 +89,8 @@ def schedule_for(problem: Problem, config: Config, slices: int = 1) -> Schedule:
         ceil_div(problem.columns, config.width * config.tiling.panels),
     )
     tiles = problem.batches * tile_rows * tile_columns
-    steps = sum(ceil_div(depth, config.tiling.depth) for depth in problem.depths)
-    slice_steps = max(1, ceil_div(steps, slices))
+    steps = sum(map(config.steps_for, problem.depths))
+    slice_steps = round_up(max(1, ceil_div(steps, slices)), config.promoted_steps or 1)
     sliced = tiles % processors(problem.device) if slice_steps < steps else 0
     units = tiles - sliced + sliced * ceil_div(steps, slice_steps)
     group = _group_height(problem, config.tiling, tile_columns)
@@ -96,7 +101,7 @@ def schedule_for(problem: Problem, config: Config, slices: int = 1) -> Schedule:
 
 def _group_height(problem: Problem, tiling: Tiling, tile_columns: int) -> int:
     """The rasterization: how many rows of tiles a wave goes down before it moves to the next column."""
-    kept_bytes, row_bytes = reusable_cache_bytes(problem.device), max(1, 2 * sum(problem.depths))
+    kept_bytes, row_bytes = reusable_cache_bytes(problem.device), max(1, tiling.itemsize * sum(problem.depths))
     b_bytes = row_bytes * problem.columns * problem.spec.n_segments
     flat = 4 if tiling.all_columns >= tiling.rows else 1  # neighbouring blocks then share the larger operand tile
     if b_bytes <= kept_bytes or tile_columns <= 4:
@@ -116,7 +121,7 @@ def fused_plan(problem: Problem, config: Config, slices: int = 1) -> Plan:
         KSegment(
             Tiles(a, config.a_block),
             tuple(Tiles(b, config.b_block) for b in operands.b[index * count :][:count]),
-            ceil_div(depth, tiling.depth),
+            config.steps_for(depth),
         )
         for index, (a, depth) in enumerate(zip(operands.a, problem.depths, strict=True))
     )
@@ -129,7 +134,9 @@ def fused_plan(problem: Problem, config: Config, slices: int = 1) -> Plan:
             schedule.units, ceil_div(schedule.units, blocks)
         )  # the same number of waves, all of them full
     grid = (blocks, 1, 1)
-    launches = [Launch(module.main_kernel, grid, (Arguments(k_segments, inputs, outputs, partials, schedule),), config)]
+    scales = tuple(BlockScales(Pointer(each, False), *each.shape, *each.strides) for each in problem.block_scales)
+    arguments = Arguments(k_segments, inputs, outputs, partials, schedule, scales)
+    launches = [Launch(module.main_kernel, grid, (arguments,), config)]
     if schedule.sliced_tiles:
         grid = (schedule.sliced_tiles, tiling.rows // config.strip[0], 1)
         launches.append(Launch(module.slices_kernel, grid, (partials, *_by_pointer(problem), schedule), config))

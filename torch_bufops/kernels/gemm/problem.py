@@ -25,6 +25,8 @@ class Problem:
     def __post_init__(self) -> None:
         if max(self.batches, self.rows, self.columns, *self.depths) > INDEX_LIMIT:
             raise ValueError(f"bufops: sizes {self.sizes} are too large; each must be at most {INDEX_LIMIT}")
+        if any(each.span > INDEX_LIMIT for each in self.block_scales):
+            raise ValueError(f"bufops: block scales span more than {INDEX_LIMIT} elements; make them contiguous")
 
     @property
     def a(self) -> tuple[View, ...]:
@@ -70,7 +72,7 @@ class Problem:
 
     @cached_property
     def input_tensors(self) -> tuple[Reached, ...]:
-        views = self.views[self.spec.first_input : self.first_output]
+        views = self.views[self.spec.first_input : self.spec.offsets_position]
         return tuple(Reached(_typed(view, kind), kind.axes) for view, kind in zip(views, self.spec.inputs, strict=True))
 
     @cached_property
@@ -78,6 +80,12 @@ class Problem:
         """One for each of `spec.stored`."""
         pairs = zip(self.views[self.first_output :], self.spec.outputs, strict=True)
         return tuple(tile for view, kind in pairs for tile in _stored(_typed(view, kind), kind))
+
+    @property
+    def block_scales(self) -> tuple[View, ...]:
+        """Of `a` and of each `b`, all with K along the last axis."""
+        views = (self.views[position] for position in self.spec.block_scale_positions)
+        return tuple(view.transposed() if index else view for index, view in enumerate(views))
 
     def b_of(self, k_segment: int) -> tuple[View, ...]:
         return self.b[k_segment * self.spec.n_segments :][: self.spec.n_segments]

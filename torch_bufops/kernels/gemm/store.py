@@ -75,7 +75,7 @@ class EpilogueStore(Record):
     def keep_partial(self, totals: gl.tuple, first_row: gl.tensor, CONFIG: gl.constexpr) -> None:
         """Write the sums of one slice of K to the workspace, which has the width of a tile."""
         COLUMNS: gl.constexpr = CONFIG.tiling.columns
-        LAYOUT: gl.constexpr = bl.accumulator_layout(COLUMNS)
+        LAYOUT: gl.constexpr = totals[0].type.layout
         rows = first_row + gl.arange(0, BAND, gl.SliceLayout(1, LAYOUT))
         pointers = self.partials + rows[:, None] * COLUMNS + gl.arange(0, COLUMNS, gl.SliceLayout(0, LAYOUT))[None, :]
         for band in gl.static_range(CONFIG.bands):

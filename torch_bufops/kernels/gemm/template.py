@@ -58,7 +58,7 @@ class GemmTemplate(Template[Choice]):
     def alternatives(self) -> list[Choice]:
         """cuBLAS is worth its extra pass at sizes that nobody timed against it, and where a long K dwarfs that pass."""
         problem, policy = self.problem, self.policy
-        may_win = all(problem.depths) and (policy.dynamic or problem.sizes["k"] >= LONG_K)
+        may_win = not problem.spec.fp8 and all(problem.depths) and (policy.dynamic or problem.sizes["k"] >= LONG_K)
         return [LIBRARY] if may_win and problem.spec.is_elementwise and not policy.forced else []
 
     def restore(self, fields: list[Any]) -> Choice:

@@ -17,6 +17,7 @@ from ...runtime.template import Scratch
 from ...runtime.timing import Call
 from ...runtime.views import View
 from ..access import Reached
+from ..fp8 import trial as fp8
 from ..hopper import BAND_ROWS
 from .problem import Problem, tensor_ranges
 
@@ -44,9 +45,12 @@ def unfused_calls(problems: Sequence[Problem], unfused_bytes: Sequence[int], set
     def steps_on(tensors: Tensors) -> list[Call]:
         steps: list[Call] = []
         for problem, own, epilogue in zip(problems, tensor_ranges(problems), epilogues, strict=True):
-            for index, a in enumerate(problem.a):
-                for b in problem.b_of(index):
-                    steps.append(partial(torch.matmul, *(padded(id(tensors[own][each.source])) for each in (a, b))))
+            pairs = [(a, b) for index, a in enumerate(problem.a) for b in problem.b_of(index)]
+            for pair in ([tensors[own][each.source] for each in views] for views in pairs):
+                if problem.spec.fp8:
+                    steps.append(fp8.library_call(problem.spec.fp8, *pair))
+                else:
+                    steps.append(partial(torch.matmul, *(padded(id(each)) for each in pair)))
             steps.append(epilogue)
         return steps
 
@@ -79,6 +83,8 @@ def random_tensors(problems: Sequence[Problem], exact: bool) -> list[torch.Tenso
                 flat.view(torch.uint8).fill_(255)  # NaN, so that a tile that is never stored shows
             elif not view.dtype.is_floating_point:
                 flat.random_(0, 2, generator=generator).add_(view.dtype != torch.bool)
+            elif problem.spec.fp8 and view.dtype.itemsize != 2:
+                fp8.fill(flat, scale, exact, generator)
             elif view.dtype.itemsize == 1:
                 flat.view(torch.uint8).random_(40, 64, generator=generator)
             elif exact:
@@ -102,6 +108,8 @@ def _is_right(problem: Problem, tensors: Tensors) -> bool:
 
     def product(a: View, b: View) -> torch.Tensor:
         left, right = tensors[a.source][..., rows, :], tensors[b.source][..., columns]
+        if problem.block_scales:
+            left, right = fp8.with_block_scales(problem, tensors, b, left, right, rows, columns)
         left, right = (each[batches] if each.dim() == 3 else each[None] for each in (left, right))
         return left.float() @ right.float()
 

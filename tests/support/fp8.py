@@ -1,0 +1,36 @@
+"""FP8 operands with scales, and their product by its definition."""
+
+import torch
+
+from torch_bufops.epilogue.fp8 import spread
+
+E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
+
+
+def operand(lines, depth, dtype=E4M3):
+    """With K along the last axis."""
+    return (torch.randn(lines, depth) * 16).to(dtype)
+
+
+def scales(*shape):
+    """They differ enough for a wrong one to show, and bring the product of a few hundred terms to about 1."""
+    return 2 ** (3 * torch.rand(shape) - 7.5)
+
+
+def dequantized(matrix, scale, lines_per_scale, depth_per_scale):
+    """In float64. Both tensors have K along the last axis."""
+    scale = scale.double().repeat_interleave(lines_per_scale, 0).repeat_interleave(depth_per_scale, 1)
+    return matrix.double() * scale[: matrix.shape[0], : matrix.shape[1]]
+
+
+def block_scaled(spec, operands):
+    """A spec's operands and inputs, with its block scales multiplied in."""
+    if not spec.block_scale_positions:
+        return operands
+    (a, *weights), (of_a, *of_weights) = operands[: spec.first_input], operands[spec.offsets_position :]
+
+    def scaled(matrix, scale, kind):
+        return matrix.float() * spread(scale, kind, spec.fp8.interval, torch.arange(len(matrix)), matrix.shape[1])
+
+    weights = [scaled(b.T, scale.T, spec.fp8.b_scales).T for b, scale in zip(weights, of_weights, strict=True)]
+    return [scaled(a, of_a, spec.fp8.a_scales), *weights, *operands[spec.first_input : spec.offsets_position]]

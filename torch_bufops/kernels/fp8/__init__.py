@@ -1,0 +1,4 @@
+"""The parts that the GEMM template takes for FP8 operands.
+
+Fast accumulation runs the GEMM's own main loop. Full accumulation and block scales run that of `mainloop.py`.
+"""

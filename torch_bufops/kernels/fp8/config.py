@@ -1,0 +1,73 @@
+"""The compile-time side of an FP8 GEMM."""
+
+from dataclasses import dataclass, field
+
+from ...epilogue.fp8 import SCALE_BLOCK, STRIP, Fp8, lines_per_scale
+from ..gemm.config import Config, Tiling
+
+# A promoting consumer waits for each of its MMAs, so the tensor cores stay busy only if two consumers cooperate.
+GENERAL_PROMOTING_TILINGS = (
+    Tiling(128, 256, 128, pingpong=False, itemsize=1),
+    Tiling(128, 128, 128, pingpong=False, itemsize=1),
+    Tiling(128, 64, 128, pingpong=False, itemsize=1),
+)
+PROMOTING_TILINGS = (
+    Tiling(256, 128, 128, pingpong=False, itemsize=1),
+    *GENERAL_PROMOTING_TILINGS,
+    Tiling(64, 128, 128, pingpong=False, panels=2, itemsize=1),
+)
+_WORKING_REGISTERS = 48  # that a consumer needs beside its sums and what it loads ahead
+
+
+@dataclass(frozen=True)
+class Fp8Config(Config):
+    fp8: Fp8 = field(kw_only=True)
+
+    @property
+    def promoted_steps(self) -> int:
+        return self.fp8.interval // self.tiling.depth
+
+    @property
+    def piece(self) -> int:
+        """Columns of one promoted MMA. Its sum takes registers beside the accumulators."""
+        return min(self.tiling.columns, SCALE_BLOCK)
+
+    @property
+    def pieces(self) -> int:
+        """Of a band."""
+        return self.tiling.columns // self.piece
+
+    @property
+    def lines_per_scale(self) -> tuple[int, int]:
+        return lines_per_scale(self.fp8.a_scales), lines_per_scale(self.fp8.b_scales)
+
+    @property
+    def stagger(self) -> int:
+        return 0 if self.promoted_steps else super().stagger
+
+    @property
+    def registers(self) -> tuple[int, int]:
+        return (240, 24) if self.promoted_steps else super().registers
+
+    @property
+    def prefetched_chunks(self) -> int:
+        """Column scales are in fp32, and those of a whole wide tile would spill."""
+        vectors = sum(each.has_columns and not each.has_rows for each in self.inputs)
+        spare = max(0, self.registers[0] - self._summing_registers - _WORKING_REGISTERS)
+        return min(super().prefetched_chunks, spare // max(1, vectors * self.chunk // 4))
+
+    def fitted(self, instructions: float) -> "Fp8Config | None":
+        if self.fp8.interval and (self.tiling.pingpong or self.fp8.interval % self.tiling.depth):
+            return None
+        if self.fp8.has_blocks and self.width < self.piece:
+            return None  # a piece takes the scales of one N segment
+        if self._summing_registers > self.registers[0] - _WORKING_REGISTERS:
+            return None
+        config = super().fitted(instructions)
+        return config if config and config.stages > self.promoted_steps else None
+
+    @property
+    def _summing_registers(self) -> int:
+        """That a thread holds through the main loop."""
+        column_scales = self.tiling.columns // 2 if self.fp8.b_scales == STRIP else 0  # and their offsets
+        return (self.bands * self.tiling.columns + self.piece * bool(self.promoted_steps)) // 2 + column_scales
