@@ -14,6 +14,7 @@ namespace {
 using namespace checks;
 
 constexpr int64_t kLogitPadding = 64;  // as in ops/loss_steps.py
+constexpr int64_t kScaleBlock = 128;   // as in epilogue/fp8.py
 
 Tensor empty(const Tensor& like, const Shape& shape, at::ScalarType dtype) {
   return at::empty_symint(shape, like.options().dtype(dtype));
@@ -87,6 +88,77 @@ Result grouped_gemm(const Tensor& a, const Tensor& b, const Tensor& offsets, con
 
 Tensor grouped_outer_products(const Tensor& a, const Tensor& b, const Tensor& offsets) {
   return empty(a, {offsets.sym_size(0), a.sym_size(1), b.sym_size(1)}, a.scalar_type());
+}
+
+// `depth_axis` is the axis along which both the operand and its scales have K.
+void scales_suit(const char* op, Named scales, Named operand, int depth_axis) {
+  const Tensor& scale = scales.tensor;
+  TORCH_CHECK(scale.scalar_type() == at::kFloat, op, ": ", scales.name, " is ", name_of(scale.scalar_type()),
+              "; cast it to torch.float32");
+  auto blocks = [](const c10::SymInt& size, int64_t block) { return (size + (block - 1)) / block; };
+  const c10::SymInt lines = operand.tensor.sym_size(1 - depth_axis), depth = operand.tensor.sym_size(depth_axis);
+  auto shape = [&](const c10::SymInt& across, const c10::SymInt& along) {
+    return c10::str("[", depth_axis ? across : along, ", ", depth_axis ? along : across, "]");
+  };
+  auto complaint = [&] {
+    const char* line = depth_axis ? "row" : "column";
+    return c10::str(op, ": ", scales.name, " has shape ", scale.sym_sizes(), " and ", operand.name, " has shape ",
+                    operand.tensor.sym_sizes(), "; pass one element for the whole tensor, ", shape(lines, 1),
+                    " for each ", line, ", ", shape(lines, blocks(depth, kScaleBlock)), " for each ", line,
+                    " and 128 of K, or ", shape(blocks(lines, kScaleBlock), blocks(depth, kScaleBlock)),
+                    " for blocks of 128 x 128; a block may also hold 256 of K");
+  };
+  if (scale.dim() != 2) {
+    TORCH_SYM_CHECK(scale.sym_numel().sym_eq(1), complaint());
+    return;
+  }
+  const c10::SymInt across = scale.sym_size(1 - depth_axis), along = scale.sym_size(depth_axis);
+  TORCH_SYM_CHECK(across.sym_eq(lines).sym_or(across.sym_eq(1)).sym_or(across.sym_eq(blocks(lines, kScaleBlock))),
+                  complaint());
+  TORCH_SYM_CHECK(along.sym_eq(1).sym_or(along.sym_eq(blocks(depth, kScaleBlock)))
+                      .sym_or(along.sym_eq(blocks(depth, 2 * kScaleBlock))),
+                  complaint());
+}
+
+Result scaled_gemm(const Tensor& a, const Tensor& b, const Tensor& scale_a, const Tensor& scale_b, const MaybeTensor& bias,
+                   const MaybeTensor& residual, std::string_view activation, std::optional<at::ScalarType> out_dtype) {
+  const char* op = "bufops.scaled_gemm";
+  known_activation(op, activation);
+  for (Named each : {Named{"b", b}, Named{"scale_a", scale_a}, Named{"scale_b", scale_b}}) {
+    dense_on_same_device(op, each, {"a", a});
+  }
+  for (Named each : {Named{"a", a}, Named{"b", b}}) {
+    const at::ScalarType dtype = each.tensor.scalar_type();
+    TORCH_CHECK(dtype == at::kFloat8_e4m3fn || dtype == at::kFloat8_e5m2, op, ": ", each.name, " is ", name_of(dtype),
+                "; quantize it to float8_e4m3fn or float8_e5m2, or call bufops.gemm");
+  }
+  auto complaint = [&](const char* problem) {
+    return c10::str(op, ": ", problem, ": a has shape ", a.sym_sizes(), " and b has shape ", b.sym_sizes(),
+                    "; pass them as [M, K] and [K, N]");
+  };
+  TORCH_CHECK(a.dim() == 2 && b.dim() == 2, complaint("wrong number of dimensions"));
+  TORCH_SYM_CHECK(a.sym_size(1).sym_eq(b.sym_size(0)), complaint("K differs"));
+  auto runs_along_k = [](const Tensor& operand, int axis) {
+    return operand.sym_stride(axis).sym_le(1).sym_or(operand.sym_size(axis).sym_le(1)).sym_or(operand.sym_numel().sym_eq(0));
+  };
+  TORCH_SYM_CHECK(runs_along_k(a, 1), op, ": a has strides ", a.sym_strides(),
+                  ", and FP8 tensor cores need K innermost; pass a.contiguous()");
+  TORCH_SYM_CHECK(runs_along_k(b, 0), op, ": b has strides ", b.sym_strides(),
+                  ", and FP8 tensor cores need K innermost; pass weight.t() of an [N, K] weight, or b.t().contiguous().t()");
+  scales_suit(op, {"scale_a", scale_a}, {"a", a}, 1);
+  scales_suit(op, {"scale_b", scale_b}, {"b", b}, 0);
+  const Result result{with_last_size(a, b.sym_size(1)), out_dtype.value_or(at::kBFloat16)};
+  auto is_served = [](at::ScalarType dtype) { return is_real_float(dtype) && dtype != at::kDouble; };
+  TORCH_CHECK(is_served(result.dtype), op, ": out_dtype is ", name_of(result.dtype), "; use bfloat16, float16 or float32");
+  auto check_addend = [&](Named addend) {
+    dense_on_same_device(op, addend, {"a", a});
+    TORCH_CHECK(is_served(addend.tensor.scalar_type()), op, ": ", addend.name, " is ", name_of(addend.tensor.scalar_type()),
+                "; cast it to bfloat16, float16 or float32");
+    broadcasts(op, addend, result.shape);
+  };
+  if (bias) check_addend({"bias", *bias});
+  if (residual) check_addend({"residual", *residual});
+  return result;
 }
 
 Result gemm_softmax(const Tensor& a, const Tensor& b, const MaybeTensor& bias, double scale, bool /*log*/) {
@@ -243,6 +315,9 @@ TORCH_LIBRARY_FRAGMENT(bufops, library) {
   define(library, "_grouped_gemm_with_preactivation", grouped_arguments + " -> (Tensor, Tensor)",
          &Kernels<grouped_gemm>::meta_twice);
   define(library, "_grouped_outer_products", "(Tensor a, Tensor b, Tensor offsets) -> Tensor", &grouped_outer_products);
+  define_public<scaled_gemm>(library, "scaled_gemm",
+                             "(Tensor a, Tensor b, Tensor scale_a, Tensor scale_b, Tensor? bias=None, "
+                             "Tensor? residual=None, *, str activation='none', ScalarType? out_dtype=None)");
   define_public<gemm_softmax>(library, "gemm_softmax",
                               "(Tensor a, Tensor b, Tensor? bias=None, *, float scale=1.0, bool log=False)");
   define_public<linear_cross_entropy>(

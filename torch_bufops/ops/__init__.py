@@ -1,6 +1,16 @@
 """The `torch.ops.bufops` operators. Their schemas and meta kernels are in csrc/meta.cpp."""
 
-from . import attention, attention_fused, flops, fused, gemm, gemm_softmax, grouped_gemm, linear_cross_entropy
+from . import (
+    attention,
+    attention_fused,
+    flops,
+    fused,
+    gemm,
+    gemm_softmax,
+    grouped_gemm,
+    linear_cross_entropy,
+    scaled_gemm,
+)
 
 __all__ = [
     "attention",
@@ -11,4 +21,5 @@ __all__ = [
     "gemm_softmax",
     "grouped_gemm",
     "linear_cross_entropy",
+    "scaled_gemm",
 ]

@@ -9,7 +9,9 @@ from torch.utils.flop_counter import register_flop_formula
 from ..runtime.native import operators
 
 
-@register_flop_formula([operators.gemm, operators._gemm_with_preactivation, operators.gemm_softmax])
+@register_flop_formula(
+    [operators.gemm, operators._gemm_with_preactivation, operators.gemm_softmax, operators.scaled_gemm]
+)
 def _product(a: Size, b: Size, *_: Any, **__: Any) -> int:
     return 2 * math.prod(a) * b[-1]
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.distributed.tensor import Partial
 
-from ..epilogue.builder import Builder
+from ..epilogue.builder import Builder, Value
 from ..epilogue.spec import Operand
 from ..runtime.native import operators
 from ..runtime.tuning import Policy
@@ -85,13 +85,20 @@ def _describe(
     policy: Policy,
 ) -> tuple[Any, ...]:
     build = Builder()
-    before = build.scaled(build.accumulator(), alpha)
-    before = build("add", before, build.input(bias.dtype, bias.axes)) if bias else before
+    name, *values = build_finish(build, build.scaled(build.accumulator(), alpha), bias, residual, activation)
+    outputs = [(out_dtype, batch + "mn", [value]) for value in values[: 1 + keep_preactivation]]
+    return describe([build.finish(name, dtype, outputs)], policy)
+
+
+def build_finish(
+    build: Builder, product: Value, bias: Operand | None, residual: Operand | None, activation: str
+) -> tuple[str, Value, Value]:
+    """`finish_product` as an epilogue, after a name for it."""
+    before = build("add", product, build.input(bias.dtype, bias.axes)) if bias else product
     result = ACTIVATIONS[activation].build(build, before)
     result = build("add", result, build.input(residual.dtype, residual.axes)) if residual else result
     parts = ("gemm", bias and "bias", activation != "none" and activation, residual and "residual")
-    outputs = [(out_dtype, batch + "mn", [value]) for value in (result, before)[: 1 + keep_preactivation]]
-    return describe([build.finish("_".join(part for part in parts if part), dtype, outputs)], policy)
+    return "_".join(part for part in parts if part), result, before
 
 
 def save_product(ctx: Any, a: Tensor, b: Tensor, bias: Tensor | None, also: Tensor | None) -> None:

@@ -4,6 +4,7 @@ import itertools
 
 import torch
 
+from ..epilogue.fp8 import FP8_DTYPES
 from ..epilogue.spec import MATMUL_DTYPES, Operand
 from ..kernels.hopper import is_hopper
 from ..runtime.tuning import Policy
@@ -14,7 +15,7 @@ Tensor = torch.Tensor
 
 def runs_kernels(op: str, a: Tensor, simulate: bool = False) -> bool:
     """Otherwise the operator runs through ATen."""
-    if a.dtype not in MATMUL_DTYPES:
+    if a.dtype not in (*MATMUL_DTYPES, *FP8_DTYPES):
         return False
     if is_hopper(a.device) or (a.device.type == "cpu" and (simulate or switches.is_set("simulate"))):
         return True

@@ -17,6 +17,7 @@ _OURS = {
     "gemm": "bufops_gemm",
     "_gemm_with_preactivation": "bufops_gemm",
     "gemm_softmax": "bufops_gemm_softmax",
+    "scaled_gemm": "bufops_scaled_gemm",
     "grouped_gemm": "bufops_grouped_gemm",
     "_grouped_gemm_with_preactivation": "bufops_grouped_gemm",
     "_grouped_outer_products": "bufops_grouped_outer_products",
