@@ -48,6 +48,7 @@ ACTS_ON = {
     "patches_as_matmuls": ["vit:infer"],
     "returned_logits": ["gpt2:train"],
     "scale_thin_summands_first": ["llama:lora"],
+    "share_quantized_operands": [],  # no job is quantized
     "split_projections": ["phi3:infer"],
     "store_tables": ["llama:infer", "llama:train"],
 }

@@ -79,7 +79,9 @@ def integers(x):
 
 def scaled(x):
     a, b, one = x.flatten(0, 2), x.new_ones(32, 16).T, x.new_ones((), dtype=torch.float32)
-    return torch._scaled_mm(a.to(torch.float8_e4m3fn), b.to(torch.float8_e4m3fn), one, one, out_dtype=x.dtype)
+    return torch._scaled_mm(
+        a.to(torch.float8_e4m3fn), b.to(torch.float8_e4m3fn), one, one, out_dtype=torch.float8_e4m3fn
+    )
 
 
 def inside_a_module(x):

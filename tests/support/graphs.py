@@ -23,6 +23,7 @@ from torch_bufops.ops.top_k import top_k
 from torch_bufops.runtime import tuning
 from torch_bufops.runtime.dispatch import Dispatcher
 
+from .fp8 import block_scaled
 from .groups import as_dense
 
 
@@ -32,7 +33,7 @@ def _by_definition(operands, *arguments):
 
 
 def _outputs(spec, operands):
-    operands, multiply = as_dense(spec, operands)
+    operands, multiply = as_dense(spec, block_scaled(spec, operands))
     count, a = spec.k_segments, operands[0]
     weights = operands[count : count * (1 + spec.n_segments)]
     sums = [

@@ -29,6 +29,7 @@ from .passes.inline_ops import inline_ops
 from .passes.loss import account_for_losses, detach_returned_logits, discard_logits, fuse_losses
 from .passes.masks import recover_masks
 from .passes.moments import spell_moments_as_means
+from .passes.quantized_operands import share_quantized_operands
 from .passes.saved_inputs import save_inputs_whole
 from .passes.small_logits import copy_small_logits
 from .passes.split_projections import split_projections
@@ -92,6 +93,7 @@ PASSES = (
     Pass("make_seeds_early", Stage.POST_GRAD, _beside_kernels(make_seeds_early), _EPILOGUES),
     Pass("share_padded_copies", Stage.POST_GRAD, _beside_kernels(share_padded_copies), _EPILOGUES),
     Pass("scale_thin_summands_first", Stage.POST_GRAD, _beside_kernels(scale_thin_summands_first), _EPILOGUES),
+    Pass("share_quantized_operands", Stage.POST_GRAD, share_quantized_operands, _EPILOGUES),
     Pass("split_projections", Stage.POST_GRAD, split_projections, (*_EPILOGUES, "join_siblings")),
     Pass("pack_interleaved", Stage.POST_GRAD, pack_interleaved, _EPILOGUES),
     Pass("unroll_gathered_sums", Stage.POST_GRAD, unroll_gathered_sums),

@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch._logging import trace_structured
@@ -63,3 +64,7 @@ def sdpa_settings() -> tuple[object, ...]:
         cuda.math_sdp_enabled(),
     )
     return enabled, tuple(torch._C._get_sdp_priority_order()), cuda.fp16_bf16_reduction_math_sdp_allowed()
+
+
+def parameter_names(operator: Any) -> list[str]:
+    return [each.name for each in operator._schema.arguments]

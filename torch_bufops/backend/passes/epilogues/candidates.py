@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from torch.fx import Graph, Node
 
+from ....epilogue.builder import Unsupported
 from ....epilogue.spec import MATMUL_DTYPES
 from ....kernels.gemm.call import problem_for
 from ....kernels.gemm.problem import INDEX_LIMIT, Problem
@@ -19,6 +20,7 @@ from .regions.feeds import steps_from_result
 from .regions.growth import MAX_OPERATIONS, grow
 from .regions.nodes import base_of, bytes_of, example, matmul_operands, matmul_sizes, offsets_of, ragged_axis, shape_of
 from .regions.region import GraphFacts, Region
+from .regions.scales import scaling_of
 from .regions.splice import Splicer
 from .regions.sums import spans_a_checkpoint, summands_with
 from .regions.traffic import trim
@@ -119,7 +121,11 @@ class Finder:
 
     def _check(self, matmul: Node) -> None:
         a, sizes = example(matmul_operands(matmul)[0]), matmul_sizes(matmul)
-        if a.dtype not in MATMUL_DTYPES:
+        try:
+            is_fp8 = scaling_of(matmul) is not None
+        except Unsupported as form:
+            raise Declined(str(form)) from None
+        if not is_fp8 and a.dtype not in MATMUL_DTYPES:
             raise Declined(f"a {a.dtype} matmul stays with Inductor", expected=True)
         if not self.options.runs_kernels_on(a.device):
             raise Declined(f"the kernels need a Hopper GPU, and this matmul runs on {a.device}")

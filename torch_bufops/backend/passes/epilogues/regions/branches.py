@@ -14,6 +14,7 @@ from .elementwise import check_translatable
 from .layout import Layout, broadcast_from, pieces_of, reshaped
 from .nodes import MATMULS, RESHAPES, addend_of, aten, bytes_of, example, first_input, is_tensor, offsets_of, shape_of
 from .region import GraphFacts, Region
+from .scales import scales_of
 
 MAX_DEPTH = 32
 COSTLY = 20  # instructions
@@ -67,7 +68,10 @@ class Branches:
         return self._loads[side]
 
     def _inputs(self, side: Side) -> Iterator[Side]:
-        inputs = [addend_of(side.node)] if side.node.target in MATMULS else side.node.all_input_nodes
+        node = side.node
+        inputs = (
+            [addend_of(node), *scales_of(node, in_blocks=False)] if node.target in MATMULS else node.all_input_nodes
+        )
         outside = (each for each in inputs if each and is_tensor(each) and each not in self.region.members)
         return (self.side(each, side.layout) for each in outside)
 
@@ -84,6 +88,8 @@ class Branches:
         node, root = side.node, self.region.matmuls[0]
         if node in self.facts.claimed or not self.facts.run_together(node, root):
             return False
+        if scales_of(root) and node.all_input_nodes and _elements(node) < _elements(root):
+            return False  # scales, before or after the matmul, are the very numbers that the graph computes
         operation = OPERATIONS.get(operator_name(node.target))
         if operation and operation.instructions >= COSTLY and _elements(node) < _elements(root):
             return False  # such as RoPE's cosines, which every head would compute again

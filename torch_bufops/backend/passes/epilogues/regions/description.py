@@ -7,6 +7,7 @@ import torch
 from torch.fx import Node
 
 from .....epilogue.builder import Builder, Value, working_dtype
+from .....epilogue.fp8 import lines_per_scale
 from .....epilogue.spec import Part, Spec
 from .....epilogue.table import INDICES
 from .branches import Branches, Side
@@ -17,6 +18,7 @@ from .layout import Layout, missing_columns, pieces_of
 from .nodes import addend_of, aten, example, first_input, is_view, matmul_operands, offsets_of, source_name
 from .reductions import Reduction
 from .region import Region
+from .scales import scales_of, scaling_of
 from .stores import parts_of
 
 
@@ -67,10 +69,11 @@ class _Writer:
         words = [word for word in self.operations if word != "cast" or len(self.operations) == 2]
         name, dtype = "_".join(words[:3] + words[3:][-3:]), example(left[0].node).dtype
         span = whole[0].span if whole else None
-        spec = self.build.finish(name, dtype, self.outputs, len(right) // len(left), len(left), span)
+        fp8 = scaling.fp8 if (scaling := scaling_of(region.matmuls[0])) else None
+        spec = self.build.finish(name, dtype, self.outputs, len(right) // len(left), len(left), span, fp8)
         outputs = (replace(each, parts=self.parts.get(index, ())) for index, each in enumerate(spec.outputs))
         spec = replace(spec, outputs=tuple(outputs))
-        feeds = [*left, *right, *self.inputs]
+        feeds = [*left, *right, *self.inputs, *_block_scales(region)]
         if offsets_of(region.matmuls[0]):
             spec, feeds = as_grouped(spec, feeds, self.tables, region.matmuls[0])
         operations = (*self.operations, *(["gather"] if spec.gathered else []))
@@ -91,7 +94,7 @@ class _Writer:
                 return [self.build.pair_member(value, member.distance, bool(member.part)) for value in values]
             return values if member.part is None else [values[member.part]]
         if node in self.region.matmuls:
-            self.operations[node.target.overloadpacket.__name__.strip("_")] = None  # type: ignore[union-attr]
+            self.operations[node.target.overloadpacket.__name__.strip("_").removesuffix("_v2")] = None  # type: ignore[union-attr]
             return [self._product(node, min(segments), part) for part, segments in enumerate(member.parts)]
         self._note(node)
         if member.reduction:
@@ -121,7 +124,10 @@ class _Writer:
 
     def _product(self, matmul: Node, segment: int, part: int) -> Value:
         product = self.build("mul", self.build.accumulator(segment), _coefficient(matmul, "alpha"))
-        return self.build("add", product, self._addend(Side(matmul, self.region.members[matmul].layout), part))
+        layout = self.region.members[matmul].layout
+        for scale in scales_of(matmul, in_blocks=False):
+            product = self.build("mul", product, self._input(layout, part, scale))
+        return self.build("add", product, self._addend(Side(matmul, layout), part))
 
     def _addend(self, matmul: Side, part: int) -> Value:
         if (addend := addend_of(matmul.node)) is None:
@@ -159,6 +165,18 @@ class _Writer:
     def _note(self, node: Node) -> None:
         name = source_name(node).strip("_")
         self.operations["cast" if name in ("to_copy", "convert_element_type") else name] = None
+
+
+def _block_scales(region: Region) -> list[Feed]:
+    """Those of `a`, then those of each N segment."""
+    scalings = [each for each in map(scaling_of, region.matmuls) if each and each.fp8.has_blocks]
+    sides = [(each, 0) for each in scalings[:1]] + [(each, 1) for each in scalings]
+    transpose = (aten.permute.default, [1, 0])
+    feeds = [Feed(each.scales[side], (transpose,) if each.transposed[side] else ()) for each, side in sides]
+    if feeds and region.packed:
+        whole, half = feeds.pop(), region.extents["n"] / lines_per_scale(scalings[0].fp8.b_scales)
+        feeds += [Feed(whole.node, (*whole.steps, (aten.slice.Tensor, -1, start, start + half))) for start in (0, half)]
+    return feeds
 
 
 def _coefficient(matmul: Node, name: str) -> float:

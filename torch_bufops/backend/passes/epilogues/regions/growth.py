@@ -9,6 +9,7 @@ import torch
 from torch.fx import Node
 
 from .....epilogue.builder import Unsupported
+from .....epilogue.fp8 import FP8_DTYPES, SCALE_BLOCK
 from .....epilogue.spec import MATMUL_DTYPES, SPANS
 from .....toolchain.sizes import expression_of
 from .cuts import CUTS, place_concatenation, place_cut
@@ -31,6 +32,7 @@ from .nodes import (
 )
 from .reductions import KINDS, exponential_sum_from, reduction_at
 from .region import GraphFacts, Halves, Member, Region, Waits
+from .scales import are_scaled_alike, scales_of
 from .stores import parts_of
 
 MAX_OPERATIONS = 96
@@ -42,7 +44,7 @@ def grow(seed: Region, facts: GraphFacts, max_operations: int = MAX_OPERATIONS) 
     (matmul,) = seed.matmuls
     plain = _Growth(replace(seed, members={}, stops={}, partials={}), facts, max_operations).run()
     for stop in plain.stops.values() if not seed.summands else ():
-        if isinstance(stop, Halves) and quotient(shape_of(matmul)[-1], 2) is not None:
+        if isinstance(stop, Halves) and _can_halve(matmul):
             gate = Region((matmul,), packed=True, whole_rows=seed.whole_rows)
         elif isinstance(stop, Waits) and stop.blocker not in facts.claimed and _are_siblings(matmul, stop.blocker):
             gate = Region((matmul, stop.blocker), whole_rows=seed.whole_rows)
@@ -126,6 +128,8 @@ class _Growth:
         reduction = reduction_at(node, source.layout, extents)
         if reduction.op.startswith("column") and ragged_axis(self.root) == "m":
             raise Unsupported("it reduces columns, whose rows lie in tiles of several groups")
+        if reduction.of_everything and not scales_of(self.root):
+            raise Unsupported("it reduces the whole result")
         if reduction.span and self.region.whole_rows:
             return Member(reduction.layout, source.parts, reduction=reduction)
         if reduction.by_heads:
@@ -135,7 +139,7 @@ class _Growth:
 
     def _place_matmul(self, node: Node) -> Member:
         _, b, addend = matmul_operands(node)
-        for operand in filter(None, (b, addend, offsets_of(node))):
+        for operand in filter(None, (b, addend, offsets_of(node), *scales_of(node))):
             self.require_available(operand)
         extents, packed = self.region.extents, self.region.packed
         columns = [Piece("s", sympy.Integer(1 + packed)), Piece("n", extents["n"])]
@@ -193,7 +197,7 @@ class _Growth:
                 continue
             if node in self.region.members:
                 raise Waits(node, "it also needs a result that depends on more than one element of the product")
-            if node.target in MATMULS and example(matmul_operands(node)[0]).dtype in MATMUL_DTYPES:
+            if node.target in MATMULS and example(matmul_operands(node)[0]).dtype in MATMUL_DTYPES + FP8_DTYPES:
                 raise Waits(node, "it also needs the result of a later matmul")
             if not can_move(node):
                 raise Waits(node, f"it also needs {node.target}, which cannot run before the matmul")
@@ -212,8 +216,16 @@ def can_move(node: Node) -> bool:
     return is_pytorchs or node.target is take_rows
 
 
+def _can_halve(matmul: Node) -> bool:
+    """No block of scales may lie across the middle."""
+    unit = SCALE_BLOCK if scales_of(matmul, in_blocks=True) else 1
+    return quotient(shape_of(matmul)[-1], 2 * unit) is not None
+
+
 def _are_siblings(first: Node, second: Node) -> bool:
-    if second.target not in MATMULS or not first < second:
+    if second.target not in MATMULS or not first < second or not are_scaled_alike(first, second):
+        return False
+    if not all(map(same_value, *(scales_of(each, in_blocks=True)[:1] for each in (first, second)))):
         return False
     (a, b, _), (other_a, other_b, _) = matmul_operands(first), matmul_operands(second)
     return offsets_of(first) is offsets_of(second) and shape_of(b) == shape_of(other_b) and same_value(a, other_a)

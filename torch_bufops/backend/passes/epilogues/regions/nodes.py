@@ -13,6 +13,7 @@ from torch.fx.node import map_arg
 from .....epilogue.aten import operator_name
 from .....toolchain.origin import inherit_origin
 from .....toolchain.sizes import expression_of, hint_of
+from .....toolchain.torch_private import parameter_names
 
 aten = torch.ops.aten
 
@@ -25,7 +26,8 @@ MATMULS: tuple[Any, ...] = (
     aten.mm.dtype,
     aten.bmm.dtype,
 )
-MATMULS += (GROUPED_MM,)
+SCALED_MMS = (aten._scaled_mm.default, aten._scaled_mm_v2.default)
+MATMULS += (GROUPED_MM, *SCALED_MMS)
 RESHAPES: tuple[Any, ...] = (aten.reshape.default, aten.view.default, aten._unsafe_view.default, aten.alias.default)
 RESHAPES += (aten.unsqueeze.default, aten.squeeze.dim, aten.squeeze.dims, aten.squeeze.default)
 SPLITS = (aten.split.Tensor, aten.split_with_sizes.default, aten.unbind.int)
@@ -49,6 +51,11 @@ def argument(node: Node, position: int, name: str, default: Any = None) -> Any:
     """An argument that is no tensor, however it was passed."""
     value = node.args[position] if position < len(node.args) else node.kwargs.get(name, default)
     return value.meta["val"] if isinstance(value, Node) else value
+
+
+def named_arguments(node: Node) -> dict[str, Any]:
+    """Those that were passed, by their names in the operator's schema."""
+    return dict(zip(parameter_names(node.target), node.args, strict=False)) | dict(node.kwargs)
 
 
 def reduces_last_axis(node: Node) -> bool:
@@ -76,6 +83,8 @@ def bytes_of(node: Node) -> int:
 def matmul_operands(matmul: Node) -> tuple[Node, Node, Node | None]:
     """a, b and the addend."""
     arguments = matmul.args[:2] if matmul.target is GROUPED_MM else matmul.args
+    if matmul.target in SCALED_MMS:
+        arguments = (named_arguments(matmul).get("bias"), *matmul.args[:2])
     tensors: list[Any] = [each for each in arguments if isinstance(each, Node)]
     return tensors[-2], tensors[-1], tensors[0] if len(tensors) == 3 else None
 

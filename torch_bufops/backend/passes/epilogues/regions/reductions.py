@@ -21,6 +21,7 @@ KINDS: dict[Any, str] = {
     aten.mean.dim: "sum",
     aten.amax.default: "max",
     aten.amin.default: "min",
+    aten.max.default: "max",
 }
 
 
@@ -33,6 +34,7 @@ class Reduction:
     scale: float = 1  # of the result; or, for an exponential sum, of the exponent
     span: int | None = None  # in which a tile can finish it
     by_heads: bool = False
+    of_everything: bool = False  # the maximum of the whole tensor, which is found from those of its columns
     # An exponential sum is sum(exp(scale * (source - shift))), where the shift is the same along a row.
     shift: Node | None = None
     chain: tuple[Node, ...] = ()  # its nodes from the subtraction to the exponential
@@ -44,8 +46,12 @@ def reduction_at(node: Node, layout: Layout, extents: dict[str, sympy.Expr]) -> 
     pieces = pieces_of(tuple(layout[axis] for axis in axes))
     along, present = {piece.axis for piece in pieces}, {piece.axis for piece in pieces_of(layout)}
     size = size_of(pieces)
-    whole = along in ({"m"}, {"n"}) and size == sympy.expand(extents[min(along)])
-    by_heads = not whole and along == {"n"} and size in SPANS and [piece.step for piece in pieces] == [1]
+    of_everything = node.target is aten.max.default
+    along = {"m"} if of_everything and "m" in along else along
+    whole = along == {"m"} if of_everything else along in ({"m"}, {"n"}) and size == sympy.expand(extents[min(along)])
+    by_heads = (
+        not (whole or of_everything) and along == {"n"} and size in SPANS and [piece.step for piece in pieces] == [1]
+    )
     if not (whole or by_heads) or "n" not in present or missing_columns(layout, extents["n"]):
         raise Unsupported(f"it reduces neither whole rows, whole columns, nor heads of {SPANS} columns")
     if along == {"n"} and "s" in present:
@@ -59,7 +65,7 @@ def reduction_at(node: Node, layout: Layout, extents: dict[str, sympy.Expr]) -> 
     op = f"{'row' if along == {'n'} else 'column'}_{KINDS[node.target]}"
     scale = 1 / int(size) if node.target is aten.mean.dim else 1
     span = span_for(int(size)) if along == {"n"} and size.is_Integer else None
-    return Reduction(first_input(node), op, result, kept, scale, span, by_heads)
+    return Reduction(first_input(node), op, result, kept, scale, span, by_heads, of_everything)
 
 
 def exponential_sum_from(difference: Node, layout: Layout, extents: dict[str, sympy.Expr]) -> dict[Node, Reduction]:

@@ -114,7 +114,8 @@ class Splicer:
                 new = self._viewed(new, steps[-1:])
             else:
                 combine = {kind: target for target, kind in reversed(KINDS.items())}[reduction.op.split("_")[1]]
-                new = self._viewed(self._call(combine, partials[0], [-2]), steps)
+                axes = list(range(example(partials[0]).dim())) if reduction.of_everything else [-2]
+                new = self._viewed(self._call(combine, partials[0], axes), steps)
             if example(new).dtype != example(old).dtype:
                 new = self._call(torch.ops.prims.convert_element_type.default, new, example(old).dtype)
             return self._with_strides_of(old, new)

@@ -11,6 +11,7 @@ from ....report.sites import phase_of
 from .nodes import (
     MATMULS,
     RESHAPES,
+    SCALED_MMS,
     add_call,
     aten,
     example,
@@ -98,6 +99,8 @@ def _passes_sum(node: Node, like: Node) -> bool:
 def _can_join(node: Node, like: Node) -> bool:
     if node.target not in MATMULS or node.kwargs or like.kwargs or shape_of(node) != shape_of(like):
         return False
+    if node.target in SCALED_MMS or like.target in SCALED_MMS:
+        return False  # each product has scales of its own
     if offsets_of(node) is not offsets_of(like) or ragged_axis(node) not in ("", "m"):
         return False
     if any(matmul_operands(each)[0].target is take_rows for each in (node, like)):

@@ -18,6 +18,7 @@ from .branches import Branches
 from .elementwise import is_elementwise
 from .nodes import MATMULS, base_of, bytes_of, consumers, example, inductor_fuses, is_view, reachable, take_rows
 from .region import Region, Waits
+from .scales import scales_of
 
 CACHED_ROW = 16384  # columns. Inductor's softmax reads each row twice, and a shorter one mostly from a cache.
 
@@ -87,6 +88,10 @@ class _Model:
         is_one_kernel = not forced and any(map(_reaches_memory, self.chains))
         second_read = 1 if hint_of(product.shape[-1]) > CACHED_ROW else 0 if is_one_kernel else 0.25
         self.softmax_bytes = self.product_bytes * second_read * bool(self.chains)
+        # What follows an FP8 matmul is quantized again. Inductor runs through it once for the maxima, and once to cast.
+        maxima = {each.op for each in region.partials.values() if scales_of(region.matmuls[0])}
+        row_pass = 1 if hint_of(product.shape[-1]) > CACHED_ROW else 0.25
+        self.passes_for_maxima = ("column_max" in maxima) + row_pass * ("row_max" in maxima)
 
     def descend(self, cut: Cut) -> Cut:
         """Drop a member and all that follows from it, for as long as that helps."""
@@ -129,7 +134,7 @@ class _Model:
         theirs = set().union(*(self.loads[node] for node in self.work if node not in done))
         partials = self.partial_bytes * cut.with_partials
         inside = partials + sum(self.cost_to_us[node] for node in ours)
-        outside = (partials or self.softmax_bytes) + sum(self.cost_to_inductor[node] for node in theirs)
+        outside: float = sum(self.cost_to_inductor[node] for node in theirs)
         for node in self.work:
             others = [user for user in self.consumers[node] if user not in done]
             if node in cut.kept:
@@ -137,7 +142,8 @@ class _Model:
                 outside += self.bytes[node] * any(map(self._joins_tail, others))
             else:
                 outside += self.bytes[node] * (not all(map(self._joins_tail, others)))
-        return Traffic(inside, outside)
+        passes = 1 if cut.with_partials else 1 + self.passes_for_maxima
+        return Traffic(inside, (partials or self.softmax_bytes) + passes * outside)
 
     def _without(self, dropped: Node, cut: Cut) -> Cut:
         gone = {dropped}

@@ -1,0 +1,103 @@
+"""Read the scales of `_scaled_mm` and `_scaled_mm_v2`."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx import Node
+from torch.nn.functional import ScalingType
+
+from .....epilogue.builder import Unsupported
+from .....epilogue.fp8 import BLOCK, FP8_DTYPES, LINE, SCALE_BLOCK, STRIP, TENSOR, Fp8, full_interval, lines_per_scale
+from .....epilogue.spec import MATMUL_DTYPES
+from .....runtime.views import ceil_div, round_up
+from .....toolchain.sizes import hint_of
+from .nodes import SCALED_MMS, aten, example, matmul_operands, matmul_sizes, named_arguments, shape_of
+
+_RECIPES = {
+    ScalingType.TensorWise.value: TENSOR,
+    ScalingType.RowWise.value: LINE,
+    ScalingType.BlockWise1x128.value: STRIP,
+    ScalingType.BlockWise128x128.value: BLOCK,
+}
+_UNKNOWN_SCALES = "an FP8 matmul with such scales stays with PyTorch"
+
+
+class Scaling(NamedTuple):
+    fp8: Fp8
+    scales: tuple[Node, Node]  # of `a` and of `b`
+    transposed: tuple[bool, bool] = (False, False)  # which block scales lie otherwise than their operands
+
+
+def scaling_of(matmul: Node) -> Scaling | None:
+    """None for a matmul that has no scales. Raises Unsupported for a form that our kernels do not compute."""
+    if matmul.target not in SCALED_MMS:
+        return None
+    given, (a, b, _), result = named_arguments(matmul), matmul_operands(matmul), example(matmul).dtype
+    if {example(a).dtype, example(b).dtype} - set(FP8_DTYPES):
+        raise Unsupported(f"an FP8 matmul of {example(a).dtype} by {example(b).dtype} stays with PyTorch")
+    if result not in (*MATMUL_DTYPES, torch.float32) or given.get("scale_result"):
+        raise Unsupported("an FP8 matmul that quantizes its own result stays with PyTorch")
+    is_v2 = matmul.target is not aten._scaled_mm.default
+    scales, kinds = _read_v2(given) if is_v2 else _read_v1(given, matmul)
+    fp8 = Fp8(example(b).dtype, 0 if given.get("use_fast_accum") else full_interval(result), *kinds)
+    fp8 = fp8._replace(interval=SCALE_BLOCK) if fp8.has_blocks else fp8
+    scaling = Scaling(fp8, scales, (is_v2 and kinds[0] == BLOCK, is_v2 and kinds[1] == STRIP))
+    if not fp8.is_valid or not all(_suits(scaling, side, matmul) for side in range(2)):
+        raise Unsupported(_UNKNOWN_SCALES)
+    return scaling
+
+
+def scales_of(matmul: Node, in_blocks: bool | None = None) -> tuple[Node, ...]:
+    """All its scales; or only those that are, or are not, for blocks."""
+    scaling = scaling_of(matmul)
+    return scaling.scales if scaling and in_blocks in (None, scaling.fp8.has_blocks) else ()
+
+
+def are_scaled_alike(first: Node, second: Node) -> bool:
+    """Whether one main loop can serve both, if they have the same `a` and the same block scales of it."""
+    try:
+        one, other = scaling_of(first), scaling_of(second)
+    except Unsupported:
+        return False
+    return (one and (one.fp8, one.transposed)) == (other and (other.fp8, other.transposed))
+
+
+def _read_v1(given: dict[str, Any], matmul: Node) -> tuple[tuple[Node, Node], tuple[str, ...]]:
+    """The shapes say what the scales are for."""
+    scales, (rows, columns, _) = (given["scale_a"], given["scale_b"]), map(hint_of, matmul_sizes(matmul))
+    of_a, of_b = map(_shape, scales)
+    if set(of_a + of_b) <= {1}:
+        return scales, (TENSOR, TENSOR)
+    if (of_a, of_b) == ((rows, 1), (1, columns)):
+        return scales, (LINE, LINE)
+    return scales, (STRIP if of_a[:1] == (rows,) else BLOCK, STRIP if of_b[1:] == (columns,) else BLOCK)
+
+
+def _read_v2(given: dict[str, Any]) -> tuple[tuple[Node, Node], tuple[str, ...]]:
+    recipes = [*given["recipe_a"], *given["recipe_b"]]
+    is_plain = not any([*given["swizzle_a"], *given["swizzle_b"]]) and not given.get("contraction_dim")
+    if not is_plain or len(recipes) != 2 or not set(recipes) <= _RECIPES.keys():
+        raise Unsupported(_UNKNOWN_SCALES)
+    return (given["scale_a"][0], given["scale_b"][0]), tuple(_RECIPES[each] for each in recipes)
+
+
+def _suits(scaling: Scaling, side: int, matmul: Node) -> bool:
+    """Whether the scale of `a`, which is side 0, or of `b` has the shape of its kind."""
+    scale, kind = scaling.scales[side], (scaling.fp8.a_scales, scaling.fp8.b_scales)[side]
+    shape, (*extents, depth) = _shape(scale), map(hint_of, matmul_sizes(matmul))
+    if example(scale).dtype != torch.float32 or example(scale).device != example(matmul).device or len(shape) > 2:
+        return False
+    if kind == TENSOR:
+        return set(shape) <= {1}
+    if kind == LINE:
+        return (1, *shape)[-2:] == ((1, extents[1]) if side else (extents[0], 1))
+    if len(shape) != 2:
+        return False
+    lines, intervals = shape[::-1] if side != scaling.transposed[side] else shape
+    needed = ceil_div(depth, SCALE_BLOCK)  # v2 pads those of blocks to a multiple of 4
+    return lines == ceil_div(extents[side], lines_per_scale(kind)) and intervals in (needed, round_up(needed, 4))
+
+
+def _shape(scale: Node) -> tuple[int, ...]:
+    """At the sizes of this call. PyTorch's meta kernel has guarded how they relate to the matmul's."""
+    return tuple(map(hint_of, shape_of(scale)))
