@@ -213,7 +213,7 @@ def test_compiled_gate(device, matmul, kinds):
 @pytest.mark.parametrize("kinds", [pytest.param(each, id="-".join(each)) for each in KINDS])
 def test_pytorch_accepts_the_baselines_scales(kinds):
     with FakeTensorMode():
-        a, b = (torch.empty(lines, 512, dtype=E4M3, device="cuda") for lines in (M, N))
+        a, b = (torch.empty(lines, 512, dtype=E4M3, device="cuda") for lines in (M, N - 8))
         assert library_call(Fp8(E4M3, 128, *kinds), a, b.T)().shape == (M, N)
 
 

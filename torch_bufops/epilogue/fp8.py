@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import torch
+from torch.nn.functional import ScalingType
 
 FP8_DTYPES = (torch.float8_e4m3fn, torch.float8_e5m2)
 SCALE_BLOCK = 128
@@ -11,6 +12,12 @@ INTERVALS = (128, 256)
 # What one scale of an operand stands for. A line is a row of `a` or a column of `b`.
 TENSOR, LINE = "tensor", "line"  # these do not change along K, so the epilogue's program applies them
 STRIP, BLOCK = "strip", "block"  # one line, or SCALE_BLOCK lines, by one interval of K; the main loop applies them
+RECIPES = {  # PyTorch's names for them
+    TENSOR: ScalingType.TensorWise,
+    LINE: ScalingType.RowWise,
+    STRIP: ScalingType.BlockWise1x128,
+    BLOCK: ScalingType.BlockWise128x128,
+}
 
 
 class Fp8(NamedTuple):

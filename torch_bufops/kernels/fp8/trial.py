@@ -5,13 +5,15 @@ from functools import partial
 import torch
 import torch.nn.functional as F
 
-from ...epilogue.fp8 import BLOCK, LINE, SCALE_BLOCK, STRIP, TENSOR, Fp8, spread
+from ...epilogue.fp8 import BLOCK, LINE, RECIPES, SCALE_BLOCK, STRIP, Fp8, lines_per_scale, spread
 from ...runtime.plan import Tensors
 from ...runtime.timing import Call
-from ...runtime.views import View, ceil_div, round_up
+from ...runtime.views import View, round_up
 from ..gemm.problem import Problem
 
 Tensor = torch.Tensor
+
+LIBRARY_MULTIPLE = 16  # of N and K, for PyTorch's FP8 matmuls
 
 
 def fill(flat: Tensor, magnitude: float, exact: bool, generator: torch.Generator) -> None:
@@ -36,18 +38,27 @@ def with_block_scales(
 
 def library_call(fp8: Fp8, a: Tensor, b: Tensor) -> Call:
     """PyTorch's matmul with scales of the same kind, which decides whether cuBLAS or CUTLASS runs it."""
-    scale_a, recipe_a = _unit_scales(fp8.a_scales, a)
-    scale_b, recipe_b = _unit_scales(fp8.b_scales, b.T)
-    scale_b = scale_b.view(1, -1) if fp8.b_scales == LINE else scale_b
-    return partial(F.scaled_mm, a, b, scale_a, recipe_a, scale_b, recipe_b, use_fast_accum=not fp8.interval)
+    depth = SCALE_BLOCK if fp8.has_blocks else LIBRARY_MULTIPLE
+    a = _padded(a, lines_per_scale(fp8.a_scales), depth)
+    weight = _padded(b.T, max(LIBRARY_MULTIPLE, lines_per_scale(fp8.b_scales)), depth)
+    of_a, of_weight = _unit_scales(fp8.a_scales, a), _unit_scales(fp8.b_scales, weight)
+    if fp8.has_blocks:
+        return partial(F.scaled_mm, a, weight.T, of_a, RECIPES[fp8.a_scales], of_weight, RECIPES[fp8.b_scales])
+    options = {"out_dtype": torch.bfloat16, "use_fast_accum": not fp8.interval}
+    return partial(torch.ops.aten._scaled_mm, a, weight.T, of_a, of_weight.t(), **options)
 
 
-def _unit_scales(kind: str, operand: Tensor) -> tuple[Tensor, F.ScalingType]:
+def _padded(operand: Tensor, *multiples: int) -> Tensor:
+    """Half of a packed gate, for one, can have sizes that PyTorch refuses."""
+    rows, columns = (-size % multiple for size, multiple in zip(operand.shape, multiples, strict=True))
+    return F.pad(operand.view(torch.uint8), (0, columns, 0, rows)).view(operand.dtype) if rows or columns else operand
+
+
+def _unit_scales(kind: str, operand: Tensor) -> Tensor:
     """In the layouts that PyTorch asks for. `operand` has K along its last axis."""
     ones, (lines, depth) = partial(operand.new_ones, dtype=torch.float32), operand.shape
-    intervals = ceil_div(depth, SCALE_BLOCK)
     if kind == STRIP:
-        return ones(intervals, lines).T, F.ScalingType.BlockWise1x128
+        return ones(depth // SCALE_BLOCK, lines).T
     if kind == BLOCK:
-        return ones(ceil_div(lines, SCALE_BLOCK), round_up(intervals, 4)).T, F.ScalingType.BlockWise128x128
-    return (ones(()), F.ScalingType.TensorWise) if kind == TENSOR else (ones(lines, 1), F.ScalingType.RowWise)
+        return ones(lines // SCALE_BLOCK, round_up(depth // SCALE_BLOCK, 4)).T
+    return ones(lines, 1) if kind == LINE else ones(())

@@ -4,21 +4,26 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Node
-from torch.nn.functional import ScalingType
 
 from .....epilogue.builder import Unsupported
-from .....epilogue.fp8 import BLOCK, FP8_DTYPES, LINE, SCALE_BLOCK, STRIP, TENSOR, Fp8, full_interval, lines_per_scale
+from .....epilogue.fp8 import (
+    BLOCK,
+    FP8_DTYPES,
+    LINE,
+    RECIPES,
+    SCALE_BLOCK,
+    STRIP,
+    TENSOR,
+    Fp8,
+    full_interval,
+    lines_per_scale,
+)
 from .....epilogue.spec import MATMUL_DTYPES
 from .....runtime.views import ceil_div, round_up
 from .....toolchain.sizes import hint_of
 from .nodes import SCALED_MMS, aten, example, matmul_operands, matmul_sizes, named_arguments, shape_of
 
-_RECIPES = {
-    ScalingType.TensorWise.value: TENSOR,
-    ScalingType.RowWise.value: LINE,
-    ScalingType.BlockWise1x128.value: STRIP,
-    ScalingType.BlockWise128x128.value: BLOCK,
-}
+_KINDS = {recipe.value: kind for kind, recipe in RECIPES.items()}
 _UNKNOWN_SCALES = "an FP8 matmul with such scales stays with PyTorch"
 
 
@@ -76,9 +81,9 @@ def _read_v1(given: dict[str, Any], matmul: Node) -> tuple[tuple[Node, Node], tu
 def _read_v2(given: dict[str, Any]) -> tuple[tuple[Node, Node], tuple[str, ...]]:
     recipes = [*given["recipe_a"], *given["recipe_b"]]
     is_plain = not any([*given["swizzle_a"], *given["swizzle_b"]]) and not given.get("contraction_dim")
-    if not is_plain or len(recipes) != 2 or not set(recipes) <= _RECIPES.keys():
+    if not is_plain or len(recipes) != 2 or not set(recipes) <= _KINDS.keys():
         raise Unsupported(_UNKNOWN_SCALES)
-    return (given["scale_a"][0], given["scale_b"][0]), tuple(_RECIPES[each] for each in recipes)
+    return (given["scale_a"][0], given["scale_b"][0]), tuple(_KINDS[each] for each in recipes)
 
 
 def _suits(scaling: Scaling, side: int, matmul: Node) -> bool:
