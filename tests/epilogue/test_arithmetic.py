@@ -133,6 +133,18 @@ def test_casts_and_bitcasts(device):
     assert check([lambda x, y: x.float() * y.bfloat16()], grid(FLOATS[4:], torch.float8_e4m3fn), device).outputs
 
 
+def test_casts_to_fp8_after_a_clamp(device):
+    """Only a clamp on both sides, and within the format's range, rules out an overflow."""
+    limits = [(-448, 448), (-57344, 57344), (None, 448), (-448, 6e4), (-7e4, 1)]
+    casts = [
+        lambda x, y, dtype=dtype, limit=limit: x.clamp(*limit).to(dtype)
+        for dtype in (torch.float8_e4m3fn, torch.float8_e5m2)
+        for limit in limits
+    ]
+    for some in (casts[:5], casts[5:]):
+        check(some, grid([*FLOATS[:10], 448, 465, -465, -57344, 61440, -7e4], torch.float32), device)
+
+
 def random_function(generator, depth):
     """Its leaves are exact and its operations correctly rounded, so that even the steps must agree."""
     if depth == 0:

@@ -1,5 +1,7 @@
 """`_scaled_mm` and its v2 form start regions. The graphs are those that quantized models have."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -210,7 +212,44 @@ def test_compiled_gate(device, matmul, kinds):
     assert_right(got, packed_gate(exact, kinds, *tensors))
 
 
-@pytest.mark.parametrize("kinds", [pytest.param(each, id="-".join(each)) for each in KINDS])
+def normed(matmul, kinds, a, of_a, w, of_w):
+    return F.rms_norm(matmul(kinds, a, of_a, w[:256], of_w[: 256 // SHARES[kinds[1]][0]]), (256,), eps=1e-6)
+
+
+def rotated(matmul, kinds, *tensors):
+    first, second = matmul(kinds, *tensors).unflatten(1, (-1, 64)).chunk(2, -1)
+    return torch.cat((first * 0.6 - second * 0.8, second * 0.6 + first * 0.8), -1)
+
+
+def siblings(matmul, kinds, a, of_a, w, of_w):
+    parts = (matmul(kinds, a, of_a, *each) for each in zip(w.chunk(2), of_w.chunk(2), strict=True))
+    return torch.stack([finish(part) for finish, part in zip((F.relu, F.gelu), parts, strict=True)])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("program", "word"), [(normed, "rsqrt"), (rotated, "cat"), (siblings, "_and_")])
+@pytest.mark.parametrize(("matmul", "kinds"), [(partial(v1, use_fast_accum=True), KINDS[1]), (v2, KINDS[2])])
+def test_compiled_epilogues(device, program, word, matmul, kinds):
+    tensors = *quantized(M, kinds[0]), *quantized(N, kinds[1])
+    with kernels_run(device) as names:
+        got = compiled(lambda *tensors: program(matmul, kinds, *tensors))(*(each.to(device) for each in tensors))
+    assert len(names) == 1 and word in names[0]
+    assert_right(got, program(exact, kinds, *tensors))
+
+
+@pytest.mark.slow
+def test_an_epilogue_quantizes_with_a_known_scale(device):
+    def layer(matmul, *tensors):
+        return (matmul(KINDS[1], *tensors).relu().float() * 32).clamp(-448, 448).to(E4M3)
+
+    tensors = *quantized(M, LINE), *quantized(N, LINE)
+    with kernels_run(device) as names:
+        got = compiled(partial(layer, v1))(*(each.to(device) for each in tensors))
+    assert "clamp" in names[0] and got.dtype == E4M3
+    torch.testing.assert_close(got.cpu().float(), layer(exact, *tensors).float(), rtol=1 / 8, atol=0.1)
+
+
+@pytest.mark.parametrize("kinds", KINDS, ids="-".join)
 def test_pytorch_accepts_the_baselines_scales(kinds):
     with FakeTensorMode():
         a, b = (torch.empty(lines, 512, dtype=E4M3, device="cuda") for lines in (M, N - 8))

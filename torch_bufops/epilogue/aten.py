@@ -200,6 +200,8 @@ def _convert(call: Call, x: Term, dtype: torch.dtype) -> Value:
 def _to_fp8(build: Builder, value: Value, dtype: torch.dtype) -> Value:
     """The GPU saturates. Eager overflows to infinity or NaN, except where newer releases saturate too."""
     largest = torch.finfo(dtype).max
+    if max(map(abs, build.bounds(value))) <= largest:  # which every wider float holds, so no rounding passes it
+        return build.cast(value, dtype)  # mending the overflows takes many registers
     with real_tensors(torch.device("cpu")):
         overflowed = int(torch.tensor(2 * largest, device="cpu").to(dtype).view(torch.uint8))
     half_step = 2.0 ** (math.frexp(largest)[1] - 2) * torch.finfo(dtype).eps

@@ -122,6 +122,20 @@ class Builder:
         instruction = self._program[value.index]
         return instruction.literal if instruction.op == "const" else None
 
+    def bounds(self, value: Value) -> tuple[float, float]:
+        """What clamps prove of a float that is not NaN. A cast between floats may still round it past them."""
+        if (number := self.literal(value)) is not None and not math.isnan(number):
+            return number, number
+        for op, pick in (("maximum", max), ("minimum", min)):
+            if operands := self._operands_of(value, op):
+                lows, highs = zip(*map(self.bounds, operands), strict=True)
+                return pick(lows), pick(highs)
+        source = self._operands_of(value, "cast")
+        keeps_order = source and all(
+            each.dtype.is_floating_point and each.dtype.itemsize > 1 for each in (value, *source)
+        )
+        return self.bounds(source[0]) if keeps_order else (-math.inf, math.inf)
+
     def finish(
         self,
         name: str,

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from ...epilogue.fp8 import SCALE_BLOCK, STRIP, Fp8, lines_per_scale
+from ...toolchain.drift import SPILLS_SOONER
 from ..gemm.config import Config, Tiling
 
 # A promoting consumer waits for each of its MMAs, so the tensor cores stay busy only if two consumers cooperate.
@@ -16,6 +17,7 @@ PROMOTING_TILINGS = (
     *GENERAL_PROMOTING_TILINGS,
     Tiling(64, 128, 128, pingpong=False, panels=2, itemsize=1),
 )
+_MOST_SUMMING_REGISTERS = 192
 _WORKING_REGISTERS = 48  # that a consumer needs beside its sums and what it loads ahead
 
 
@@ -53,16 +55,22 @@ class Fp8Config(Config):
     def prefetched_chunks(self) -> int:
         """Column scales are in fp32, and those of a whole wide tile would spill."""
         vectors = sum(each.has_columns and not each.has_rows for each in self.inputs)
-        spare = max(0, self.registers[0] - self._summing_registers - _WORKING_REGISTERS)
+        spare = max(0, self.registers[0] - self._summing_registers - _WORKING_REGISTERS - self.span // 4)
         return min(super().prefetched_chunks, spare // max(1, vectors * self.chunk // 4))
+
+    @property
+    def vectors_ahead(self) -> int:
+        return 0 if SPILLS_SOONER and self.crowded else super().vectors_ahead
 
     def fitted(self, instructions: float) -> "Fp8Config | None":
         if self.fp8.interval and (self.tiling.pingpong or self.fp8.interval % self.tiling.depth):
             return None
         if self.fp8.has_blocks and self.width < self.piece:
             return None  # a piece takes the scales of one N segment
-        if self._summing_registers > self.registers[0] - _WORKING_REGISTERS:
+        if self._summing_registers > _MOST_SUMMING_REGISTERS:
             return None
+        if self.crowded and any(each.grouped for each in self.outputs):
+            return None  # the maxima for the next scales spill
         config = super().fitted(instructions)
         return config if config and config.stages > self.promoted_steps else None
 
