@@ -20,6 +20,7 @@ from torch._dynamo.exc import BackendCompilerFailed
 from training_programs import AttentionProgram, LossProgram
 
 SEEDS = int(os.environ.get("BUFOPS_TEST_SEEDS", 60))
+RARE_SEEDS = (149, 420)  # the caller writes to returned hidden states, and to returned attention weights
 
 
 @dataclass
@@ -106,7 +107,7 @@ def assert_no_worse_than_inductor(program, inductor, device="cpu"):
         assert_no_worse_than_inductor(program, inductor, device)
 
 
-@pytest.mark.parametrize("seed", range(SEEDS))
+@pytest.mark.parametrize("seed", sorted({*range(SEEDS), *RARE_SEEDS}))
 def test_a_training_step_is_eagers(seed, monkeypatch):
     program, forced = valid_program(seed), seed % 8 < 6
     monkeypatch.setenv("BUFOPS_SIMULATE", "1")

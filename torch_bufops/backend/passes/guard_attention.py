@@ -38,6 +38,8 @@ def _misleads_inductor(softmax: Step) -> bool:
 
     Their kernels give NaN for an unusual scale, and with few keys, gradients with several times eager's error.
     """
+    if softmax.result.is_returned:  # no pattern fits then, and autograd must notice a write to the very tensor it saves
+        return False
     if softmax["dim"] not in (-1, softmax.result.rank - 1):
         return True
     if softmax.result.requires_grad and hint_of(softmax.result.example.shape[-1]) <= FEW_KEYS:
