@@ -56,7 +56,8 @@ class GroupedTemplate(Template[Choice]):
         gathering, copying = self._ranked(gathers=True), self._ranked(gathers=False)
         if not gathering:
             return shortlist(copying, MAX_CANDIDATES)
-        return [*shortlist(gathering, MAX_CANDIDATES - 1), *shortlist(copying, 1)]
+        # The cost model knows nothing of gathers, of which a wider tile needs fewer, so it rules none of the best out.
+        return [choice for _, choice in (*gathering[:MAX_CANDIDATES], *copying[:1])]
 
     def fallbacks(self) -> Iterable[Choice]:
         return [choice for gathers in (True, False) for _, choice in self._ranked(gathers)]
