@@ -1,5 +1,7 @@
 """Matmuls of few rows under the backend, with what is folded in around them."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -12,8 +14,10 @@ from torch_bufops.check import KernelFault
 from torch_bufops.epilogue.builder import Builder
 from torch_bufops.epilogue.text import to_text
 from torch_bufops.kernels.decode import gemm_plan
-from torch_bufops.kernels.decode.gemm_problem import Folded
-from torch_bufops.kernels.decode.gemm_template import kernel
+from torch_bufops.kernels.decode.gemm_problem import Folded, Group
+from torch_bufops.kernels.decode.gemm_template import FewRowTemplate, kernel
+from torch_bufops.runtime.template import Policy
+from torch_bufops.runtime.views import View
 
 slow = pytest.mark.slow
 
@@ -251,3 +255,20 @@ def test_the_simulator_refuses_an_early_read_of_what_is_in_flight():
     waiting(x, other.T, made)
     with pytest.raises(KernelFault, match="early-access"):
         early(x, made.T, out[:, :8])
+
+
+@pytest.mark.parametrize("fault", [False, True])
+@slow
+def test_the_tuners_check_is_exact_under_a_norm_and_a_gate(device, fault, monkeypatch):
+    """A gate magnifies any rounding in the reference, wherever one of its factors is near zero."""
+    build = Builder()
+    gated = build("mul", build.accumulator(0), build.accumulator(1))
+    spec = build.finish("gated", torch.bfloat16, [(torch.bfloat16, "mn", [gated])], 2)
+    x, gain, out = (random(*shape, device=device) for shape in ((32, 2048), (2048,), (32, 2048)))
+    tensors = x, weight(2048, 2048, device).T, weight(2048, 2048, device).T, out, gain
+    group = Group((spec,), Folded(epsilon=1e-5), tuple(View.of(*pair) for pair in enumerate(tensors)), x.device)
+    if fault:
+        wrong = replace(group, folded=Folded(epsilon=1e-3))
+        monkeypatch.setattr(FewRowTemplate, "plan", lambda _, choice: gemm_plan.few_row_plan(wrong, choice))
+    template = FewRowTemplate(group, Policy())
+    assert template.agrees(template.candidates()[0]) == (not fault)

@@ -1,6 +1,5 @@
 """The template of one launch of matmuls for few rows, and the callable that a compiled graph holds for it."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache, partial
 from typing import Any
@@ -82,9 +81,20 @@ class FewRowTemplate(Template[Streaming]):
         return Scratch(tensors, weights)
 
     def agrees(self, choice: Streaming) -> bool:
-        return trial.agrees(
-            self.group.problems, Plan(afterwards=(partial(_run_unfolded, self.group, self.plan(choice)),))
-        )
+        """The reference applies a norm's scale to the sums too. Rounding the normalized rows would make it inexact."""
+        group, ranges = self.group, tensor_ranges(self.group.problems)
+        plain = trial.random_tensors(group.problems, exact=True)
+        tensors = _with_folded(group, plain)
+        self.plan(choice).run(new_route(), tensors)
+        _read_back_caches(group, tensors, plain)
+        for problem, own in zip(group.problems, ranges, strict=True):
+            (a, *others), scales = plain[own], None
+            if group.gain and group.folded.epsilon is not None:
+                scales = (a.float().square().mean(-1, keepdim=True) + group.folded.epsilon).rsqrt()
+                a = a * tensors[group.gain.source]
+            if not trial.is_right(problem, [a, *others], scales):
+                return False
+        return True
 
     @property
     def baseline(self) -> Baseline | None:
@@ -114,7 +124,9 @@ def kernel(text: str, folded: str, timed: bool) -> Dispatcher:
         try:
             return template.plan(tuning.choose(template))
         except tuning.TooLarge:  # for strides that compilation did not foresee, spilling is better than failing
-            return template.plan(template.fallbacks()[-1])
+            if not template.agrees(spilling := template.fallbacks()[-1]):
+                raise
+            return template.plan(spilling)
 
     return Dispatcher(plan)
 
@@ -132,15 +144,9 @@ def _with_folded(group: Group, plain: Tensors) -> list[torch.Tensor]:
     return tensors
 
 
-def _run_unfolded(group: Group, plan: Plan, plain: Sequence[torch.Tensor]) -> None:
-    """Run `plan`, and leave in `plain` the operands and outputs that matmuls with nothing folded in would have."""
-    tensors, ranges = _with_folded(group, plain), tensor_ranges(group.problems)
-    plan.run(new_route(), tensors)
-    if gain := group.gain:
-        for a in {id(plain[own.start]): plain[own.start] for own in ranges}.values():
-            wide = a.float()
-            a.copy_(wide * (wide.square().mean(-1, keepdim=True) + group.folded.epsilon).rsqrt() * tensors[gain.source])
-    for problem, own in zip(group.problems, ranges, strict=True):
+def _read_back_caches(group: Group, tensors: Tensors, plain: Tensors) -> None:
+    """Copy what was written into each cache to the output in `plain` that it stands for."""
+    for problem, own in zip(group.problems, tensor_ranges(group.problems), strict=True):
         for output in problem.outputs:
             if (source := own.start + output.view.source) in group.writes:
                 write, _ = group.writes[source]

@@ -33,7 +33,7 @@ def agrees(problems: Sequence[Problem], plan: Plan) -> bool:
     """Whether `plan` computes each spec, on blocks spread over the whole result."""
     tensors = random_tensors(problems, exact=True)
     plan.run(new_route(), tensors)
-    return all(_is_right(each, tensors[own]) for each, own in zip(problems, tensor_ranges(problems), strict=True))
+    return all(is_right(each, tensors[own]) for each, own in zip(problems, tensor_ranges(problems), strict=True))
 
 
 def unfused_calls(problems: Sequence[Problem], unfused_bytes: Sequence[int], sets: Sequence[Tensors]) -> list[Call]:
@@ -102,7 +102,8 @@ def sample(problem: Problem) -> dict[str, torch.Tensor]:
     return {"b": batches[:, None, None], "m": rows[None, :, None], "n": columns[None, None, :]}
 
 
-def _is_right(problem: Problem, tensors: Tensors) -> bool:
+def is_right(problem: Problem, tensors: Tensors, row_scales: torch.Tensor | None = None) -> bool:
+    """`row_scales` is a column that multiplies the products."""
     at = sample(problem)
     batches, rows, columns = (each.flatten() for each in at.values())
 
@@ -111,7 +112,7 @@ def _is_right(problem: Problem, tensors: Tensors) -> bool:
         if problem.block_scales:
             left, right = fp8.with_block_scales(problem, tensors, b, left, right, rows, columns)
         left, right = (each[batches] if each.dim() == 3 else each[None] for each in (left, right))
-        return left.float() @ right.float()
+        return left.float() @ right.float() * (1 if row_scales is None else row_scales[rows])
 
     products = [[product(a, b) for b in problem.b_of(index)] for index, a in enumerate(problem.a)]
     inputs = [elements_at(tensors, at, problem.spec.span, side) for side in problem.input_tensors]
