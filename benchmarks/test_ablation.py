@@ -17,13 +17,12 @@ GPT2 = {"num_hidden_layers": 2, "vocab_size": 8377}
 PACKED_QKV = LLAMA | {"hidden_size": 2048, "num_key_value_heads": 8, "pad_token_id": 0}
 VIT = JOBS["vit:infer"].resized(num_hidden_layers=2)
 WORKLOADS = {
-    **{f"llama:{mode}": JOBS[f"llama1b:{mode}"].resized(**LLAMA) for mode in ("infer", "train", "decode1", "decode32")},
+    **{f"llama:{mode}": JOBS[f"llama1b:{mode}"].resized(**LLAMA) for mode in ("infer", "train")},
     **{f"llama:step{rows}": JOBS[f"llama1b:decode{rows}"].resized(**LLAMA) for rows in (1, 32)},
     "llama:lora": replace(JOBS["llama1b:train"].resized(**LLAMA), lora=torch.bfloat16),
     "gpt2:train": JOBS["gpt2:train"].resized(**GPT2),
     "gpt2:loss": replace(JOBS["gpt2:train"].resized(**GPT2), output="loss"),
     "phi3:infer": Job("phi3", 4, 2048, PACKED_QKV),
-    "gpt2:late_dropout": JOBS["gpt2:train"].resized(**GPT2, embd_pdrop=0.0, attn_pdrop=0.0),
     "gpt2:logits_in_graph": JOBS["gpt2:train"].resized(**GPT2),
     **{f"moe:{mode}": JOBS[f"moe_body:{mode}"].resized(num_hidden_layers=1) for mode in ("infer", "train")},
     "gpt_oss:train": Job("gpt_oss", 8, 1024, {"num_hidden_layers": 1}, trains=True, attention="eager", output="hidden"),
@@ -36,25 +35,21 @@ DECODING_PASSES += ("store_decoding_masks", "join_counters")
 # A pass that is not named here is tried on "llama:infer".
 ACTS_ON = {
     "drop_second_softmax": ["vit:written_out"] if torch.__version__ >= "2.14" else [],  # older ones write no second
-    "make_seeds_early": ["gpt2:late_dropout"],
     "share_padded_copies": ["gpt2:logits_in_graph"],
     "spell_moments_as_means": ["vit:narrow"],
     **{name: ["moe:infer"] for name in ("route_tokens", "fuse_gathers", "unroll_gathered_sums")},
     **{name: ["moe:train"] for name in ("gather_for_scatters", "move_row_scales", "gather_again_in_backward")},
     **{name: ["gpt_oss:train"] for name in ("save_interleaved_whole", "pack_interleaved")},
     "fuse_losses": ["gpt2:loss"],
-    "move_norm_scales": ["llama:infer", "llama:decode1", "llama:decode32"],
     **{name: ["llama:step1", "llama:step32"] for name in DECODING_PASSES},
     "patches_as_matmuls": ["vit:infer"],
     "returned_logits": ["gpt2:train"],
     "scale_thin_summands_first": ["llama:lora"],
     "share_quantized_operands": [],  # no job is quantized
     "split_projections": ["phi3:infer"],
-    "store_tables": ["llama:infer", "llama:train"],
+    "store_tables": ["llama:train"],
 }
-FORCED = ("llama:decode1", "llama:decode32")  # on both sides, since these are below the passes' size thresholds
 SKIPPED = {"gpt2:logits_in_graph": "returned_logits", "vit:written_out": "fuse_attention"}  # on both sides
-SKIPPED |= dict.fromkeys(FORCED, "few_row_matmuls")
 
 
 @pytest.fixture(scope="module")
@@ -63,7 +58,7 @@ def workers(request):
     wanted = [(case["workload"], skip) for case in selected_cases(request) for skip in ("", case["name"])]
     started = {}
     for workload, skip in dict.fromkeys(wanted):
-        options = {"bufops.skip": f"{skip} {SKIPPED.get(workload, '')}", "bufops.force": workload in FORCED}
+        options = {"bufops.skip": f"{skip} {SKIPPED.get(workload, '')}"}
         started[workload, skip] = Worker(WORKLOADS[workload], "bufops", options, is_small=True)
     with all_prepared(started.values()):
         yield started

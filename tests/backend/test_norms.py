@@ -6,11 +6,9 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from support import judge, kernels
-from support.graphs import outline, rewrites_only, rewritten, specs_of
+from support import kernels
+from support.graphs import outline, rewritten, specs_of
 from support.kernels import check_fused
-
-from torch_bufops.backend.passes import move_norm_scales
 
 WIDTH = 320  # more than a tile holds
 
@@ -48,44 +46,10 @@ def arguments(random, grad=False, **options):
     return random(2, 35, 32, grad=grad, **options), stream, down, gain.requires_grad_(grad), gate, up, up[:, 0].detach()
 
 
-def test_rms_norm_runs_in_two_epilogues(random):
+def test_the_matmuls_around_an_rms_norm_fuse(random):
     args = arguments(random)
     args[1][0, 0], args[1][0, 1, 5], args[1][0, 2, 5], args[0][0, 0] = 0, torch.inf, torch.nan, 0
     assert len(check_fused(lambda *args: block(written_out, *args), args)) == 2
-
-
-@pytest.mark.parametrize("norm", [written_out, builtin])
-def test_only_the_sums_are_left_to_inductor(norm, monkeypatch):
-    monkeypatch.setenv("BUFOPS_SIMULATE", "1")
-    with rewrites_only() as graphs:
-        judge.check("bufops", lambda *args: block(norm, *args), arguments(kernels.random))
-    left = [node for node in graphs[0].graph.nodes if torch.Tag.pointwise in getattr(node.target, "tags", ())]
-    assert "out f32[gm]" in specs_of(graphs[0]) and "mean" not in outline(graphs[0])
-    assert all(node.meta["val"].numel() == 70 for node in left)
-
-
-@pytest.mark.parametrize(
-    ("fn", "options", "skip"),
-    [
-        (partial(block, builtin), {"dtype": torch.float16}, []),
-        (partial(block, builtin), {"grad": True}, []),
-        (partial(block, builtin), {}, ["move_norm_scales"]),
-        (partial(block, lambda x, gain: builtin(x, gain) + gain), {}, []),
-        (partial(block, lambda x, gain: builtin(x, gain) ** 2), {}, []),
-    ],
-    ids=["float16", "training", "skipped", "shifted", "squared"],
-)
-def test_the_scale_stays(fn, options, skip):
-    args = arguments(kernels.random, **options)
-    _, (forward, *_) = rewritten(lambda *args: fn(*args), *args, **{"bufops.skip": skip})
-    assert "_fused_gemm" in outline(forward)
-    assert "f32[m]" not in specs_of(forward) and "mean" in outline(forward).split()
-
-
-def test_unforced_the_scale_of_a_large_norm_moves(unforced, monkeypatch):
-    monkeypatch.setattr(move_norm_scales, "SMALLEST_ELEMENTS", 0)
-    _, (forward,) = rewritten(lambda *args: block(builtin, *args), *arguments(kernels.random))
-    assert "f32[m]" in specs_of(forward) and "mean" not in outline(forward).split()
 
 
 def reduced_by_inductor(graph):

@@ -157,7 +157,7 @@ def test_weights_are_cold_unless_the_whole_graph_fits_in_the_cache(columns, cold
     monkeypatch.setattr(timing, "timer_for", lambda device: None)
     with rewrites_only():
         explain_with(
-            lambda x, w: (x @ w).relu(), {"options": {"bufops.simulate": True}}, random(8, 64), random(64, columns)
+            lambda x, w: (x @ w).relu(), {"options": {"bufops.simulate": True}}, random(72, 64), random(64, columns)
         )
         (template,) = tuning.choose.call_args.args
     assert list(template.scratch().cold) == cold

@@ -95,10 +95,6 @@ def _pads(node: Node, columns: bool) -> bool:
     return is_fixed and extra > 0 and amounts == [0, 0, 0] and all(user.target in MATMULS for user in node.users)
 
 
-def may_be_padded(matmul: Node) -> bool:
-    return matmul_operands(matmul)[1].target in _PADS
-
-
 def _padded_matmul(cut: Node) -> Node | None:
     """The matmul whose padding `cut` is the last to take off."""
     if any(_takes_padding_off(user) for user in cut.users) and len(cut.users) == 1:
