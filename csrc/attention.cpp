@@ -22,8 +22,16 @@ void check_mask(const Tensor& mask, const Tensor& query, const Tensor& key) {
   broadcasts(kOp, {"attn_mask", mask}, with_last_size(query, key.sym_size(2)), "the scores'");
 }
 
+void check_sinks(const Tensor& sinks, const Tensor& query) {
+  dense_on_same_device(kOp, {"sinks", sinks}, {"query", query});
+  TORCH_CHECK(is_real_float(sinks.scalar_type()), kOp, ": sinks is ", name_of(sinks.scalar_type()),
+              "; use a floating type of 16 bits or more");
+  broadcasts(kOp, {"sinks", sinks}, Shape{query.sym_size(0), query.sym_size(1)}, "the query's [batch, heads]");
+}
+
 void check_attention(const Tensor& query, const Tensor& key, const Tensor& value, const MaybeTensor& mask,
-                     std::optional<double> scale, std::optional<double> softcap, at::OptionalIntArrayRef window) {
+                     const MaybeTensor& sinks, std::optional<double> scale, std::optional<double> softcap,
+                     at::OptionalIntArrayRef window) {
   same_device_and_float(kOp, {"key", key}, {"query", query});
   same_device_and_float(kOp, {"value", value}, {"query", query});
   auto complaint = [&](const char* problem) {
@@ -40,6 +48,7 @@ void check_attention(const Tensor& query, const Tensor& key, const Tensor& value
   TORCH_SYM_CHECK((query.sym_size(1) % key.sym_size(1)).sym_eq(0),
                   complaint("query heads are not a multiple of key heads"));
   if (mask) check_mask(*mask, query, key);
+  if (sinks) check_sinks(*sinks, query);
   finite_factor(kOp, "scale", scale.value_or(1), query);
   usable_softcap(kOp, softcap);
   TORCH_CHECK(!window || (window->size() == 2 && (*window)[0] >= -1 && (*window)[1] >= -1),
@@ -62,29 +71,29 @@ bool has_heads_inner(const Tensor& query) {
 }
 
 Tensor attention(const Tensor& query, const Tensor& key, const Tensor& value, const MaybeTensor& mask,
-                 bool /*is_causal*/, std::optional<double> scale, std::optional<double> softcap,
-                 at::OptionalIntArrayRef window) {
-  check_attention(query, key, value, mask, scale, softcap, window);
+                 const MaybeTensor& sinks, bool /*is_causal*/, std::optional<double> scale,
+                 std::optional<double> softcap, at::OptionalIntArrayRef window) {
+  check_attention(query, key, value, mask, sinks, scale, softcap, window);
   return allocate(query, value.sym_size(3), has_heads_inner(query));
 }
 
 std::tuple<Tensor, Tensor> fused_attention(const Tensor& query, const Tensor& /*key*/, const Tensor& value,
                                            const MaybeTensor& /*mask*/, const MaybeTensor& /*summary*/,
-                                           at::TensorList /*inputs*/, std::string_view /*recipe*/, bool heads_inner,
-                                           std::string_view /*gradient_orders*/) {
+                                           const MaybeTensor& /*sinks*/, at::TensorList /*inputs*/,
+                                           std::string_view /*recipe*/, bool heads_inner) {
   return {allocate(query, value.sym_size(3), heads_inner),
           at::empty_symint({query.sym_size(0), query.sym_size(1), 2, query.sym_size(2)},
                            query.options().dtype(at::kFloat))};
 }
 
-std::tuple<Tensor, Tensor, Tensor> fused_attention_backward(const Tensor& /*gradient*/, const Tensor& query,
-                                                            const Tensor& key, const Tensor& value,
-                                                            const Tensor& /*result*/, const Tensor& /*statistics*/,
-                                                            const MaybeTensor& /*mask*/, const MaybeTensor& /*summary*/,
-                                                            at::TensorList /*inputs*/, std::string_view /*recipe*/,
-                                                            bool heads_inner) {
+// The last result holds each row's gradient of its sink, and is empty without sinks.
+std::tuple<Tensor, Tensor, Tensor, Tensor> fused_attention_backward(
+    const Tensor& /*gradient*/, const Tensor& query, const Tensor& key, const Tensor& value, const Tensor& /*result*/,
+    const Tensor& /*statistics*/, const MaybeTensor& /*mask*/, const MaybeTensor& /*summary*/, const MaybeTensor& sinks,
+    at::TensorList /*inputs*/, std::string_view /*recipe*/, bool heads_inner) {
   auto gradient_of = [&](const Tensor& operand) { return allocate(operand, operand.sym_size(3), heads_inner); };
-  return {gradient_of(query), gradient_of(key), gradient_of(value)};
+  return {gradient_of(query), gradient_of(key), gradient_of(value),
+          at::empty_symint(with_last_size(query, sinks ? 1 : 0), query.options().dtype(at::kFloat))};
 }
 
 Tensor summarize_mask(const Tensor& mask, c10::SymInt queries, c10::SymInt keys, bool /*finite_hides*/,
@@ -97,21 +106,21 @@ Tensor summarize_mask(const Tensor& mask, c10::SymInt queries, c10::SymInt keys,
 
 TORCH_LIBRARY_FRAGMENT(bufops, library) {
   library.def(
-      "attention(Tensor query, Tensor key, Tensor value, Tensor? attn_mask=None, *, bool is_causal=False, "
-      "float? scale=None, float? softcap=None, int[]? window=None) -> Tensor",
+      "attention(Tensor query, Tensor key, Tensor value, Tensor? attn_mask=None, Tensor? sinks=None, *, "
+      "bool is_causal=False, float? scale=None, float? softcap=None, int[]? window=None) -> Tensor",
       {at::Tag::pt2_compliant_tag});
   library.def(
-      "_check_attention(Tensor query, Tensor key, Tensor value, Tensor? attn_mask, float? scale, float? softcap, "
-      "int[]? window) -> ()",
+      "_check_attention(Tensor query, Tensor key, Tensor value, Tensor? attn_mask, Tensor? sinks, float? scale, "
+      "float? softcap, int[]? window) -> ()",
       &check_attention);
   library.def(
-      "_fused_attention(Tensor query, Tensor key, Tensor value, Tensor? mask, Tensor? summary, Tensor[] inputs, "
-      "str recipe, bool heads_inner, str gradient_orders) -> (Tensor, Tensor)",
+      "_fused_attention(Tensor query, Tensor key, Tensor value, Tensor? mask, Tensor? summary, Tensor? sinks, "
+      "Tensor[] inputs, str recipe, bool heads_inner) -> (Tensor, Tensor)",
       {at::Tag::pt2_compliant_tag});
   library.def(
       "_fused_attention_backward(Tensor gradient, Tensor query, Tensor key, Tensor value, Tensor result, "
-      "Tensor statistics, Tensor? mask, Tensor? summary, Tensor[] inputs, str recipe, bool heads_inner) "
-      "-> (Tensor, Tensor, Tensor)",
+      "Tensor statistics, Tensor? mask, Tensor? summary, Tensor? sinks, Tensor[] inputs, str recipe, "
+      "bool heads_inner) -> (Tensor, Tensor, Tensor, Tensor)",
       {at::Tag::pt2_compliant_tag});
   library.def(
       "_summarize_mask(Tensor mask, SymInt queries, SymInt keys, bool finite_hides, bool keep_empty_rows) -> Tensor",

@@ -1,9 +1,14 @@
 """Inputs as models lay them out, and checks that our attention kernels really ran."""
 
+from functools import partial
+
 import torch
 from support import judge
-from support.kernels import kernels_run, random
+from support.graphs import run_dynamo_passes
+from support.kernels import check_values, kernels_run, random
 
+from torch_bufops.backend.options import split_options
+from torch_bufops.backend.report.sites import recording
 from torch_bufops.kernels.decode.attention_plan import DECODING_KERNEL
 
 sdpa = torch.nn.functional.scaled_dot_product_attention
@@ -42,3 +47,42 @@ def check_compiled(fn, *calls, **options):
         judge.check("bufops", fn, *calls, **options)
     expect_kernels(names, calls[0])
     return names
+
+
+def written_out(q, k, v, attn_mask=None, sinks=None, *, is_causal=False, scale=None, softcap=None, window=(-1, -1)):
+    k, v = (each.repeat_interleave(q.shape[1] // k.shape[1], 1) for each in (k, v))
+    scores = q @ k.mT * (q.shape[-1] ** -0.5 if scale is None else scale)
+    if softcap:
+        scores = (scores / softcap).tanh() * softcap
+    if attn_mask is not None:
+        scores = scores.masked_fill(~attn_mask, -INF) if attn_mask.dtype == torch.bool else scores + attn_mask
+    i, j = positions(q, k)
+    left, right = (2**30 if side < 0 else side for side in window)
+    scores = scores.masked_fill((j < i - left) | (j > i + (0 if is_causal else right)), -INF)
+    if sinks is not None:
+        scores = torch.cat([scores, sinks[..., None, None].expand(*scores.shape[:-1], 1)], -1)
+    empty = (scores == -INF).all(-1, keepdim=True)
+    return scores.masked_fill(empty, 0).softmax(-1).masked_fill(empty, 0)[..., : k.shape[2]].to(v.dtype) @ v
+
+
+def check_op(*args, fused=True, **options):
+    names = check_values(partial(torch.ops.bufops.attention, **options), partial(written_out, **options), args)
+    if fused:
+        expect_kernels(names, args)
+    else:
+        assert not names
+    return names
+
+
+def declined_because(fn, *args):
+    """Check that the rewrites leave `fn` alone. Returns the reason, if they took it for attention."""
+
+    def only_rewrites(module, inputs):
+        run_dynamo_passes(module, split_options({})[0])
+        assert "bufops" not in module.code
+        return module.forward
+
+    with recording() as record:
+        judge.compile_fresh(fn, only_rewrites)(*args)
+    (note,) = {*record.unfused_attention, *(site.reason for site in record.sites)} or {""}
+    return note

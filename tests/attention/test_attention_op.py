@@ -1,13 +1,11 @@
 """`torch.ops.bufops.attention` against attention written out in PyTorch."""
 
-from functools import partial
-
 import pytest
 import torch
 import triton
-from attention_support import FORWARD, INF, expect_kernels, positions, qkv
+from attention_support import FORWARD, check_op, qkv
 from support import judge
-from support.kernels import check_values, kernels_run, random
+from support.kernels import kernels_run, random
 from torch.utils.flop_counter import FlopCounterMode
 
 from torch_bufops.kernels.attention import plan
@@ -20,28 +18,6 @@ from torch_bufops.runtime.tuning import Policy, choose
 
 attention = torch.ops.bufops.attention
 slow = pytest.mark.slow
-
-
-def written_out(q, k, v, attn_mask=None, *, is_causal=False, scale=None, softcap=None, window=(-1, -1)):
-    k, v = (each.repeat_interleave(q.shape[1] // k.shape[1], 1) for each in (k, v))
-    scores = q @ k.mT * (q.shape[-1] ** -0.5 if scale is None else scale)
-    if softcap:
-        scores = (scores / softcap).tanh() * softcap
-    if attn_mask is not None:
-        scores = scores.masked_fill(~attn_mask, -INF) if attn_mask.dtype == torch.bool else scores + attn_mask
-    i, j = positions(q, k)
-    left, right = (2**30 if side < 0 else side for side in window)
-    scores = scores.masked_fill((j < i - left) | (j > i + (0 if is_causal else right)), -INF)
-    empty = (scores == -INF).all(-1, keepdim=True)
-    return scores.masked_fill(empty, 0).softmax(-1).masked_fill(empty, 0).to(v.dtype) @ v
-
-
-def check_op(*args, fused=True, **options):
-    names = check_values(partial(attention, **options), partial(written_out, **options), args)
-    if fused:
-        expect_kernels(names, args)
-    else:
-        assert not names
 
 
 @pytest.mark.parametrize(

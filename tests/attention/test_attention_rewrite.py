@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
-from attention_support import FORWARD, INF, SUMMARY, check_compiled, positions, qkv, sdpa
+from attention_support import FORWARD, INF, SUMMARY, check_compiled, declined_because, positions, qkv, sdpa
 from support import judge
 from support.graphs import run_dynamo_passes
 from support.kernels import kernels_run, random
@@ -16,10 +16,9 @@ from torch.utils.checkpoint import checkpoint
 
 import torch_bufops
 from torch_bufops.backend.dynamo import layouts
-from torch_bufops.backend.options import Options, split_options
+from torch_bufops.backend.options import Options
 from torch_bufops.backend.passes.attention import contest
 from torch_bufops.backend.passes.masks import calls
-from torch_bufops.backend.report.sites import recording
 from torch_bufops.ops import attention_fused
 from torch_bufops.toolchain import inductor
 
@@ -310,16 +309,7 @@ def kernel_named(q, k, v, bias):
     ],
 )
 def test_what_is_declined_says_why(device, fn, reason):
-    def only_this_rewrite(module, inputs):
-        run_dynamo_passes(module, split_options({})[0])
-        assert "bufops" not in module.code
-        return module.forward
-
-    with recording() as record:
-        judge.compile_fresh(fn, only_this_rewrite)(
-            *qkv(device, 16, grad=True), random(16, 16, device=device, grad=True)
-        )
-    (note,) = {*record.unfused_attention, *(site.reason for site in record.sites)}
+    note = declined_because(fn, *qkv(device, 16, grad=True), random(16, 16, device=device, grad=True))
     assert any(part in note for part in reason.split("|"))
 
 

@@ -1,7 +1,7 @@
 """`bufops::attention`: softmax(cap(scale * q @ k.mT) + mask) @ v, over a window of keys."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -18,14 +18,15 @@ from ..runtime.native import operators
 from ..toolchain.autograd import needs_derivative
 from . import switches
 from .attention_fused import fused_attention, in_order, summarize_mask
-from .batching import batched_attention
-from .registration import register
+from .batching import Batch, batched_attention
+from .registration import autocast_all, register
 from .sharding import Split, broadcast_axis, choose, on_shards
 from .snapshots import snapshot
 
 Tensor = torch.Tensor
 Sides = tuple[int | None, int | None]
 attention = operators.attention.default
+SINKS = 4  # their place among the arguments
 
 
 @lru_cache(maxsize=1024)
@@ -51,6 +52,7 @@ def _run(
     k: Tensor,
     v: Tensor,
     attn_mask: Tensor | None = None,
+    sinks: Tensor | None = None,
     *,
     is_causal: bool = False,
     scale: float | None = None,
@@ -61,17 +63,18 @@ def _run(
     scale = max(int(q.shape[3]), 1) ** -0.5 if scale is None else scale
     sides, heads_inner = window_sides(is_causal, window), guard_or_false(q.stride(1) < q.stride(2))
     mask = None if attn_mask is None else attn_mask[(None,) * (4 - attn_mask.dim())]
+    sinks = None if sinks is None else sinks[(*(None,) * (2 - sinks.dim()), ..., None, None)]
     if obstacle := _obstacle(q, v, mask):
         if q.dtype in MATMUL_DTYPES and switches.is_set("strict"):
             raise RuntimeError(f"bufops.attention: BUFOPS_STRICT is set, and {obstacle}")
-        result = _through_aten(q, k, v, mask, scale, softcap, sides)
+        result = _through_aten(q, k, v, mask, sinks, scale, softcap, sides)
         return in_order(result, (0, 2, 1, 3) if heads_inner else (0, 1, 2, 3))
-    if mask is not None and mask.dtype == torch.bool and needs_derivative(q, k, v):
+    if mask is not None and mask.dtype == torch.bool and needs_derivative(q, k, v, sinks):
         mask = snapshot(mask)  # PyTorch's attention saves a converted copy, so callers may refill theirs
     recipe, text = standard_recipe(q.dtype, scale, softcap, sides, None if mask is None else mask.dtype)
     rule = None if mask is None else recipe.summary_rule(mask.dtype)
     summary = rule and summarize_mask(mask, q.shape[2], k.shape[2], *rule)
-    return fused_attention(q, k, v, mask, summary, [], text, heads_inner, "")[0]
+    return fused_attention(q, k, v, mask, summary, sinks, [], text, heads_inner)[0]
 
 
 def _obstacle(q: Tensor, v: Tensor, mask: Tensor | None) -> str | None:
@@ -85,10 +88,17 @@ def _obstacle(q: Tensor, v: Tensor, mask: Tensor | None) -> str | None:
 
 
 def _through_aten(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, softcap: float | None, sides: Sides
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    sinks: Tensor | None,
+    scale: float,
+    softcap: float | None,
+    sides: Sides,
 ) -> Tensor:
     k, v = (each.repeat_interleave(q.shape[1] // each.shape[1], 1) for each in (k, v))
-    fusable = softcap is None and scale > 0
+    fusable = softcap is None and sinks is None and scale > 0
     is_causal = fusable and mask is None and sides == (None, 0)
     if sides != (None, None) and not is_causal:
         visible = window_mask(q.shape[2], k.shape[2], *sides, q.device)
@@ -100,17 +110,32 @@ def _through_aten(
     scores = scores if softcap is None else (scores / softcap).tanh() * softcap
     if mask is not None:
         scores = scores.masked_fill(~mask, -math.inf) if mask.dtype == torch.bool else scores + mask
-    return (softmax(scores, zero_empty_rows=True) @ v.to(wide)).to(q.dtype)
+    return (softmax(scores, zero_empty_rows=True, sinks=sinks)[..., : k.shape[2]] @ v.to(wide)).to(q.dtype)
 
 
-def _check(q: Tensor, k: Tensor, v: Tensor, attn_mask: Tensor | None = None, **options: Any) -> None:
-    operators._check_attention.default(q, k, v, attn_mask, *map(options.get, ("scale", "softcap", "window")))
+def _check(q: Tensor, k: Tensor, v: Tensor, attn_mask: Any = None, sinks: Any = None, **options: Any) -> None:
+    operators._check_attention.default(q, k, v, attn_mask, sinks, *map(options.get, ("scale", "softcap", "window")))
 
 
-def _sharded(q: Tensor, k: Tensor, v: Tensor, attn_mask: Tensor | None = None, **options: Any) -> Tensor:
-    tensors = q, k, v, attn_mask
-    by_batch_or_heads = [Split((axis, axis, axis, broadcast_axis(attn_mask, axis, 4)), Shard(axis)) for axis in (0, 1)]
+def _autocast(dtype: torch.dtype, *tensors: Any, **options: Any) -> tuple[Any, dict[str, Any]]:
+    """Sinks keep their type: they meet the scores in float32."""
+    return [*autocast_all(dtype, *tensors[:SINKS])[0], *tensors[SINKS:]], options
+
+
+def _batched(op: Callable[..., Tensor], batch: Batch, **options: Any) -> Tensor:
+    if len(batch.arguments) <= SINKS:
+        return batched_attention(op, batch, **options)
+    batch.arguments[SINKS] = batch.arguments[SINKS][..., None, None]
+    return batched_attention(lambda *tensors: op(*tensors[:SINKS], tensors[SINKS][..., 0, 0], **options), batch)
+
+
+def _sharded(q: Tensor, k: Tensor, v: Tensor, attn_mask: Any = None, sinks: Any = None, **options: Any) -> Tensor:
+    tensors = q, k, v, attn_mask, sinks
+    by_batch_or_heads = [
+        Split((axis, axis, axis, broadcast_axis(attn_mask, axis, 4), broadcast_axis(sinks, axis, 2)), Shard(axis))
+        for axis in (0, 1)
+    ]
     return on_shards(attention, tensors, choose("attention", tensors, by_batch_or_heads), **options)
 
 
-register("attention", _check, _run, differentiate=_run, batched=batched_attention, sharded=_sharded)
+register("attention", _check, _run, differentiate=_run, batched=_batched, sharded=_sharded, autocast=_autocast)

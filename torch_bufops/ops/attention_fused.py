@@ -37,34 +37,54 @@ def allocate(like: Tensor, size: int, heads_inner: bool) -> Tensor:
 
 
 def forward_operands(
-    q: Tensor, k: Tensor, v: Tensor, mask: Sequence[Tensor | None], inputs: Sequence[Tensor] | None, heads_inner: bool
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Sequence[Tensor | None],
+    inputs: Sequence[Tensor] | None,
+    heads_inner: bool,
+    sinks: Tensor | None = None,
 ) -> Operands[Tensor]:
+    out = allocate(q, v.shape[3], heads_inner)
     statistics = q.new_empty((*q.shape[:2], 2, q.shape[2]), dtype=torch.float32)
-    given = tuple(each for each in mask if each is not None)
-    return Operands(q, k, v, allocate(q, v.shape[3], heads_inner), statistics, (), given, tuple(inputs or ()))
+    return Operands(q, k, v, out, statistics, (), _given(*mask), tuple(inputs or ()), _given(sinks))
 
 
-def _forward(
-    q: Tensor, k: Tensor, v: Tensor, mask: Any, summary: Any, inputs: Any, recipe: str, heads_inner: bool, _: str
-) -> tuple[Tensor, Tensor]:
-    tensors = forward_operands(q, k, v, (mask, summary), inputs, heads_inner)
+def backward_operands(forward: Operands[Tensor], gradient: Tensor, heads_inner: bool) -> Operands[Tensor]:
+    results = (allocate(each, each.shape[3], heads_inner) for each in forward[:3])
+    of_sinks = (gradient.new_empty((*gradient.shape[:3], 1), dtype=torch.float32) for _ in forward.sinks)
+    return forward._replace(gradients=(gradient, *results), sinks=(*forward.sinks, *of_sinks))
+
+
+def _given(*tensors: Tensor | None) -> tuple[Tensor, ...]:
+    return tuple(each for each in tensors if each is not None)
+
+
+def _forward(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    *mask, sinks, inputs, recipe, heads_inner = rest
+    tensors = forward_operands(q, k, v, mask, inputs, heads_inner, sinks)
     attend(recipe, tensors)
     return tensors.out, tensors.statistics
 
 
 def _backward(gradient: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, statistics: Tensor, *rest: Any) -> Any:
-    *mask, inputs, recipe, heads_inner = rest
-    results = tuple(allocate(each, each.shape[3], heads_inner) for each in (q, k, v))
-    given = tuple(each for each in mask if each is not None)
-    gradients = (gradient, *results)
-    attend(recipe, Operands(q, k, v, out, statistics.contiguous(), gradients, given, tuple(inputs or ())))
-    return results
+    *mask, sinks, inputs, recipe, heads_inner = rest
+    forward = Operands(q, k, v, out, statistics.contiguous(), (), _given(*mask), tuple(inputs or ()), _given(sinks))
+    tensors = backward_operands(forward, gradient, heads_inner)
+    attend(recipe, tensors)
+    return (
+        (*tensors.results(), q.new_empty((*q.shape[:3], 0), dtype=torch.float32))
+        if sinks is None
+        else tensors.results()
+    )
 
 
 class _Attention(Derivative):
+    """`sides` are the mask, its summary and the sinks, and then the inputs of the score function."""
+
     @staticmethod
     def forward(ctx: Any, options: tuple[Any, ...], q: Tensor, k: Tensor, v: Tensor, *sides: Tensor | None) -> Any:
-        result, statistics = redispatch(fused_attention, q, k, v, *sides[:2], sides[2:], *options)
+        result, statistics = redispatch(fused_attention, q, k, v, *sides[:3], sides[3:], *options)
         ctx.options = options
         ctx.save_for_backward(q, k, v, result, statistics, *sides)
         ctx.mark_non_differentiable(statistics)
@@ -73,20 +93,25 @@ class _Attention(Derivative):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
-        if any(ctx.needs_input_grad[4:]):  # only an outer level of torch.func can want this unnoticed
+        wants_mask, _summary, wants_sinks, *wants_inputs = ctx.needs_input_grad[4:]
+        if wants_mask or any(wants_inputs):  # only an outer level of torch.func can want this unnoticed
             raise RuntimeError("bufops.attention: attn_mask has no gradient outside the innermost torch.func.grad")
-        saved, (recipe, heads_inner, _unused) = ctx.saved_tensors, ctx.options
         if gradient is None:
             return (None,) * len(ctx.needs_input_grad)
-        results = fused_attention_backward(gradient, *saved[:7], saved[7:], recipe, heads_inner)
-        return None, *results, *(None for _ in saved[5:])
+        q, k, v, result, statistics, mask, summary, sinks, *inputs = ctx.saved_tensors
+        *results, of_rows = fused_attention_backward(
+            gradient, q, k, v, result, statistics, mask, summary, sinks, inputs, *ctx.options
+        )
+        of_sinks = of_rows.sum_to_size(sinks.shape).to(sinks.dtype) if wants_sinks else None
+        return None, *results, None, None, of_sinks, *(None for _ in inputs)
 
 
-def _with_autograd(q: Tensor, k: Tensor, v: Tensor, mask: Any, summary: Any, inputs: Any, *options: Any) -> Any:
-    if needs_derivative(q, k, v, mask):
-        return _Attention.apply(options, q, k, v, mask, summary, *inputs)
+def _with_autograd(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Any:
+    mask, summary, sinks, inputs, *options = rest
+    if needs_derivative(q, k, v, mask, sinks):
+        return _Attention.apply(tuple(options), q, k, v, mask, summary, sinks, *inputs)
     with below_autograd():
-        return fused_attention(q, k, v, mask, summary, inputs, *options)
+        return fused_attention(q, k, v, *rest)
 
 
 library.impl("_fused_attention", _forward, "CompositeExplicitAutograd")

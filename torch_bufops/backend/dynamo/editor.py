@@ -1,7 +1,7 @@
 """Carry out the rewrites that passes commit, and keep the rules that all of them must keep."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import cache, partial, reduce
 from typing import Any
 
@@ -48,9 +48,12 @@ class Editor:
         steps = (step for step in (*self.steps, *self.owners) if step.name in names and step not in self.replaced)
         return sorted(steps, key=lambda step: step.position)
 
-    def join(self, steps: list[Step], *results: Value) -> Rewrite:
-        """Start to replace `steps`. The drafts will stand where the first result is made."""
-        return Rewrite(self, steps, list(results))
+    def join(self, steps: list[Step], *results: Value, cancelling: Collection[Step] = ()) -> Rewrite:
+        """Start to replace `steps`. The drafts will stand where the first result is made.
+
+        The results do not depend on the values of the `cancelling` steps, so a gradient may stop among those.
+        """
+        return Rewrite(self, steps, list(results), cancelling)
 
     def discard(self, value: Value, stand_in: Callable[[torch.Tensor], Any]) -> None:
         """The graph no longer returns `value`. Its caller gets `stand_in` of a tensor with that shape and no memory."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -21,13 +21,14 @@ Build = Callable[..., Any]  # takes an operator and its arguments; gives a Value
 class Rewrite:
     """Call it with an operator and values to draft a step. Each method raises Unsupported, with the reason."""
 
-    def __init__(self, editor: Editor, joined: list[Step], results: list[Value]) -> None:
+    def __init__(self, editor: Editor, joined: list[Step], results: list[Value], cancelling: Collection[Step]) -> None:
         self.results, self.anchor, self._editor = results, results[0].step, editor
         # A step that an earlier pass drafted stands for all that its rewrite replaces.
         self.parent = editor.owners.get(self.anchor)
         self.steps: dict[Step, None] = dict(self.parent.steps) if self.parent else {}
         self.joined, self._place = joined, dataclasses.replace(self.anchor, origin=joined[0].node)
         self.new: list[Value] = []
+        self._cancelling = cancelling
         if not self.parent:
             self._check_joined()
 
@@ -96,7 +97,9 @@ class Rewrite:
         }
         if different := [what for what, differs in differences.items() if differs]:
             raise Unsupported(f"`{name}` and `{self.anchor.node.name}` differ in their {different[0]}")
-        flows_in = theirs.modes.grad and any(each.requires_grad for each in step.inputs)
+        flows_in = (
+            theirs.modes.grad and step not in self._cancelling and any(each.requires_grad for each in step.inputs)
+        )
         if flows_in and (step.name == "detach" or not any(each.requires_grad for each in step.results)):
             raise Unsupported(f"a gradient stops at `{name}`")
 

@@ -12,7 +12,8 @@ from ...toolchain.modes import guard_on_sdpa_backends
 from ...toolchain.sizes import fixed, hint_of
 from ..dynamo import Editor, Rewrite, Step
 from ..options import Options
-from .attention.written_out import SOFTMAX, products_around
+from .attention.softmaxes import SOFTMAX, softmax_at
+from .attention.written_out import products_around
 from .masks import calls
 from .masks.calls import SDPA, Kernel, gradient_may_be_a_slice
 
@@ -21,16 +22,21 @@ _SEARCH_DEPTH = 8
 
 
 def guard_attention(editor: Editor, options: Options) -> None:
-    if any(step.name == SDPA or (step.name == SOFTMAX and products_around(step)) for step in editor.steps):
+    if any(step.name == SDPA or _lies_between_products(step) for step in editor.steps):
         guard_on_sdpa_backends()
     for step in editor.find(SDPA, SOFTMAX):
         with contextlib.suppress(Unsupported):  # then it is as it would be under Inductor
             if step.name == SDPA:
                 _guard_call(editor.join([step], step.result))
-            elif products_around(step) and _misleads_inductor(step):
+            elif _lies_between_products(step) and _misleads_inductor(step):
                 # Two negations change no bit and cost nothing once fused, but no pattern holds them.
                 rewrite = editor.join([step], step.result)
                 rewrite.commit(rewrite(aten.neg.default, rewrite(aten.neg.default, rewrite(step.op, **step.arguments))))
+
+
+def _lies_between_products(step: Step) -> bool:
+    softmax = softmax_at(step)
+    return bool(softmax and products_around(softmax))
 
 
 def _misleads_inductor(softmax: Step) -> bool:

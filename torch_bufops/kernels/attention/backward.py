@@ -6,6 +6,8 @@ two. It recomputes the scores and the weights' gradients, and adds up the gradie
 A score's gradient is weight * (weight's gradient - delta), where a row's delta is dout . out. That inherits the
 rounding of out, which outweighs the difference when a row has few keys. Such a band of queries steps through its keys
 twice: the first time, it corrects each delta so that the row's gradients sum to zero, for both launches.
+
+A sink's weight is part of the saved totals, so the loop does not know of sinks. A sink's gradient is -weight * delta.
 """
 
 from triton.experimental import gluon
@@ -15,6 +17,7 @@ from ... import language as bl
 from ...language.attention_parts import chained_mma, mma_finish, operand_layout
 from .pacing import await_turn, pass_turn, skip, turns_for
 from .schedule import BAND, Schedule, clear_blocks, reach, sees_few_keys, tile_origin, waves
+from .sinks import load_sinks
 from .tiles import apply_masks, as_operand, load_inputs, own_operand, result_queue, store_result
 
 ROW_TERMS = gl.constexpr(3)  # for each query: the exponent's offset, the delta, and the largest score
@@ -111,6 +114,31 @@ def _terms_of_band(terms: gl.tensor, schedule: Schedule, origin: gl.tuple, CONFI
 
 
 @gluon.jit
+def _band_queries(row: gl.tensor, CONFIG: gl.constexpr) -> gl.tensor:
+    return row + gl.arange(0, BAND, gl.SliceLayout(1, bl.accumulator_layout(CONFIG.tiling.block)))[:, None]
+
+
+@gluon.jit
+def _sink_weights(
+    sinks: gl.tuple, terms: gl.tuple, rate: gl.tensor, schedule: Schedule, origin: gl.tuple, CONFIG: gl.constexpr
+) -> gl.tensor:
+    queries = _band_queries(origin[2], CONFIG)
+    scores = load_sinks(sinks, origin[0], origin[1], queries, (queries >= 0) & (queries < schedule.rows))
+    if not CONFIG.moderate:
+        scores -= terms[2]
+    return gl.exp2(gl.minimum(scores * rate + terms[0], 0.0))  # the rounding of a huge sink must not overflow
+
+
+@gluon.jit
+def _store_sink_gradients(
+    pointer: gl.tensor, weights: gl.tensor, terms: gl.tuple, schedule: Schedule, origin: gl.tuple, CONFIG: gl.constexpr
+) -> None:
+    queries = _band_queries(origin[2], CONFIG)
+    pointers = pointer + (origin[0] * schedule.heads + origin[1]).to(gl.int64) * schedule.rows + queries
+    gl.store(pointers, -weights * terms[1], (queries >= 0) & (queries < schedule.rows))
+
+
+@gluon.jit
 def _recompute(
     streamed: bl.Ring,
     step: gl.tensor,
@@ -154,6 +182,7 @@ def _refine_deltas(
     tile: gl.tuple,
     band: gl.tuple,
     own_terms: gl.tuple,
+    sink_weights: gl.base_value,
     WHO: gl.constexpr,
     CONFIG: gl.constexpr,
     SCORE: gl.constexpr,
@@ -175,6 +204,8 @@ def _refine_deltas(
             weights, products = _recompute(streamed, base + block, origin, band, own_terms, True, CONFIG, SCORE)[1:3]
             streamed.release(base + block)
             errors += gl.sum(weights * (products[1] - own_terms[1]), 1)
+        if CONFIG.sinks:
+            errors -= gl.sum(sink_weights * own_terms[1], 1)
         position = base + loaded[1]
         skip((streamed,), turns, base + used[1], position, WHO, CONFIG)
         pointers, distance, exists = _term_places(terms, schedule, (batch, head, row), CONFIG)
@@ -238,7 +269,7 @@ def _consume(
     GRADIENT: gl.constexpr,
 ) -> None:
     owned, streamed = rings
-    inputs, mask, summary = sides
+    inputs, mask, summary, sinks = sides
     rate, scale = factors
     position, stored = 0, 0
     bl.follow_previous_kernel()
@@ -260,10 +291,16 @@ def _consume(
         for _ in gl.static_range(len(outputs)):
             totals += (gl.zeros([BAND, CONFIG.width], gl.float32, bl.accumulator_layout(CONFIG.width)),)
         band = (schedule, inputs, mask, rate, turns, WHO, own)
+        sink_weights = ()
+        if CONFIG.sinks:
+            sink_weights = _sink_weights(sinks[0], own_terms, rate, schedule, (batch, head, row), CONFIG)
         if CONFIG.few_keys:
+            tile = (batch, head, tile_row)
             position, own_terms = _refine_deltas(
-                streamed, position, terms, summary, (batch, head, tile_row), band, own_terms, WHO, CONFIG, SCORE
+                streamed, position, terms, summary, tile, band, own_terms, sink_weights, WHO, CONFIG, SCORE
             )
+        if CONFIG.sinks:
+            _store_sink_gradients(sinks[1], sink_weights, own_terms, schedule, (batch, head, row), CONFIG)
         first_head, last_head = _query_heads(schedule, head, CONFIG)
         for query_head in range(first_head, last_head):
             loaded, used, clear = reach(schedule, summary, (batch, query_head, tile_row), WHO, CONFIG)

@@ -15,19 +15,17 @@ from .recipe import parse_recipe
 
 
 def attend(recipe: str, tensors: Operands[torch.Tensor]) -> None:
-    """Fill the result and its statistics or, if `tensors` has gradients, those of q, k and v."""
+    """Fill the result and its statistics or, if `tensors` has gradients, those of q, k, v and any sinks."""
     timed = not torch.are_deterministic_algorithms_enabled()
-    _dispatcher(recipe, timed, len(tensors.gradients), len(tensors.mask))(*tensors.flat())
+    _dispatcher(recipe, timed, tensors.counts())(*tensors.flat())
 
 
 @lru_cache(maxsize=4096)
-def _dispatcher(recipe: str, timed: bool, gradients: int, masks: int) -> Dispatcher:
+def _dispatcher(recipe: str, timed: bool, counts: tuple[int, ...]) -> Dispatcher:
     def plan(views: tuple[View, ...], device: torch.device) -> Plan:
-        q, k, v, out, statistics = views[:5]
-        sides = views[5 + gradients :]
-        operands = Operands(q, k, v, out, statistics, views[5 : 5 + gradients], sides[:masks], sides[masks:])
-        if not (out.span and k.shape[2]):
-            results = operands.results() if gradients else (out, statistics)
+        operands = Operands.from_flat(views, counts)
+        if not (operands.out.span and operands.k.shape[2]):
+            results = operands.results() if operands.gradients else (operands.out, operands.statistics)
             return Plan(afterwards=tuple(partial(_zero, view) for view in results))
         template = attention_template(Problem(parse_recipe(recipe), operands, device), Policy(timed=timed))
         return template.plan(tuning.choose(template))

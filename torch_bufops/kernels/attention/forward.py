@@ -7,6 +7,7 @@ from ... import language as bl
 from ...language.attention_parts import chained_mma, filled, mma_finish, operand_layout
 from .pacing import await_turn, pass_turn, skip, turns_for
 from .schedule import BAND, Schedule, is_edge, reach, tile_origin, waves
+from .sinks import load_sinks, with_sinks
 from .tiles import apply_masks, as_operand, load_inputs, own_operand, result_queue, store_result
 
 LOWEST = gl.constexpr(-3.4028234663852886e38)  # as a row's first maximum, it spares the case of -inf - -inf
@@ -142,7 +143,7 @@ def _consume(
     SCORE: gl.constexpr,
 ) -> None:
     out, statistics = outputs
-    inputs, mask, summary = sides
+    inputs, mask, summary, sinks = sides
     ROWS: gl.constexpr = gl.SliceLayout(1, bl.accumulator_layout(CONFIG.tiling.block))
     position, stored = 0, 0
     bl.follow_previous_kernel()
@@ -162,8 +163,13 @@ def _consume(
         position = base + loaded[1]
         skip(rings[1:], turns, base + used[1], position, WHO, CONFIG)
         if (row >= 0) & (row < schedule.rows):
+            factor = 1.0
+            if CONFIG.sinks:
+                queries = row + gl.arange(0, BAND, ROWS)
+                own_sinks = load_sinks(sinks, batch, head, queries, queries < schedule.rows)
+                top, total, factor = with_sinks(top, total, own_sinks, rates[0], CONFIG)
             divisor = row_divisor(total, CONFIG)
-            stored = store_result(queue, stored, result * for_rows(1.0 / divisor, result), out, (batch, head, row))
+            stored = store_result(queue, stored, result * for_rows(factor / divisor, result), out, (batch, head, row))
             rows = row + gl.arange(0, BAND, ROWS)
             pointers = statistics + flat_head.to(gl.int64) * 2 * schedule.rows + rows
             gl.store(pointers, gl.where(total == 0, 0.0, top), rows < schedule.rows)
@@ -181,7 +187,7 @@ def forward(
     CONFIG: gl.constexpr,
     SCORE: gl.constexpr,
 ) -> None:
-    """`tensors` are q, k and v; `outputs` the result and its rows' statistics; `sides` inputs, mask and summary.
+    """`tensors` are q, k and v; `outputs` the result and its rows' statistics; `sides` is `Problem.sides`.
 
     A weight is exp2(rate * score). `rates` holds that rate, and a power of two next to it that is at most 1.
     """

@@ -34,19 +34,30 @@ class Operands(NamedTuple, Generic[T]):
     gradients: tuple[T, ...]  # of out, q, k and v; none in forward
     mask: tuple[T, ...]  # nothing, a mask, or a mask and its summary
     inputs: tuple[T, ...]
+    sinks: tuple[T, ...] = ()  # nothing, or one score for each row; then in backward each row's gradient of it
+
+    @staticmethod
+    def from_flat(items: Sequence[Any], counts: Sequence[int]) -> "Operands[Any]":
+        rest = iter(items[5:])
+        return Operands._make([*items[:5], *(tuple(next(rest) for _ in range(count)) for count in counts)])
+
+    def counts(self) -> tuple[int, ...]:
+        """Of the tensors in each field that is a tuple."""
+        return tuple(map(len, self[5:]))
 
     def flat(self) -> list[T]:
-        return [self.q, self.k, self.v, self.out, self.statistics, *self.gradients, *self.mask, *self.inputs]
+        return [*self[:5], *self.gradients, *self.mask, *self.inputs, *self.sinks]
 
     def results(self) -> tuple[T, ...]:
-        """The gradients of q, k and v, or in forward the result."""
-        return self.gradients[1:] or (self.out,)
+        """The gradients of q, k, v and any sinks, or in forward the result."""
+        return (*self.gradients[1:], *self.sinks[1:]) or (self.out,)
+
+    def of_forward(self) -> "Operands[T]":
+        return self._replace(gradients=(), sinks=self.sinks[:1])
 
     def refilled(self, items: Sequence[Any]) -> "Operands[Any]":
         """The same structure, around another flat list."""
-        rest = iter(items[5:])
-        gradients, mask, inputs = (tuple(next(rest) for _ in part) for part in (self.gradients, self.mask, self.inputs))
-        return Operands(items[0], items[1], items[2], items[3], items[4], gradients, mask, inputs)
+        return self.from_flat(items, self.counts())
 
 
 @dataclass(frozen=True)
@@ -81,7 +92,7 @@ class Problem:
 
     def forward(self) -> "Problem":
         """The forward pass that a backward pass follows."""
-        views = self.views._replace(gradients=())
+        views = self.views.of_forward()
         renumbered = [replace(view, source=source) for source, view in enumerate(views.flat())]
         return replace(self, views=views.refilled(renumbered))
 
@@ -142,6 +153,7 @@ class Problem:
             summarized=len(self.views.mask) == 2,
             bounded_below=config.by_keys or recipe.left is not None,
             zero_empty_rows=recipe.zero_empty_rows or bool(gradients),
+            sinks=bool(self.views.sinks) and not config.by_keys,
             plain=not gradients or (recipe.plain and fill in (None, -math.inf) and recipe.zero_empty_rows),
             moderate=not gradients or (hides_for_certain and last_step in ("acc", "tanh")),
             few_keys=self._few_keys() if gradients == "q" else 0,
@@ -157,17 +169,28 @@ class Problem:
         return NARROW_REACH if is_narrow or self.keys <= FEW_KEYS or len(self.views.mask) == 2 else 0
 
     def sides(self, config: Config) -> tuple[Any, ...]:
-        """The kernels' argument: inputs, mask and summary."""
+        """The kernels' argument: inputs, mask, summary and sinks."""
         inputs = tuple(self._strided(view, config) for view in self.views.inputs)
         inputs += tuple(each.by_pointer() for each in self.numbers)
         mask = self._strided(self.views.mask[0], config) if self.views.mask else ()
+        return inputs, mask, self._summary(config), self.sinks(config)
+
+    def sinks(self, config: Config) -> tuple[Any, ...]:
+        """What `load_sinks` takes; in backward, that and where the gradients go."""
+        if not config.sinks:
+            return ()
+        view, *gradients = self.views.sinks
+        sinks = (Pointer(view, False), *map(Wide, broadcast_strides(view)[:3]), 1 / self.recipe.scale)
+        return (sinks, Pointer(gradients[0], False)) if gradients else sinks
+
+    def _summary(self, config: Config) -> tuple[Any, ...]:
         if not config.summarized:
-            return inputs, mask, ()
+            return ()
         summary = self.views.mask[1]
         first_band = -(-self.queries // 64) if config.by_keys else 0
         batch_stride, head_stride, _, _ = broadcast_strides(summary)
         entries = View(summary.source, summary.dtype, (1,), (1,), offset=first_band * summary.shape[3])
-        return inputs, mask, (Pointer(entries, False), Wide(batch_stride), Wide(head_stride))
+        return Pointer(entries, False), Wide(batch_stride), Wide(head_stride)
 
     def _strided(self, view: View, config: Config) -> tuple[Any, ...]:
         strides = broadcast_strides(view.transposed() if config.by_keys else view)

@@ -20,14 +20,17 @@ HIDING_BIAS = -1e38
 
 @dataclass(frozen=True)
 class Recipe:
-    """softmax(mask(scale * score(q @ k.mT, inputs))) @ v, over the keys from `left` before a query to `right` after."""
+    """softmax(mask(scale * score(q @ k.mT, inputs))) @ v, over the keys from `left` before a query to `right` after.
+
+    Where a call has sinks, each row's joins its softmax as it is, without scale or mask.
+    """
 
     score: Spec
     scale: float = 1.0  # positive, and 1 under a mask that holds finite values
     left: int | None = None
     right: int | None = None
     fill: float = -math.inf  # the score where a boolean mask is false
-    zero_empty_rows: bool = True  # or else a row whose scores are all -inf gives NaN
+    zero_empty_rows: bool = True  # or else a row whose keys all score -inf gives NaN, even beside a sink
     exact_deltas: bool = False  # backward passes over the keys once more, to match a peer that computes in float32
 
     @classmethod

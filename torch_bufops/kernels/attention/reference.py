@@ -17,7 +17,10 @@ def window_mask(queries: int, keys: int, left: int | None, right: int | None, de
     return (distance >= (-queries if left is None else -left)) & (distance <= (keys if right is None else right))
 
 
-def softmax(scores: Tensor, zero_empty_rows: bool) -> Tensor:
+def softmax(scores: Tensor, zero_empty_rows: bool, sinks: Tensor | None = None) -> Tensor:
+    """With `sinks`, their weights are one more column."""
+    if sinks is not None:
+        scores = torch.cat([scores, sinks.to(scores.dtype).expand(*scores.shape[:-1], 1)], -1)
     if not zero_empty_rows:
         return scores.softmax(-1)
     empty = (scores == -math.inf).all(-1, keepdim=True)
@@ -25,7 +28,7 @@ def softmax(scores: Tensor, zero_empty_rows: bool) -> Tensor:
 
 
 def reference(recipe: Recipe, tensors: Operands[Tensor]) -> list[Tensor]:
-    """In float32: the result, or the three gradients. Autograd is of no use here, below an operator's dispatch."""
+    """In float32: the result, or the gradients. Autograd is of no use here, below an operator's dispatch."""
     q, group = tensors.q.float(), tensors.q.shape[1] // tensors.k.shape[1]
     k, v = (each.float().repeat_interleave(group, 1) for each in (tensors.k, tensors.v))
     products = q @ k.mT
@@ -36,14 +39,19 @@ def reference(recipe: Recipe, tensors: Operands[Tensor]) -> list[Tensor]:
             scores, kept = torch.where(mask, scores, recipe.fill), inside & mask
         else:
             scores = scores + mask
-    weights = softmax(torch.where(inside, scores, -math.inf).expand_as(products), recipe.zero_empty_rows)
+    scores = torch.where(inside, scores, -math.inf).expand_as(products)
+    weights, sink_weights = softmax(scores, True, *tensors.sinks[:1]).tensor_split([k.shape[2]], -1)
+    if not recipe.zero_empty_rows:
+        weights = weights.masked_fill((scores == -math.inf).all(-1, keepdim=True), math.nan)
     if not tensors.gradients:
         return [weights @ v]
     of_result = tensors.gradients[0].float()
     of_weights = of_result @ v.mT
-    of_scores = weights * (of_weights - (weights * of_weights).sum(-1, keepdim=True))
+    deltas = (weights * of_weights).sum(-1, keepdim=True)
+    of_scores = weights * (of_weights - deltas)
     program, factor = derivative(recipe.score)
     of_products = torch.where(kept, evaluate(program, [products, of_scores], tensors.inputs)[0], 0)
     of_products *= factor * recipe.scale
     repeated = (of_products.mT @ q, weights.mT @ of_result)
-    return [of_products @ k, *(each.unflatten(1, (-1, group)).sum(2) for each in repeated)]
+    of_sinks = [-sink_weights * deltas] if tensors.sinks else []
+    return [of_products @ k, *(each.unflatten(1, (-1, group)).sum(2) for each in repeated), *of_sinks]

@@ -39,7 +39,7 @@ def scratch(problem: Problem, forward_tilings: Sequence[Tiling] = (), filled: fl
         distinct[..., math.ceil(distinct.shape[-1] * filled) :] = False
     tensors = _summarized(problem.recipe, tensors)
     if forward_tilings:
-        _run(problem.recipe, tensors._replace(gradients=()), partial(plan_for, tilings=forward_tilings))
+        _run(problem.recipe, tensors.of_forward(), partial(plan_for, tilings=forward_tilings))
     return tensors
 
 
@@ -102,10 +102,11 @@ def _cut_down(problem: Problem) -> Problem:
     heads = key_heads * problem.group
     like_q, like_k, like_scores = (heads, queries, 256), (key_heads, keys, 256), (heads, queries, keys)
     limits = [like_q, like_k, like_k, like_q, like_q, *[like_q, like_q, like_k, like_k][: len(views.gradients)]]
-    limits += [like_scores] * (len(views.mask) + len(views.inputs))
+    limits += [like_scores] * (len(views.mask) + len(views.inputs) + len(views.sinks))
     small = views.refilled([cut(view, *limit) for view, limit in zip(views.flat(), limits, strict=True)])
     statistics = View.dense(views.statistics.source, torch.float32, (*small.q.shape[:2], 2, queries))
-    return replace(problem, views=small._replace(statistics=statistics))
+    of_sinks = (View.dense(view.source, view.dtype, view.shape) for view in small.sinks[1:])
+    return replace(problem, views=small._replace(statistics=statistics, sinks=(*small.sinks[:1], *of_sinks)))
 
 
 def _summarized(recipe: Recipe, tensors: Operands[torch.Tensor]) -> Operands[torch.Tensor]:

@@ -14,6 +14,7 @@ from ... import language as bl
 from ...language.attention_parts import chained_mma, mma_finish, operand_layout
 from ..attention.forward import LOWEST, for_rows, online_softmax, row_divisor
 from ..attention.schedule import BAND, is_edge
+from ..attention.sinks import load_sinks, with_sinks
 from ..attention.tiles import as_operand
 from ..pointers import Extent, load_tile, store_tile
 from .arrivals import arrive, load_published, peek
@@ -138,13 +139,27 @@ def _attend(
 
 
 @gluon.jit
-def _store(parts: gl.tuple, outputs: gl.tuple, sizes: Sizes, origin: gl.tuple, CONFIG: gl.constexpr) -> None:
+def _store(
+    parts: gl.tuple,
+    outputs: gl.tuple,
+    sinks: gl.tuple,
+    rate: gl.tensor,
+    sizes: Sizes,
+    origin: gl.tuple,
+    CONFIG: gl.constexpr,
+) -> None:
     """Normalize some rows and store them, with the statistics that backward reads."""
     result, top, total = parts
     out, statistics = outputs
     flat_head, row = origin
+    factor = 1.0
+    if CONFIG.sinks:
+        packed = row + gl.arange(0, top.shape[0], top.type.layout)
+        heads = flat_head % sizes.key_heads * (sizes.rows // sizes.queries) + packed // sizes.queries
+        own_sinks = load_sinks(sinks, flat_head // sizes.key_heads, heads, packed % sizes.queries, packed < sizes.rows)
+        top, total, factor = with_sinks(top, total, own_sinks, rate, CONFIG)
     divisor = row_divisor(total, CONFIG)
-    normalized = (result * (1.0 / divisor)[:, None]).to(out.tensor[0].dtype.element_ty)
+    normalized = (result * (factor / divisor)[:, None]).to(out.tensor[0].dtype.element_ty)
     store_tile(out.tensor, out.extent, (flat_head, row, gl.to_tensor(0)), normalized, CONFIG.out)
     rows = row + gl.arange(0, top.shape[0], top.type.layout)
     pointers = statistics + flat_head.to(gl.int64) * 2 * sizes.rows + 2 * rows - rows % sizes.queries
@@ -218,7 +233,7 @@ def decode(
     BLOCK: gl.constexpr = CONFIG.tiling.block
     PITCH: gl.constexpr = CONFIG.width + ROW_EXTRAS
     SHAPE: gl.constexpr = (CONFIG.tiling.stages, BLOCK, CONFIG.width)
-    inputs, mask, summary = sides
+    inputs, mask, summary, sinks = sides
     ring = bl.ring((bl.alloc(caches[0].dtype, SHAPE), bl.alloc(caches[1].dtype, SHAPE)))
     tile, split = gl.program_id(0) // sizes.splits, gl.program_id(0) % sizes.splits
     flat_head, row = tile // gl.cdiv(sizes.rows, BAND), tile % gl.cdiv(sizes.rows, BAND) * BAND
@@ -238,10 +253,10 @@ def decode(
         work = (flat_head, row, first_block + split * share, gl.minimum(share, blocks - split * share), reach)
         parts = _attend(ring, queries, (caches, inputs, mask), rates, sizes, work, CONFIG, SCORE)
         if splits == 1:
-            _store(parts, outputs, sizes, (flat_head, row), CONFIG)
+            _store(parts, outputs, sinks, rates[0], sizes, (flat_head, row), CONFIG)
         else:
             _keep(parts, partials + split * distance, count)
             if arrive(counter, peeked, splits):
                 for strip in range(0, count, STRIP_ELEMENTS // CONFIG.width):
                     whole = _combine(partials + strip * PITCH, distance, splits, count - strip, rates[0], CONFIG.width)
-                    _store(whole, outputs, sizes, (flat_head, row + strip), CONFIG)
+                    _store(whole, outputs, sinks, rates[0], sizes, (flat_head, row + strip), CONFIG)

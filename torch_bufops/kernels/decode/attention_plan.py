@@ -94,11 +94,12 @@ def decoding_plan(given: Problem, splitting: Splitting) -> Plan:
     summary: tuple[Any, ...] = ()
     if config.summarized:
         summary = (Pointer(views.mask[1], False), *map(Wide, broadcast_strides(views.mask[1])[:2]))
+    mask = masks[0].by_pointer() if masks else ()
     arguments = (
         Packed(q.by_pointer(), Extent(rows, views.q.shape[3])),
         tuple(Tiles(view.for_tma() or view, (splitting.block, problem.width)) for view in (views.k, views.v)),
         (Packed(out.by_pointer(), Extent(rows, views.out.shape[3])), Pointer(views.statistics, False)),
-        (tuple(each.by_pointer() for each in inputs), masks[0].by_pointer() if masks else (), summary),
+        (tuple(each.by_pointer() for each in inputs), mask, summary, problem.sinks(config)),
         Pointer(View.dense(problem.workspace, torch.float32, (partials,)), True),
         exponent_rates(recipe),
         Sizes(rows, problem.keys, problem.queries, before, after, views.k.shape[1], splits),

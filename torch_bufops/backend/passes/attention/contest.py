@@ -9,7 +9,7 @@ from ....kernels.attention.problem import Problem
 from ....kernels.attention.recipe import Recipe
 from ....kernels.attention.summarize import allocate_summary
 from ....kernels.decode.attention_template import attention_template
-from ....ops.attention_fused import allocate, forward_operands
+from ....ops.attention_fused import backward_operands, forward_operands
 from ....runtime import tuning
 from ....runtime.template import Template
 from ....toolchain.sizes import hint_of
@@ -26,6 +26,7 @@ class Contest:
     recipe: Recipe
     attending: list[Tensor]  # q, k and v
     mask: Tensor | None
+    sinks: Tensor | None
     inputs: list[Tensor]
     heads_inner: bool
     differentiated: bool
@@ -51,10 +52,10 @@ class Contest:
         masks = [] if self.mask is None else [_meta(self.mask)]
         if masks and self.recipe.summary_rule(masks[0].dtype):
             masks.append(allocate_summary(masks[0], q.shape[2], k.shape[2]))
-        tensors = forward_operands(q, k, v, masks, list(map(_meta, self.inputs)), self.heads_inner)
+        sinks = None if self.sinks is None else _meta(self.sinks)
+        tensors = forward_operands(q, k, v, masks, list(map(_meta, self.inputs)), self.heads_inner, sinks)
         if backward:
-            gradients = (allocate(each, each.shape[3], self.heads_inner) for each in (tensors.out, q, k, v))
-            tensors = tensors._replace(gradients=tuple(gradients))
+            tensors = backward_operands(tensors, torch.empty_like(tensors.out), self.heads_inner)
         return replace(Problem.of(self.recipe, tensors), device=self.attending[0].device)
 
 

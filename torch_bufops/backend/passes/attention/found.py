@@ -12,6 +12,8 @@ from ...dynamo import Editor, Rewrite, Step, Value
 from ..masks.patterns import ALL_TRUE, CAUSAL, Window
 from .products import Oriented
 
+SAME_DTYPES = "kernels need both products in bfloat16, or both in float16"
+
 
 @dataclass(frozen=True)
 class Side:
@@ -43,6 +45,12 @@ class Found:
     steps: tuple[Step, ...] = ()  # each has an operand that comes from `products`, and the last gives the scores
     window: Window = ALL_TRUE
     mask: Mask | None = None
+    sinks: Side | None = None  # one more score in each row's softmax
+    zero_empty_rows: bool = False  # or else a row whose keys all score -inf gives NaN
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.products.dtype
 
     @property
     def result(self) -> Value:
@@ -86,4 +94,6 @@ def from_call(editor: Editor, call: Step) -> Found:
     q, k, v = (Oriented.plain(each, call.result.rank) for each in call.operands[:3])
     mask = given and Mask(Side(given), -math.inf if given.dtype == torch.bool else None)
     window, axes = CAUSAL if call["is_causal"] else ALL_TRUE, tuple(range(call.result.rank))
-    return Found(rewrite, call.result, (q, k, v), axes, call.result, scale, window=window, mask=mask)
+    return Found(
+        rewrite, call.result, (q, k, v), axes, call.result, scale, window=window, mask=mask, zero_empty_rows=True
+    )

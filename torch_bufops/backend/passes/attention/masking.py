@@ -14,7 +14,7 @@ from ..masks.logic import always, at_least
 from ..masks.patterns import ALL_TRUE, Prover, Window
 from .found import Found, Mask, Side, number
 from .scores import constant_in, element_of, from_vectors
-from .written_out import RESHAPES
+from .softmaxes import RESHAPES
 
 
 def without_masks(found: Found, prover: Prover, q: Value, k: Value) -> Found:

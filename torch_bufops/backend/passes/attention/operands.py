@@ -13,6 +13,7 @@ from ...dynamo import Build, Value
 from ...dynamo.steps import comparable
 from ..masks.grouped_queries import NATURAL, unrepeated
 from .found import Found, Side
+from .head_axes import HeadAxes
 from .products import Oriented
 
 aten = torch.ops.aten
@@ -23,7 +24,7 @@ def ungrouped(found: Found) -> Found:
     """`found`, with its keys and values as they were before being repeated for each query head, if they were."""
     q, k, v = found.operands
     axes = tuple(axis for axis in k.axes if axis is not None)
-    if len(axes) != RANK or v.axes != NATURAL or found.batch != found.products.shape[:-2]:
+    if not len(axes) == len(k.axes) == RANK or v.axes != NATURAL or found.batch != found.products.shape[:-2]:
         return found
     if not (originals := unrepeated(found.rewrite, k.value, v.value, axes)):
         return found
@@ -32,17 +33,16 @@ def ungrouped(found: Found) -> Found:
 
 def attending(found: Found) -> list[Value]:
     """q, k and v as [batch, heads, length, head size], in the result's dtype."""
-    build, dtype, batch = found.rewrite, found.result.dtype, found.batch
-    if len(batch) > RANK - 2 or any(len(operand.axes) > RANK for operand in found.operands):
-        raise Unsupported("it has more than two batch axes")
-    tensors = [operand.view(build) for operand in found.operands]
+    build, dtype, heads = found.rewrite, found.dtype, HeadAxes.of(found)
+    batch, grouping = heads.merged_sizes(found.frame), heads.merged_sizes(found.products)
+    tensors = [heads.merged(build, operand.view(build)) for operand in found.operands]
     tensors = [each if each.dtype == dtype else build(aten.to.dtype, each, dtype) for each in tensors]
     q, k, v = (_with_rank(build, each if each.rank == len(batch) + 2 else _regrouped(found, each)) for each in tensors)
-    if not _agree(q.example.shape[:2], (1, 1, *found.frame.example.shape[:-2])[-2:]):
+    if not _agree(q.example.shape[:2], (1, 1, *batch)[-2:]):
         raise Unsupported("its queries are broadcast over its batch axes")
     if not _agree([*k.example.shape[1:3], q.example.shape[3]], [*v.example.shape[1:3], k.example.shape[3]]):
         raise Unsupported("its keys and values differ in their heads or length, or its queries and keys in size")
-    if k.shape[:2] != q.shape[:2] and batch != found.products.shape[:-2]:
+    if k.shape[:2] != q.shape[:2] and comparable(batch) != comparable(grouping):
         raise Unsupported("it regroups batch axes that the keys broadcast")
     if {k.shape[0], v.shape[0]} - {1, q.shape[0]}:
         raise Unsupported("it regroups the batch axes between its products")
@@ -56,16 +56,21 @@ def beside_scores(found: Found, side: Side) -> Value:
     once, value, device = found.rewrite.once, side.value, found.result.example.device
     if side.folded and len(found.batch) == 2 and value.rank == 3 and value.shape[0] != 1:
         value = once(aten.unflatten.int, value, 0, list(found.frame.example.shape[:2]))
+    if len(found.batch) == 3:
+        value = HeadAxes.of(found).merged_side(once, _with_rank(once, value, RANK + 1))
     if value.example.device != device:
         value = once(aten._to_copy.default, value, device=device)
     return _with_rank(once, value)
 
 
 def as_result(found: Found, result: Value) -> Value:
-    """The kernel's result with the axes of the value that it replaces."""
+    """The kernel's result with the axes and type of the value that it replaces."""
     build, axes = found.rewrite, list(found.result_axes)
     natural = [found.result.example.shape[axes.index(axis)] for axis in range(len(axes))]
+    if len(natural) > RANK:
+        result = HeadAxes.of(found).split(build, result)
     result = result if result.shape == comparable(natural) else build(aten.reshape.default, result, natural)
+    result = result if result.dtype == found.result.dtype else build(aten.to.dtype, result, found.result.dtype)
     return result if axes == sorted(axes) else build(aten.permute.default, result, axes)
 
 
@@ -74,8 +79,8 @@ def _agree(sizes: Sequence[Any], others: Sequence[Any]) -> bool:
     return all(guard_or_false(size == other) for size, other in zip(sizes, others, strict=True))
 
 
-def _with_rank(build: Build, value: Value) -> Value:
-    while value.rank < RANK:
+def _with_rank(build: Build, value: Value, rank: int = RANK) -> Value:
+    while value.rank < rank:
         value = build(aten.unsqueeze.default, value, 0)
     return value
 

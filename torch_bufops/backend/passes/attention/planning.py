@@ -23,7 +23,7 @@ from ..masks.calls import Kernel, gradient_may_be_a_slice
 from ..masks.patterns import ALL_TRUE, CAUSAL, Prover
 from . import operands
 from .contest import Contest
-from .found import Found
+from .found import SAME_DTYPES, Found
 from .masking import without_masks
 from .scores import score_program
 
@@ -38,6 +38,7 @@ class Decision:
     recipe: Recipe
     attending: list[Value]  # q, k and v
     mask: Value | None
+    sinks: Value | None
     inputs: list[Value]
     heads_inner: bool
     tilings: list[Any]  # forward, and backward if there is one
@@ -58,8 +59,8 @@ def decide(found: Found, prover: Prover, options: Options) -> Decision:
     if contested and options.deterministic:
         return replace(decision, objection="deterministic mode times nothing, and PyTorch's kernel can serve")
     attending, inputs = ([each.example for each in group] for group in (decision.attending, decision.inputs))
-    mask = decision.mask.example if decision.mask else None
-    contest = Contest(decision.recipe, attending, mask, inputs, decision.heads_inner, result.requires_grad)
+    mask, sinks = (each.example if each else None for each in (decision.mask, decision.sinks))
+    contest = Contest(decision.recipe, attending, mask, sinks, inputs, decision.heads_inner, result.requires_grad)
     try:
         tilings = contest.tilings(timed=not options.deterministic)
     except NoKernel as refusal:
@@ -79,8 +80,8 @@ def _describe(found: Found, prover: Prover, options: Options) -> Decision:
     result = found.result
     if not options.runs_kernels_on(result.example.device):
         raise Unsupported(f"kernels need a Hopper GPU, and this is on {result.example.device}")
-    if result.dtype not in MATMUL_DTYPES or found.products.dtype != result.dtype:
-        raise Unsupported("kernels need both products in bfloat16, or both in float16")
+    if found.dtype not in MATMUL_DTYPES:
+        raise Unsupported(SAME_DTYPES)
     found = operands.ungrouped(found)
     q, k, v = attending = operands.attending(found)
     if not all(0 < (fixed(each.example.shape[3]) or 0) <= MAX_HEAD_SIZE for each in (q, v)):
@@ -89,13 +90,13 @@ def _describe(found: Found, prover: Prover, options: Options) -> Decision:
         raise Unsupported("it is empty")
     found = without_masks(found, prover, q, k)
     mask = operands.beside_scores(found, found.mask.side) if found.mask else None
-    if found.is_call and mask and mask.dtype not in (torch.bool, result.dtype):
+    if found.is_call and mask and mask.dtype not in (torch.bool, found.dtype):
         raise Unsupported("PyTorch's kernels may round its mask, which decides what an empty row gives")
     build, score, sides = score_program(found, prover)
     inputs = [operands.beside_scores(found, side) for side in sides]
     fill = -math.inf if found.mask is None or found.mask.fill is None else found.mask.fill
     window, mask_dtype = (found.window.left, found.window.right), mask.dtype if mask else None
-    recipe = Recipe.of(build, score, result.dtype, window, mask_dtype, fill, zero_empty_rows=found.is_call)
+    recipe = Recipe.of(build, score, found.dtype, window, mask_dtype, fill, found.zero_empty_rows)
     if result.requires_grad:
         if found.is_call and calls.kernel_for(found.rewrite, found.rewrite.anchor) is Kernel.MATH:
             recipe = replace(recipe, exact_deltas=True)
@@ -106,7 +107,8 @@ def _describe(found: Found, prover: Prover, options: Options) -> Decision:
         mask = found.rewrite.once(torch.ops.aten.logical_not.default, mask)
     order = memory_order(q.example)
     heads_inner = order.index(2) < order.index(1)
-    return Decision(found, recipe, attending, mask, inputs, heads_inner, [])
+    sinks = operands.beside_scores(found, found.sinks) if found.sinks else None
+    return Decision(found, recipe, attending, mask, sinks, inputs, heads_inner, [])
 
 
 def _pytorch_can_serve(decision: Decision) -> bool:
@@ -116,7 +118,7 @@ def _pytorch_can_serve(decision: Decision) -> bool:
         return calls.kernel_for(rewrite, rewrite.anchor) is not Kernel.CUDNN or not gradient_may_be_a_slice(
             rewrite.original
         )
-    is_standard = recipe.plain and found.mask is None and found.window in (ALL_TRUE, CAUSAL)
+    is_standard = recipe.plain and not (found.mask or found.sinks) and found.window in (ALL_TRUE, CAUSAL)
     is_free = not rewrite.anchor.context.modes.names_sdpa_kernels
     is_exact_enough = not (found.result.requires_grad and _may_see_few_keys(decision))
     return is_standard and is_free and is_exact_enough and not gradient_may_be_a_slice(rewrite.original)

@@ -21,22 +21,23 @@ from ..masks.patterns import CAUSAL, Prover
 from .found import from_call
 from .operands import as_result
 from .planning import Decision, decide
-from .written_out import SOFTMAX, from_products, products_around
+from .softmaxes import ANCHORS, softmax_at
+from .written_out import from_products, products_around
 
 log = logging.getLogger(__name__)
 
 
 def fuse_attention(editor: Editor, options: Options) -> None:
     prover, record = Prover(), current_record()
-    for anchor in editor.find(SDPA, SOFTMAX):
-        products = products_around(anchor) if anchor.name == SOFTMAX else None
-        if anchor.name == SOFTMAX and not products:
+    for anchor in editor.find(SDPA, *ANCHORS):
+        softmax = softmax_at(anchor)
+        products = softmax and products_around(softmax)
+        if anchor.name != SDPA and not products:
             continue
         where = module_path(anchor.node) or anchor.node.name
         try:
-            decision = decide(
-                from_products(editor, *products) if products else from_call(editor, anchor), prover, options
-            )
+            found = from_products(editor, softmax, *products) if softmax and products else from_call(editor, anchor)
+            decision = decide(found, prover, options)
             if products or not decision.objection:
                 decision.found.rewrite.commit(as_result(decision.found, _attend(decision)))
         except Unsupported as reason:
@@ -59,7 +60,8 @@ def _attend(decision: Decision) -> Value:
         return rewrite(torch.ops.aten.scaled_dot_product_attention.default, q, k, v, scale=recipe.scale, **options)
     rule = recipe.summary_rule(mask.dtype) if mask else None
     summary = rule and rewrite.once(summarize_mask, mask, q.example.shape[2], k.example.shape[2], *rule)
-    return rewrite(fused_attention, q, k, v, mask, summary, decision.inputs, str(recipe), decision.heads_inner, "")[0]
+    sides = mask, summary, decision.sinks, decision.inputs
+    return rewrite(fused_attention, q, k, v, *sides, str(recipe), decision.heads_inner)[0]
 
 
 def _leave_call(editor: Editor, call: Step, reason: str, options: Options) -> None:

@@ -13,7 +13,7 @@ from ..masks.elements import Element
 from ..masks.logic import any_index
 from ..masks.patterns import Prover
 from .found import Found, Side, number
-from .written_out import RESHAPES
+from .softmaxes import RESHAPES
 
 MAX_INLINED_STEPS = 24
 
