@@ -31,7 +31,7 @@ void check_sinks(const Tensor& sinks, const Tensor& query) {
 
 void check_attention(const Tensor& query, const Tensor& key, const Tensor& value, const MaybeTensor& mask,
                      const MaybeTensor& sinks, std::optional<double> scale, std::optional<double> softcap,
-                     at::OptionalIntArrayRef window) {
+                     at::OptionalIntArrayRef window, double dropout_p) {
   same_device_and_float(kOp, {"key", key}, {"query", query});
   same_device_and_float(kOp, {"value", value}, {"query", query});
   auto complaint = [&](const char* problem) {
@@ -51,6 +51,7 @@ void check_attention(const Tensor& query, const Tensor& key, const Tensor& value
   if (sinks) check_sinks(*sinks, query);
   finite_factor(kOp, "scale", scale.value_or(1), query);
   usable_softcap(kOp, softcap);
+  TORCH_CHECK(dropout_p >= 0 && dropout_p <= 1, kOp, ": dropout_p is ", dropout_p, "; pass a probability from 0 to 1");
   TORCH_CHECK(!window || (window->size() == 2 && (*window)[0] >= -1 && (*window)[1] >= -1),
               "bufops.attention: window is ", *window, "; pass (left, right), each a count of keys or -1 for no limit");
 }
@@ -72,15 +73,15 @@ bool has_heads_inner(const Tensor& query) {
 
 Tensor attention(const Tensor& query, const Tensor& key, const Tensor& value, const MaybeTensor& mask,
                  const MaybeTensor& sinks, bool /*is_causal*/, std::optional<double> scale,
-                 std::optional<double> softcap, at::OptionalIntArrayRef window) {
-  check_attention(query, key, value, mask, sinks, scale, softcap, window);
+                 std::optional<double> softcap, at::OptionalIntArrayRef window, double dropout_p) {
+  check_attention(query, key, value, mask, sinks, scale, softcap, window, dropout_p);
   return allocate(query, value.sym_size(3), has_heads_inner(query));
 }
 
 std::tuple<Tensor, Tensor> fused_attention(const Tensor& query, const Tensor& /*key*/, const Tensor& value,
                                            const MaybeTensor& /*mask*/, const MaybeTensor& /*summary*/,
-                                           const MaybeTensor& /*sinks*/, at::TensorList /*inputs*/,
-                                           std::string_view /*recipe*/, bool heads_inner) {
+                                           const MaybeTensor& /*sinks*/, const MaybeTensor& /*seeds*/,
+                                           at::TensorList /*inputs*/, std::string_view /*recipe*/, bool heads_inner) {
   return {allocate(query, value.sym_size(3), heads_inner),
           at::empty_symint({query.sym_size(0), query.sym_size(1), 2, query.sym_size(2)},
                            query.options().dtype(at::kFloat))};
@@ -90,7 +91,7 @@ std::tuple<Tensor, Tensor> fused_attention(const Tensor& query, const Tensor& /*
 std::tuple<Tensor, Tensor, Tensor, Tensor> fused_attention_backward(
     const Tensor& /*gradient*/, const Tensor& query, const Tensor& key, const Tensor& value, const Tensor& /*result*/,
     const Tensor& /*statistics*/, const MaybeTensor& /*mask*/, const MaybeTensor& /*summary*/, const MaybeTensor& sinks,
-    at::TensorList /*inputs*/, std::string_view /*recipe*/, bool heads_inner) {
+    const MaybeTensor& /*seeds*/, at::TensorList /*inputs*/, std::string_view /*recipe*/, bool heads_inner) {
   auto gradient_of = [&](const Tensor& operand) { return allocate(operand, operand.sym_size(3), heads_inner); };
   return {gradient_of(query), gradient_of(key), gradient_of(value),
           at::empty_symint(with_last_size(query, sinks ? 1 : 0), query.options().dtype(at::kFloat))};
@@ -107,20 +108,21 @@ Tensor summarize_mask(const Tensor& mask, c10::SymInt queries, c10::SymInt keys,
 TORCH_LIBRARY_FRAGMENT(bufops, library) {
   library.def(
       "attention(Tensor query, Tensor key, Tensor value, Tensor? attn_mask=None, Tensor? sinks=None, *, "
-      "bool is_causal=False, float? scale=None, float? softcap=None, int[]? window=None) -> Tensor",
+      "bool is_causal=False, float? scale=None, float? softcap=None, int[]? window=None, "
+      "float dropout_p=0.0) -> Tensor",
       {at::Tag::pt2_compliant_tag});
   library.def(
       "_check_attention(Tensor query, Tensor key, Tensor value, Tensor? attn_mask, Tensor? sinks, float? scale, "
-      "float? softcap, int[]? window) -> ()",
+      "float? softcap, int[]? window, float dropout_p) -> ()",
       &check_attention);
   library.def(
       "_fused_attention(Tensor query, Tensor key, Tensor value, Tensor? mask, Tensor? summary, Tensor? sinks, "
-      "Tensor[] inputs, str recipe, bool heads_inner) -> (Tensor, Tensor)",
+      "Tensor? seeds, Tensor[] inputs, str recipe, bool heads_inner) -> (Tensor, Tensor)",
       {at::Tag::pt2_compliant_tag});
   library.def(
       "_fused_attention_backward(Tensor gradient, Tensor query, Tensor key, Tensor value, Tensor result, "
-      "Tensor statistics, Tensor? mask, Tensor? summary, Tensor? sinks, Tensor[] inputs, str recipe, "
-      "bool heads_inner) -> (Tensor, Tensor, Tensor, Tensor)",
+      "Tensor statistics, Tensor? mask, Tensor? summary, Tensor? sinks, Tensor? seeds, Tensor[] inputs, "
+      "str recipe, bool heads_inner) -> (Tensor, Tensor, Tensor, Tensor)",
       {at::Tag::pt2_compliant_tag});
   library.def(
       "_summarize_mask(Tensor mask, SymInt queries, SymInt keys, bool finite_hides, bool keep_empty_rows) -> Tensor",

@@ -49,7 +49,9 @@ def check_compiled(fn, *calls, **options):
     return names
 
 
-def written_out(q, k, v, attn_mask=None, sinks=None, *, is_causal=False, scale=None, softcap=None, window=(-1, -1)):
+def written_out(
+    q, k, v, attn_mask=None, sinks=None, *, is_causal=False, scale=None, softcap=None, window=(-1, -1), factors=1
+):
     k, v = (each.repeat_interleave(q.shape[1] // k.shape[1], 1) for each in (k, v))
     scores = q @ k.mT * (q.shape[-1] ** -0.5 if scale is None else scale)
     if softcap:
@@ -62,7 +64,8 @@ def written_out(q, k, v, attn_mask=None, sinks=None, *, is_causal=False, scale=N
     if sinks is not None:
         scores = torch.cat([scores, sinks[..., None, None].expand(*scores.shape[:-1], 1)], -1)
     empty = (scores == -INF).all(-1, keepdim=True)
-    return scores.masked_fill(empty, 0).softmax(-1).masked_fill(empty, 0)[..., : k.shape[2]].to(v.dtype) @ v
+    weights = scores.masked_fill(empty, 0).softmax(-1).masked_fill(empty, 0)[..., : k.shape[2]]
+    return (weights * factors).to(v.dtype) @ v
 
 
 def check_op(*args, fused=True, **options):

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from ..epilogue.builder import Builder
 from ..epilogue.spec import MATMUL_DTYPES
+from ..kernels.attention.dropout import draw_seeds
 from ..kernels.attention.recipe import MAX_HEAD_SIZE, Recipe
 from ..kernels.attention.reference import softmax, window_mask
 from ..kernels.hopper import is_hopper
@@ -31,14 +33,19 @@ SINKS = 4  # their place among the arguments
 
 @lru_cache(maxsize=1024)
 def standard_recipe(
-    dtype: torch.dtype, scale: float, softcap: float | None, window: Sides, mask_dtype: torch.dtype | None
+    dtype: torch.dtype,
+    scale: float,
+    softcap: float | None,
+    window: Sides,
+    mask_dtype: torch.dtype | None,
+    dropout: float = 0.0,
 ) -> tuple[Recipe, str]:
     """The recipe and its text."""
     build = Builder()
     score = build("mul", build.accumulator(), scale)
     if softcap is not None:
         score = build("mul", build("tanh", build("div", score, softcap)), softcap)
-    recipe = Recipe.of(build, score, dtype, window, mask_dtype)
+    recipe = replace(Recipe.of(build, score, dtype, window, mask_dtype), dropout=dropout)
     return recipe, str(recipe)
 
 
@@ -58,6 +65,7 @@ def _run(
     scale: float | None = None,
     softcap: float | None = None,
     window: Sequence[int] | None = None,
+    dropout_p: float = 0.0,
 ) -> Tensor:
     """Made of differentiable operators, so it serves autograd too."""
     scale = max(int(q.shape[3]), 1) ** -0.5 if scale is None else scale
@@ -67,14 +75,15 @@ def _run(
     if obstacle := _obstacle(q, v, mask):
         if q.dtype in MATMUL_DTYPES and switches.is_set("strict"):
             raise RuntimeError(f"bufops.attention: BUFOPS_STRICT is set, and {obstacle}")
-        result = _through_aten(q, k, v, mask, sinks, scale, softcap, sides)
+        result = _through_aten(q, k, v, mask, sinks, scale, softcap, sides, dropout_p)
         return in_order(result, (0, 2, 1, 3) if heads_inner else (0, 1, 2, 3))
     if mask is not None and mask.dtype == torch.bool and needs_derivative(q, k, v, sinks):
         mask = snapshot(mask)  # PyTorch's attention saves a converted copy, so callers may refill theirs
-    recipe, text = standard_recipe(q.dtype, scale, softcap, sides, None if mask is None else mask.dtype)
+    recipe, text = standard_recipe(q.dtype, scale, softcap, sides, None if mask is None else mask.dtype, dropout_p)
     rule = None if mask is None else recipe.summary_rule(mask.dtype)
     summary = rule and summarize_mask(mask, q.shape[2], k.shape[2], *rule)
-    return fused_attention(q, k, v, mask, summary, sinks, [], text, heads_inner)[0]
+    seeds = draw_seeds(q) if dropout_p else None
+    return fused_attention(q, k, v, mask, summary, sinks, seeds, [], text, heads_inner)[0]
 
 
 def _obstacle(q: Tensor, v: Tensor, mask: Tensor | None) -> str | None:
@@ -96,6 +105,7 @@ def _through_aten(
     scale: float,
     softcap: float | None,
     sides: Sides,
+    dropout_p: float,
 ) -> Tensor:
     k, v = (each.repeat_interleave(q.shape[1] // each.shape[1], 1) for each in (k, v))
     fusable = softcap is None and sinks is None and scale > 0
@@ -104,17 +114,25 @@ def _through_aten(
         visible = window_mask(q.shape[2], k.shape[2], *sides, q.device)
         mask = visible if mask is None else mask.masked_fill(~visible, False if mask.dtype == torch.bool else -math.inf)
     if fusable and (mask is None or mask.dtype in (torch.bool, q.dtype)):
-        return torch.nn.functional.scaled_dot_product_attention(q, k, v, mask, is_causal=is_causal, scale=scale)
+        return torch.nn.functional.scaled_dot_product_attention(
+            q, k, v, mask, dropout_p, is_causal=is_causal, scale=scale
+        )
     wide = torch.promote_types(q.dtype, torch.float32)
     scores = q.to(wide) @ k.to(wide).mT * scale
     scores = scores if softcap is None else (scores / softcap).tanh() * softcap
     if mask is not None:
         scores = scores.masked_fill(~mask, -math.inf) if mask.dtype == torch.bool else scores + mask
-    return (softmax(scores, zero_empty_rows=True, sinks=sinks)[..., : k.shape[2]] @ v.to(wide)).to(q.dtype)
+    weights = softmax(scores, zero_empty_rows=True, sinks=sinks)[..., : k.shape[2]]
+    return (torch.nn.functional.dropout(weights, dropout_p) @ v.to(wide)).to(q.dtype)
 
 
 def _check(q: Tensor, k: Tensor, v: Tensor, attn_mask: Any = None, sinks: Any = None, **options: Any) -> None:
-    operators._check_attention.default(q, k, v, attn_mask, sinks, *map(options.get, ("scale", "softcap", "window")))
+    numbers = *map(options.get, ("scale", "softcap", "window")), options.get("dropout_p", 0.0)
+    operators._check_attention.default(q, k, v, attn_mask, sinks, *numbers)
+
+
+def _has_dropout(options: dict[str, Any]) -> bool:
+    return bool(options.get("dropout_p"))
 
 
 def _autocast(dtype: torch.dtype, *tensors: Any, **options: Any) -> tuple[Any, dict[str, Any]]:
@@ -123,6 +141,8 @@ def _autocast(dtype: torch.dtype, *tensors: Any, **options: Any) -> tuple[Any, d
 
 
 def _batched(op: Callable[..., Tensor], batch: Batch, **options: Any) -> Tensor:
+    if _has_dropout(options):
+        raise RuntimeError("bufops.attention: dropout_p under vmap is not supported; fold the samples into the batch")
     if len(batch.arguments) <= SINKS:
         return batched_attention(op, batch, **options)
     batch.arguments[SINKS] = batch.arguments[SINKS][..., None, None]
@@ -130,6 +150,8 @@ def _batched(op: Callable[..., Tensor], batch: Batch, **options: Any) -> Tensor:
 
 
 def _sharded(q: Tensor, k: Tensor, v: Tensor, attn_mask: Any = None, sinks: Any = None, **options: Any) -> Tensor:
+    if _has_dropout(options):  # ranks with one seed would drop alike
+        raise RuntimeError("bufops.attention: dropout_p on DTensors is not supported; call it on the local shards")
     tensors = q, k, v, attn_mask, sinks
     by_batch_or_heads = [
         Split((axis, axis, axis, broadcast_axis(attn_mask, axis, 4), broadcast_axis(sinks, axis, 2)), Shard(axis))
@@ -138,4 +160,13 @@ def _sharded(q: Tensor, k: Tensor, v: Tensor, attn_mask: Any = None, sinks: Any 
     return on_shards(attention, tensors, choose("attention", tensors, by_batch_or_heads), **options)
 
 
-register("attention", _check, _run, differentiate=_run, batched=_batched, sharded=_sharded, autocast=_autocast)
+register(
+    "attention",
+    _check,
+    _run,
+    differentiate=_run,
+    batched=_batched,
+    sharded=_sharded,
+    autocast=_autocast,
+    is_random=_has_dropout,
+)

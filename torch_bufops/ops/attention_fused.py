@@ -44,10 +44,11 @@ def forward_operands(
     inputs: Sequence[Tensor] | None,
     heads_inner: bool,
     sinks: Tensor | None = None,
+    seeds: Tensor | None = None,
 ) -> Operands[Tensor]:
     out = allocate(q, v.shape[3], heads_inner)
     statistics = q.new_empty((*q.shape[:2], 2, q.shape[2]), dtype=torch.float32)
-    return Operands(q, k, v, out, statistics, (), _given(*mask), tuple(inputs or ()), _given(sinks))
+    return Operands(q, k, v, out, statistics, (), _given(*mask), tuple(inputs or ()), _given(sinks), _given(seeds))
 
 
 def backward_operands(forward: Operands[Tensor], gradient: Tensor, heads_inner: bool) -> Operands[Tensor]:
@@ -61,15 +62,16 @@ def _given(*tensors: Tensor | None) -> tuple[Tensor, ...]:
 
 
 def _forward(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
-    *mask, sinks, inputs, recipe, heads_inner = rest
-    tensors = forward_operands(q, k, v, mask, inputs, heads_inner, sinks)
+    *mask, sinks, seeds, inputs, recipe, heads_inner = rest
+    tensors = forward_operands(q, k, v, mask, inputs, heads_inner, sinks, seeds)
     attend(recipe, tensors)
     return tensors.out, tensors.statistics
 
 
 def _backward(gradient: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, statistics: Tensor, *rest: Any) -> Any:
-    *mask, sinks, inputs, recipe, heads_inner = rest
-    forward = Operands(q, k, v, out, statistics.contiguous(), (), _given(*mask), tuple(inputs or ()), _given(sinks))
+    *mask, sinks, seeds, inputs, recipe, heads_inner = rest
+    sides = _given(*mask), tuple(inputs or ()), _given(sinks), _given(seeds)
+    forward = Operands(q, k, v, out, statistics.contiguous(), (), *sides)
     tensors = backward_operands(forward, gradient, heads_inner)
     attend(recipe, tensors)
     return (
@@ -80,11 +82,11 @@ def _backward(gradient: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, st
 
 
 class _Attention(Derivative):
-    """`sides` are the mask, its summary and the sinks, and then the inputs of the score function."""
+    """`sides` are the mask, its summary, the sinks and the seeds, and then the inputs of the score function."""
 
     @staticmethod
     def forward(ctx: Any, options: tuple[Any, ...], q: Tensor, k: Tensor, v: Tensor, *sides: Tensor | None) -> Any:
-        result, statistics = redispatch(fused_attention, q, k, v, *sides[:3], sides[3:], *options)
+        result, statistics = redispatch(fused_attention, q, k, v, *sides[:4], sides[4:], *options)
         ctx.options = options
         ctx.save_for_backward(q, k, v, result, statistics, *sides)
         ctx.mark_non_differentiable(statistics)
@@ -93,23 +95,23 @@ class _Attention(Derivative):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
-        wants_mask, _summary, wants_sinks, *wants_inputs = ctx.needs_input_grad[4:]
+        wants_mask, _summary, wants_sinks, _seeds, *wants_inputs = ctx.needs_input_grad[4:]
         if wants_mask or any(wants_inputs):  # only an outer level of torch.func can want this unnoticed
             raise RuntimeError("bufops.attention: attn_mask has no gradient outside the innermost torch.func.grad")
         if gradient is None:
             return (None,) * len(ctx.needs_input_grad)
-        q, k, v, result, statistics, mask, summary, sinks, *inputs = ctx.saved_tensors
+        q, k, v, result, statistics, mask, summary, sinks, seeds, *inputs = ctx.saved_tensors
         *results, of_rows = fused_attention_backward(
-            gradient, q, k, v, result, statistics, mask, summary, sinks, inputs, *ctx.options
+            gradient, q, k, v, result, statistics, mask, summary, sinks, seeds, inputs, *ctx.options
         )
         of_sinks = of_rows.sum_to_size(sinks.shape).to(sinks.dtype) if wants_sinks else None
-        return None, *results, None, None, of_sinks, *(None for _ in inputs)
+        return None, *results, None, None, of_sinks, None, *(None for _ in inputs)
 
 
 def _with_autograd(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Any:
-    mask, summary, sinks, inputs, *options = rest
+    mask, summary, sinks, seeds, inputs, *options = rest
     if needs_derivative(q, k, v, mask, sinks):
-        return _Attention.apply(tuple(options), q, k, v, mask, summary, sinks, *inputs)
+        return _Attention.apply(tuple(options), q, k, v, mask, summary, sinks, seeds, *inputs)
     with below_autograd():
         return fused_attention(q, k, v, *rest)
 

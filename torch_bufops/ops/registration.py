@@ -36,10 +36,12 @@ def register(
     batched: Function,
     sharded: Function,
     autocast: Function = autocast_all,
+    is_random: Callable[[dict[str, Any]], bool] = lambda options: False,
 ) -> None:
     """`differentiate` takes over where a gradient is needed, `batched` under vmap, and `sharded` for DTensors.
 
-    They and `run` get arguments that have passed `check`.
+    They and `run` get arguments that have passed `check`. A call that `is_random` goes to `differentiate` too, so
+    that a compiler sees its draw and never merges two such calls.
     """
     op = getattr(operators, name).default
 
@@ -49,7 +51,7 @@ def register(
 
     def with_autograd(*tensors: Any, **options: Any) -> Any:
         check(*tensors, **options)  # under torch.compile, the meta kernel no longer sees the devices
-        if needs_derivative(*tensors):
+        if needs_derivative(*tensors) or is_random(options):
             is_sharded = any(isinstance(each, DTensor) for each in tensors)
             return (sharded if is_sharded else differentiate)(*tensors, **options)
         with below_autograd():

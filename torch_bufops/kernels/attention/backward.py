@@ -15,6 +15,7 @@ from triton.experimental.gluon import language as gl
 
 from ... import language as bl
 from ...language.attention_parts import chained_mma, mma_finish, operand_layout
+from .dropout import survivors
 from .pacing import await_turn, pass_turn, skip, turns_for
 from .schedule import BAND, Schedule, clear_blocks, reach, sees_few_keys, tile_origin, waves
 from .sinks import load_sinks
@@ -150,7 +151,7 @@ def _recompute(
     SCORE: gl.constexpr,
 ) -> gl.tuple:
     """A block's buffers, its weights, its products (the scores', then the weights' gradients), and what they used."""
-    schedule, inputs, mask, rate, turns, who, own = band
+    schedule, inputs, mask, rate, turns, who, own, dropout = band
     BLOCK: gl.constexpr = CONFIG.tiling.block
     slot = streamed.wait(step)
     await_turn(turns, step, who, CONFIG)
@@ -170,7 +171,12 @@ def _recompute(
         scores, kept = apply_masks(scores, mask, schedule, origin, CONFIG)
     if not CONFIG.moderate:
         scores -= terms[2]
-    return slot, gl.exp2(scores * rate + terms[0]), products, (terms[1], sides, kept)
+    weights, survives = gl.exp2(scores * rate + terms[0]), ()
+    if CONFIG.dropout:
+        survives = survivors(dropout, origin, CONFIG)
+        if CONFIG.wants_scores:
+            products = (products[0], gl.where(survives, products[1] * dropout[4], 0.0))
+    return slot, weights, products, (terms[1], sides, kept, survives)
 
 
 @gluon.jit
@@ -231,7 +237,7 @@ def _step(
     """Add one block to the totals: the gradient of the band's first operand, then that of the values."""
     step, origin = base + block, (origin[0], origin[1], origin[2], block * CONFIG.tiling.block)
     slot, weights, products, used = _recompute(streamed, step, origin, band, terms, EDGE, CONFIG, SCORE)
-    deltas, sides, kept = used
+    deltas, sides, kept, survives = used
     operands, due = (), ()
     if CONFIG.wants_scores:
         gradient = GRADIENT((products[0], weights * (products[1] - deltas)), sides, ())[0]
@@ -240,6 +246,8 @@ def _step(
         gradient = as_operand(gradient, slot[0].dtype, CONFIG)
         operands += (gradient,)
     if CONFIG.wants_values:
+        if CONFIG.dropout:
+            weights = gl.where(survives, weights, 0.0)
         weights = as_operand(weights, slot[0].dtype, CONFIG)
         operands += (weights,)
     if CONFIG.by_keys:
@@ -269,7 +277,7 @@ def _consume(
     GRADIENT: gl.constexpr,
 ) -> None:
     owned, streamed = rings
-    inputs, mask, summary, sinks = sides
+    inputs, mask, summary, sinks, dropout = sides
     rate, scale = factors
     position, stored = 0, 0
     bl.follow_previous_kernel()
@@ -290,7 +298,7 @@ def _consume(
             owned.release(wave)
         for _ in gl.static_range(len(outputs)):
             totals += (gl.zeros([BAND, CONFIG.width], gl.float32, bl.accumulator_layout(CONFIG.width)),)
-        band = (schedule, inputs, mask, rate, turns, WHO, own)
+        band = (schedule, inputs, mask, rate, turns, WHO, own, dropout)
         sink_weights = ()
         if CONFIG.sinks:
             sink_weights = _sink_weights(sinks[0], own_terms, rate, schedule, (batch, head, row), CONFIG)
@@ -325,6 +333,8 @@ def _consume(
         if (row >= 0) & (row < schedule.rows):
             for index in gl.static_range(len(outputs)):
                 total = totals[index] * scale if index == 0 and CONFIG.wants_scores else totals[index]
+                if CONFIG.dropout and CONFIG.wants_values and index == len(outputs) - 1:
+                    total *= dropout[4]
                 stored = store_result(queue, stored, total, outputs[index], (batch, head, row))
     queue.drain()
 

@@ -37,6 +37,7 @@ class Config:
     bounded_below: bool = True  # the window may hide a row's first columns
     zero_empty_rows: bool = True  # or else a row with no visible key is NaN
     sinks: bool = False
+    dropout: bool = False
     gradients: str = ""  # which of q, k and v a backward kernel finds
     plain: bool = True  # the score function is the identity
     moderate: bool = True  # a row's largest score and the logarithm of its total can share one float

@@ -5,6 +5,7 @@ from triton.experimental.gluon import language as gl
 
 from ... import language as bl
 from ...language.attention_parts import chained_mma, filled, mma_finish, operand_layout
+from .dropout import survivors
 from .pacing import await_turn, pass_turn, skip, turns_for
 from .schedule import BAND, Schedule, is_edge, reach, tile_origin, waves
 from .sinks import load_sinks, with_sinks
@@ -40,12 +41,15 @@ def _load(rings: gl.tuple, tensors: gl.tuple, summary: gl.tuple, schedule: Sched
 def _weigh(
     products: gl.tensor, top: gl.tensor, block: gl.tensor, band: gl.tuple, CONFIG: gl.constexpr, SCORE: gl.constexpr
 ) -> gl.tuple:
-    schedule, inputs, mask, rates, origin, clear = band
+    schedule, inputs, mask, rates, origin, clear, dropout = band
     origin += (block * CONFIG.tiling.block,)
     scores = SCORE((products,), load_inputs(inputs, schedule, origin, CONFIG), ())[0]
     if is_edge(block, clear, CONFIG):
         scores = apply_masks(scores, mask, schedule, origin, CONFIG)[0]
-    return online_softmax(scores, top, rates)
+    weights, sums, top, shrink = online_softmax(scores, top, rates)
+    if CONFIG.dropout:
+        weights = gl.where(survivors(dropout, origin, CONFIG), weights, 0.0)
+    return weights, sums, top, shrink
 
 
 @gluon.jit
@@ -143,7 +147,7 @@ def _consume(
     SCORE: gl.constexpr,
 ) -> None:
     out, statistics = outputs
-    inputs, mask, summary, sinks = sides
+    inputs, mask, summary, sinks, dropout = sides
     ROWS: gl.constexpr = gl.SliceLayout(1, bl.accumulator_layout(CONFIG.tiling.block))
     position, stored = 0, 0
     bl.follow_previous_kernel()
@@ -153,7 +157,7 @@ def _consume(
         row, flat_head, base = tile_row + WHO * BAND, batch * schedule.heads + head, position - loaded[0]
         if used[0] < used[1]:
             skip(rings[1:], turns, position, base + used[0], WHO, CONFIG)
-            band = (schedule, inputs, mask, rates, (batch, head, row), clear)
+            band = (schedule, inputs, mask, rates, (batch, head, row), clear, dropout)
             result, top, total = _attend(rings, turns, (wave, base, used[0], used[1]), band, WHO, CONFIG, SCORE)
         else:
             rings[0].wait(wave)
@@ -168,6 +172,8 @@ def _consume(
                 queries = row + gl.arange(0, BAND, ROWS)
                 own_sinks = load_sinks(sinks, batch, head, queries, queries < schedule.rows)
                 top, total, factor = with_sinks(top, total, own_sinks, rates[0], CONFIG)
+            if CONFIG.dropout:
+                factor *= dropout[4]
             divisor = row_divisor(total, CONFIG)
             stored = store_result(queue, stored, result * for_rows(factor / divisor, result), out, (batch, head, row))
             rows = row + gl.arange(0, BAND, ROWS)

@@ -13,6 +13,7 @@ from ...runtime.views import ALIGNED_COLUMNS, View, round_up
 from ..access import Passed, Reached
 from ..hopper import BAND_ROWS
 from .config import Config, Tiling
+from .dropout import threshold_and_factor
 from .programs import generic_programs
 from .recipe import Recipe
 
@@ -35,6 +36,7 @@ class Operands(NamedTuple, Generic[T]):
     mask: tuple[T, ...]  # nothing, a mask, or a mask and its summary
     inputs: tuple[T, ...]
     sinks: tuple[T, ...] = ()  # nothing, or one score for each row; then in backward each row's gradient of it
+    seeds: tuple[T, ...] = ()  # nothing, or one for each head's dropout
 
     @staticmethod
     def from_flat(items: Sequence[Any], counts: Sequence[int]) -> "Operands[Any]":
@@ -46,7 +48,7 @@ class Operands(NamedTuple, Generic[T]):
         return tuple(map(len, self[5:]))
 
     def flat(self) -> list[T]:
-        return [*self[:5], *self.gradients, *self.mask, *self.inputs, *self.sinks]
+        return [*self[:5], *self.gradients, *self.mask, *self.inputs, *self.sinks, *self.seeds]
 
     def results(self) -> tuple[T, ...]:
         """The gradients of q, k, v and any sinks, or in forward the result."""
@@ -154,6 +156,7 @@ class Problem:
             bounded_below=config.by_keys or recipe.left is not None,
             zero_empty_rows=recipe.zero_empty_rows or bool(gradients),
             sinks=bool(self.views.sinks) and not config.by_keys,
+            dropout=bool(self.views.seeds),
             plain=not gradients or (recipe.plain and fill in (None, -math.inf) and recipe.zero_empty_rows),
             moderate=not gradients or (hides_for_certain and last_step in ("acc", "tanh")),
             few_keys=self._few_keys() if gradients == "q" else 0,
@@ -169,11 +172,21 @@ class Problem:
         return NARROW_REACH if is_narrow or self.keys <= FEW_KEYS or len(self.views.mask) == 2 else 0
 
     def sides(self, config: Config) -> tuple[Any, ...]:
-        """The kernels' argument: inputs, mask, summary and sinks."""
+        """The kernels' argument: inputs, mask, summary, sinks and dropout."""
         inputs = tuple(self._strided(view, config) for view in self.views.inputs)
         inputs += tuple(each.by_pointer() for each in self.numbers)
         mask = self._strided(self.views.mask[0], config) if self.views.mask else ()
-        return inputs, mask, self._summary(config), self.sinks(config)
+        return inputs, mask, self._summary(config), self.sinks(config), self._dropout()
+
+    def _dropout(self) -> tuple[Any, ...]:
+        if not self.views.seeds:
+            return ()
+        seeds = self.views.seeds[0]
+        return (
+            Pointer(seeds, False),
+            *map(Wide, broadcast_strides(seeds)[:2]),
+            *threshold_and_factor(self.recipe.dropout),
+        )
 
     def sinks(self, config: Config) -> tuple[Any, ...]:
         """What `load_sinks` takes; in backward, that and where the gradients go."""

@@ -32,6 +32,7 @@ class Recipe:
     fill: float = -math.inf  # the score where a boolean mask is false
     zero_empty_rows: bool = True  # or else a row whose keys all score -inf gives NaN, even beside a sink
     exact_deltas: bool = False  # backward passes over the keys once more, to match a peer that computes in float32
+    dropout: float = 0.0  # the probability that a weight is dropped, in a call that has seeds
 
     @classmethod
     def of(
@@ -72,11 +73,12 @@ class Recipe:
 
     def __str__(self) -> str:
         flags = f"{self.zero_empty_rows:d}{self.exact_deltas:d}"
-        return f"{self.scale!r} {self.left} {self.right} {self.fill!r} {flags} {to_text(self.score)}"
+        return f"{self.scale!r} {self.left} {self.right} {self.fill!r} {flags} {self.dropout!r} {to_text(self.score)}"
 
 
 @lru_cache(maxsize=4096)
 def parse_recipe(text: str) -> Recipe:
-    scale, *window, fill, flags, score = text.split(" ", 5)
+    scale, *window, fill, flags, dropout, score = text.split(" ", 6)
     left, right = (None if side == "None" else int(side) for side in window)
-    return Recipe(parse(score), float(scale), left, right, float(fill), *(flag == "1" for flag in flags))
+    zero_empty_rows, exact_deltas = (flag == "1" for flag in flags)
+    return Recipe(parse(score), float(scale), left, right, float(fill), zero_empty_rows, exact_deltas, float(dropout))

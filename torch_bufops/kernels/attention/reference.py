@@ -5,6 +5,7 @@ import math
 import torch
 
 from ...epilogue.evaluate import evaluate
+from .dropout import reference_factors
 from .problem import Operands
 from .programs import derivative
 from .recipe import Recipe
@@ -43,15 +44,16 @@ def reference(recipe: Recipe, tensors: Operands[Tensor]) -> list[Tensor]:
     weights, sink_weights = softmax(scores, True, *tensors.sinks[:1]).tensor_split([k.shape[2]], -1)
     if not recipe.zero_empty_rows:
         weights = weights.masked_fill((scores == -math.inf).all(-1, keepdim=True), math.nan)
+    factors = reference_factors(tensors.seeds[0], q.shape[2], k.shape[2], recipe.dropout) if tensors.seeds else 1
     if not tensors.gradients:
-        return [weights @ v]
+        return [(weights * factors) @ v]
     of_result = tensors.gradients[0].float()
-    of_weights = of_result @ v.mT
+    of_weights = (of_result @ v.mT) * factors
     deltas = (weights * of_weights).sum(-1, keepdim=True)
     of_scores = weights * (of_weights - deltas)
     program, factor = derivative(recipe.score)
     of_products = torch.where(kept, evaluate(program, [products, of_scores], tensors.inputs)[0], 0)
     of_products *= factor * recipe.scale
-    repeated = (of_products.mT @ q, weights.mT @ of_result)
+    repeated = (of_products.mT @ q, (weights * factors).mT @ of_result)
     of_sinks = [-sink_weights * deltas] if tensors.sinks else []
     return [of_products @ k, *(each.unflatten(1, (-1, group)).sum(2) for each in repeated), *of_sinks]

@@ -63,7 +63,7 @@ class AttentionTemplate(Template[Tilings]):
         batches, heads, queries, size = problem.views.q.shape
         bucket = [(count - 1).bit_length() for count in (batches * heads, queries, problem.keys, problem.group)]
         configs = list(map(problem.config, problem.passes, self.candidates()[0].each))
-        without_numbers = replace(problem.recipe, score=problem.programs[0], scale=1.0)
+        without_numbers = replace(problem.recipe, score=problem.programs[0], scale=1.0, dropout=0.0)
         return str(without_numbers), bucket, size, configs
 
     def candidates(self) -> list[Tilings]:

@@ -102,7 +102,7 @@ def _cut_down(problem: Problem) -> Problem:
     heads = key_heads * problem.group
     like_q, like_k, like_scores = (heads, queries, 256), (key_heads, keys, 256), (heads, queries, keys)
     limits = [like_q, like_k, like_k, like_q, like_q, *[like_q, like_q, like_k, like_k][: len(views.gradients)]]
-    limits += [like_scores] * (len(views.mask) + len(views.inputs) + len(views.sinks))
+    limits += [like_scores] * (len(views.mask) + len(views.inputs) + len(views.sinks) + len(views.seeds))
     small = views.refilled([cut(view, *limit) for view, limit in zip(views.flat(), limits, strict=True)])
     statistics = View.dense(views.statistics.source, torch.float32, (*small.q.shape[:2], 2, queries))
     of_sinks = (View.dense(view.source, view.dtype, view.shape) for view in small.sinks[1:])

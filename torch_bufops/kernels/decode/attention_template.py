@@ -77,5 +77,5 @@ def is_decoding(queries: int, keys: int) -> bool:
 def attention_template(problem: Problem, policy: Policy, against_sdpa: bool = False) -> Template[Any]:
     """The template that suits `problem`."""
     general = AttentionTemplate(problem, policy, against_sdpa)
-    suits = is_decoding(problem.queries, problem.keys) and not problem.views.gradients
+    suits = is_decoding(problem.queries, problem.keys) and not (problem.views.gradients or problem.views.seeds)
     return DecodingTemplate(general, policy) if suits else general

@@ -85,7 +85,7 @@ def from_call(editor: Editor, call: Step) -> Found:
     """A call of `scaled_dot_product_attention`."""
     rewrite, given = editor.join([call], call.result), call["attn_mask"]
     if call["dropout_p"]:
-        raise Unsupported("the kernel has no dropout")
+        raise Unsupported("the rewrite takes no dropout")
     if call.context.modes.names_sdpa_kernels:
         raise Unsupported("sdpa_kernel names the kernels to use")
     if call["is_causal"] and given:

@@ -60,7 +60,7 @@ def _attend(decision: Decision) -> Value:
         return rewrite(torch.ops.aten.scaled_dot_product_attention.default, q, k, v, scale=recipe.scale, **options)
     rule = recipe.summary_rule(mask.dtype) if mask else None
     summary = rule and rewrite.once(summarize_mask, mask, q.example.shape[2], k.example.shape[2], *rule)
-    sides = mask, summary, decision.sinks, decision.inputs
+    sides = mask, summary, decision.sinks, None, decision.inputs
     return rewrite(fused_attention, q, k, v, *sides, str(recipe), decision.heads_inner)[0]
 
 

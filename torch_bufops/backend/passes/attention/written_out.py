@@ -44,7 +44,7 @@ def from_products(editor: Editor, softmax: Softmax, first: Step, last: Step) -> 
     sources = [index for index, operand in enumerate(closing.operands) if operand in scores]
     steps = [step for step in (*before, *after) if not _only_passes_on(step, scores)]
     if any("dropout" in step.name or any("bernoulli" in each.step.name for each in step.inputs) for step in steps):
-        raise Unsupported("the kernel has no dropout")
+        raise Unsupported("the rewrite takes no dropout")
     if len(sources) != 1 or not set(after).isdisjoint(steps) or last.name == "baddbmm":
         raise Unsupported("something other than a cast stands between the softmax and the second product")
     if softmax.obstacle:
