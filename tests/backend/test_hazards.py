@@ -265,7 +265,7 @@ def test_steps_that_cannot_be_joined(device, attend, reason):
         return gradients(compile(attend)(*qkv), *qkv)
 
     report = torch_bufops.explain_with(attend, {"options": {"bufops.skip": ["fuse_epilogues"]}}, *[heads(device)] * 3)
-    assert reason in "".join(report.unfused_attention) and not report.sites
+    assert reason in "".join(report.unfused_attention) and not any(site.fused for site in report.sites)
     assert_close(run(program, device, with_skipped_epilogues), run(program, device, lambda same: same))
 
 

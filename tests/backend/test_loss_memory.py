@@ -25,7 +25,7 @@ def peak_bytes(step, device):
         before = torch.cuda.memory_allocated()
         step()
         return torch.cuda.max_memory_allocated() - before
-    no_simulation = mock.patch.object(check, "execute", lambda *_, **__: None)  # its own memory must not count
+    no_simulation = mock.patch.object(check, "execute", lambda *_, **__: ())  # its own memory must not count
     with no_simulation, profile(activities=[ProfilerActivity.CPU], profile_memory=True) as trace:
         step()
     events = [each for each in trace.profiler.kineto_results.events() if each.name() == "[memory]"]

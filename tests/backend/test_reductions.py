@@ -238,7 +238,7 @@ def test_a_matrix_is_padded_once_for_both_its_matmuls(monkeypatch):
     ],
 )
 def test_unforced_statistics_are_gathered_only_where_they_save_a_pass(fn, columns, gathered, unforced):
-    _, (graph,) = rewritten(lambda x, w: fn((x @ w).tanh()), kernels.random(40, 32), kernels.random(32, columns))
+    _, (graph,) = rewritten(lambda x, w: fn((x @ w).tanh()), kernels.random(72, 32), kernels.random(32, columns))
     assert "tanh" in specs_of(graph) and ("[gm]" in specs_of(graph)) == gathered
 
 

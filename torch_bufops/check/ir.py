@@ -166,7 +166,8 @@ class _Parser:
             parameters.append(Parameter(name[1:], self.types(declared)[0], int(divisibility[1]) if divisibility else 1))
         body = self.region(header, [f"%{parameter.name}" for parameter in parameters])
         name = header.partition("@")[2].partition("(")[0]
-        warps = int(re.findall(r'"ttg.num-warps" = (\d+)', " ".join(self.lines[: self.position]))[0])
+        stated = re.search(r'"ttg.num-warps" = (\d+)', " ".join(self.lines[: self.position]))
+        warps = int(stated[1]) if stated else 0  # Triton's first IR has no warps yet
         return Function(name, parameters, body, self.value_count, self.stack(self.next_line()[1]), warps)
 
     def next_line(self) -> tuple[str, str]:

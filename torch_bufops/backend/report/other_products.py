@@ -33,7 +33,7 @@ _KINDS = {
     "convolution": "a convolution",
     "flex_attention": "FlexAttention",
     "varlen_attn": "varlen_attn",
-    "_scaled_dot_product_": "attention inside another function, or on a tensor subclass,",
+    "_scaled_dot_product_": "attention inside another function, on a tensor subclass, or from Inductor's patterns",
 }
 
 
