@@ -23,6 +23,7 @@ WORKLOADS = {
     "gpt2:train": JOBS["gpt2:train"].resized(**GPT2),
     "gpt2:loss": replace(JOBS["gpt2:train"].resized(**GPT2), output="loss"),
     "phi3:infer": Job("phi3", 4, 2048, PACKED_QKV),
+    "gpt2:late_dropout": JOBS["gpt2:train"].resized(**GPT2, embd_pdrop=0.0, attn_pdrop=0.0),
     "gpt2:logits_in_graph": JOBS["gpt2:train"].resized(**GPT2),
     **{f"moe:{mode}": JOBS[f"moe_body:{mode}"].resized(num_hidden_layers=1) for mode in ("infer", "train")},
     "gpt_oss:train": Job("gpt_oss", 8, 1024, {"num_hidden_layers": 1}, trains=True, attention="eager", output="hidden"),
@@ -35,6 +36,7 @@ DECODING_PASSES += ("store_decoding_masks", "join_counters")
 # A pass that is not named here is tried on "llama:infer".
 ACTS_ON = {
     "drop_second_softmax": ["vit:written_out"] if torch.__version__ >= "2.14" else [],  # older ones write no second
+    "make_seeds_early": ["gpt2:late_dropout"],
     "share_padded_copies": ["gpt2:logits_in_graph"],
     "spell_moments_as_means": ["vit:narrow"],
     **{name: ["moe:infer"] for name in ("route_tokens", "fuse_gathers", "unroll_gathered_sums")},

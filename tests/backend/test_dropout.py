@@ -27,7 +27,7 @@ def test_results_and_gradients_are_inductors(random):
         torch.manual_seed(1)
         with kernels_run(args[0].device) as names:
             runs.append(judge.execute(compiled, args).results)
-    assert "dropout" in names[1] and len(names) > 2  # Inductor makes its seeds after the first matmul
+    assert all("dropout" in name for name in names[:2]) and len(names) > 2
     torch.testing.assert_close(*(run["output 0"] for run in runs), rtol=2**-6, atol=0)
     for label, theirs in runs[0].items():
         ours = runs[1][label]

@@ -112,9 +112,9 @@ def test_backend_with_a_cpp_wrapper(device, dynamic):
         return F.cross_entropy(F.linear(hidden, head).float().flatten(0, 1), target.flatten())
 
     args = [
-        random(*shape, device=device, scale=0.3, grad=True) for shape in ((2, 20, 32), (128, 32), (128,), (203, 128))
+        random(*shape, device=device, scale=0.3, grad=True) for shape in ((2, 90, 32), (128, 32), (128,), (203, 128))
     ]
-    args += [torch.randint(203, (2, 20), device=device), torch.rand(2, 1, 1, 20, device=device) < 0.8]
+    args += [torch.randint(203, (2, 90), device=device), torch.rand(2, 1, 1, 90, device=device) < 0.8]
     torch.compiler.reset()
     on_gpu = device == "cuda"
     options = {} if on_gpu else {"cpp_wrapper": True}

@@ -11,6 +11,7 @@ from .options import Options
 from .passes import patches_as_matmuls
 from .passes.attention import fuse_attention
 from .passes.decoding import fold_around_few_rows, join_counters, store_decoding_masks
+from .passes.dropout import make_seeds_early
 from .passes.epilogues import fuse_epilogues
 from .passes.epilogues.padding import share_padded_copies
 from .passes.epilogues.regions.reductions import drop_second_softmax
@@ -88,6 +89,7 @@ PASSES = (
     Pass("patches_as_matmuls", Stage.POST_GRAD, patches_as_matmuls.rewrite, _EPILOGUES),
     Pass("drop_second_softmax", Stage.POST_GRAD, _beside_kernels(drop_second_softmax), _EPILOGUES),
     Pass("spell_moments_as_means", Stage.POST_GRAD, spell_moments_as_means, _EPILOGUES),
+    Pass("make_seeds_early", Stage.POST_GRAD, _beside_kernels(make_seeds_early), _EPILOGUES),
     Pass("share_padded_copies", Stage.POST_GRAD, _beside_kernels(share_padded_copies), _EPILOGUES),
     Pass("scale_thin_summands_first", Stage.POST_GRAD, _beside_kernels(scale_thin_summands_first), _EPILOGUES),
     Pass("share_quantized_operands", Stage.POST_GRAD, share_quantized_operands, _EPILOGUES),
