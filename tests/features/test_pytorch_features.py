@@ -92,13 +92,20 @@ def checkpoint_selective(model, prepare):
 def test_activation_checkpointing(device, make, use):
     model = make(device)
     names = judge_use(model, use)
-    assert FORWARD[make] <= set(names)
+    unfused = {"bufops_cross_entropy_logits"} if use is checkpoint_selective else set()  # the policy saves the logits
+    assert FORWARD[make] - unfused <= set(names)
     assert len(names) > len(judge_use(model, plainly)) or use is checkpoint_selective, "nothing was computed again"
 
 
 @slow
 def test_a_checkpointed_loss_takes_four_matmuls_as_in_eager(device):
-    names = judge_use(Decoder(device), checkpoint_inside)
+    class Head(nn.Linear):
+        """More tokens than its width, so the loss does not keep its logits."""
+
+        def forward(self, x):
+            return F.cross_entropy(super().forward(x[:, :16]).float(), torch.arange(len(x), device=x.device))
+
+    names = judge_use(Head(16, 203).to(device, torch.bfloat16), checkpoint_inside)
     assert names.count("bufops_cross_entropy_logits") == names.count("bufops_cross_entropy_mm") == 2
 
 
