@@ -159,7 +159,8 @@ class Editor:
         is_saved = tracing.storage_of(ours) == tracing.storage_of(new.example) and layouts.lie_alike(ours, theirs)
         is_saved = is_saved and not saving.saved_by(drafts_behind([new])).isdisjoint(saving.aliases(new.memory))
         # Within the graph, the stride of an axis of size 1 does not matter.
-        is_alike = layouts.lie_alike(ours, theirs, exactly=value.memory.is_returned)
+        exactly = value.memory.is_returned and layouts.has_exact_example(rewrite.original)
+        is_alike = layouts.lie_alike(ours, theirs, exactly)
         is_as_eager = node is old and value.is_returned and new is new.memory.first and is_alike
         users, build = list(node.users), partial(self.emitter.add_call, node.next, old, context)
         copies: list[Callable[[Node], Node]] = []

@@ -40,6 +40,11 @@ def lie_alike(one: torch.Tensor, other: torch.Tensor, exactly: bool = False) -> 
     return all(ours == theirs or (size == 1 and not exactly) for size, ours, theirs in triples)
 
 
+def has_exact_example(value: Value) -> bool:
+    """Attention's kernels, ours too, keep the query's stride along an axis of size 1, and their fake results do not."""
+    return value.step.name != "scaled_dot_product_attention"
+
+
 def in_order(build: Callable[..., Any], tensor: Any, order: list[int], change: Callable[[Any], Any]) -> Any:
     """`change`, applied to `tensor` with its axes in that order."""
     if order == sorted(order):
