@@ -14,12 +14,20 @@ from ...epilogue.aten import operator_name
 from ...ops.snapshots import snapshot
 from ..options import Options
 from ..report.sites import phase_of
-from .epilogues.regions.nodes import add_call, base_of, example, first_input, inductor_fuses, is_tensor, is_view
+from .epilogues.regions.nodes import (
+    CONVERT,
+    add_call,
+    base_of,
+    example,
+    first_input,
+    inductor_fuses,
+    is_tensor,
+    is_view,
+)
 
 _COMPARISONS = {"eq", "ne", "lt", "le", "gt", "ge"}
 _SELECTIONS = {"amax", "amin", "aminmax", "max", "min", "median", "nanmedian", "scatter_reduce", "index_reduce"}
 _MOVES = {"convert_element_type", "clone", "gather", "index", "index_select"}
-_CONVERT = torch.ops.prims.convert_element_type.default
 
 
 def pin_extremes(graph: Graph, options: Options) -> None:
@@ -44,7 +52,7 @@ def _pin(comparison: Node, values: Node, extreme: Node) -> bool:
         return False
     with comparison.graph.inserting_before(comparison):
         stored = add_call(comparison, snapshot, values)
-        copies = {source: add_call(comparison, _CONVERT, stored, example(source).dtype)}
+        copies = {source: add_call(comparison, CONVERT, stored, example(source).dtype)}
         for node in reversed(path):
             args, kwargs = map_arg((node.args, node.kwargs), lambda each: copies.get(each, each))
             copies[node] = add_call(comparison, node.target, *args, **kwargs)
@@ -67,6 +75,6 @@ def _are_alike(one: Node, other: Node) -> bool:
 
 
 def _uncast(node: Node) -> Node:
-    while node.target in (_CONVERT, torch.ops.aten.alias.default):
+    while node.target in (CONVERT, torch.ops.aten.alias.default):
         node = first_input(node)
     return node

@@ -6,6 +6,7 @@ import torch
 from torch.fx import Node
 
 from .epilogues.regions.nodes import (
+    CONVERT,
     RESHAPES,
     argument,
     aten,
@@ -17,7 +18,6 @@ from .epilogues.regions.nodes import (
     unwidened,
 )
 
-CONVERT = torch.ops.prims.convert_element_type.default
 _DTYPES = (torch.bfloat16, torch.float32)
 
 

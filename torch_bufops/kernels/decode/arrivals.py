@@ -11,7 +11,6 @@ from triton.experimental.gluon import language as gl
 
 from ... import language as bl
 
-COUNTER_FLOATS = 2
 MAX_ARRIVALS = 1023
 
 _COUNT = gl.constexpr(MAX_ARRIVALS)

@@ -9,6 +9,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from ...options import Options
 from ..epilogues.regions.nodes import (
+    CONVERT,
     GROUPED_MM,
     add_call,
     argument,
@@ -22,7 +23,6 @@ from ..epilogues.regions.nodes import (
     shape_of,
 )
 
-CONVERT = torch.ops.prims.convert_element_type.default
 _FILLS = {aten.full.default: 1, aten.full_like.default: 1, aten.scalar_tensor.default: 0}  # where each has its value
 
 

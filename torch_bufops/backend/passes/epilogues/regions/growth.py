@@ -16,6 +16,7 @@ from .cuts import CUTS, place_concatenation, place_cut
 from .elementwise import check_translatable
 from .layout import Layout, Piece, broadcast_from, layout_of, missing_columns, pieces_of, quotient, reshaped, size_of
 from .nodes import (
+    CONVERT,
     MATMULS,
     RESHAPES,
     SPLITS,
@@ -234,7 +235,7 @@ def _are_siblings(first: Node, second: Node) -> bool:
 def same_value(one: Node, other: Node) -> bool:
     """Each linear layer reshapes its input anew, and under autocast casts it anew."""
     while one is not other:
-        repeatable = is_view(one) or one.target is torch.ops.prims.convert_element_type.default
+        repeatable = is_view(one) or one.target is CONVERT
         if not repeatable or (one.target, one.args[1:], one.kwargs) != (other.target, other.args[1:], other.kwargs):
             return False
         one, other = first_input(one), first_input(other)

@@ -17,6 +17,7 @@ from .....toolchain.torch_private import parameter_names
 
 aten = torch.ops.aten
 
+CONVERT = torch.ops.prims.convert_element_type.default
 GROUPED_MM = aten._grouped_mm.default
 MATMULS: tuple[Any, ...] = (
     aten.mm.default,
@@ -128,7 +129,7 @@ def base_of(node: Node) -> Node:
 
 
 def unwidened(node: Node) -> Node:
-    widens = node.target is torch.ops.prims.convert_element_type.default and node.args[1] == torch.float32
+    widens = node.target is CONVERT and node.args[1] == torch.float32
     return first_input(node) if widens else node
 
 

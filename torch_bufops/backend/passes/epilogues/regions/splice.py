@@ -18,7 +18,7 @@ from .....toolchain.sizes import FloorDiv, depends_on_data, expression_of
 from .description import Description
 from .feeds import Step, steps_from_result
 from .layout import AXES, memory_order, pieces_of
-from .nodes import add_call, aten, example, is_tensor, shape_of
+from .nodes import CONVERT, add_call, aten, example, is_tensor, shape_of
 from .reductions import KINDS, Reduction
 from .region import Region
 from .stores import outermost_first, own_order
@@ -117,7 +117,7 @@ class Splicer:
                 axes = list(range(example(partials[0]).dim())) if reduction.of_everything else [-2]
                 new = self._viewed(self._call(combine, partials[0], axes), steps)
             if example(new).dtype != example(old).dtype:
-                new = self._call(torch.ops.prims.convert_element_type.default, new, example(old).dtype)
+                new = self._call(CONVERT, new, example(old).dtype)
             return self._with_strides_of(old, new)
 
     def _call(self, target: Any, *args: Any, **kwargs: Any) -> Node:
