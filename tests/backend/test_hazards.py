@@ -6,6 +6,7 @@ import functools
 import pytest
 import torch
 import torch.nn.functional as F
+from support.graphs import rewrites_only
 from support.kernels import kernels_run, random
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
@@ -136,6 +137,22 @@ def test_the_graph_overwrites_keys_between_the_products(device):
         return gradients(compile(attend)(*qkv), qkv[2])
 
     assert BACKWARD in like_eager(program, device)
+
+
+def test_the_graph_overwrites_a_mask_that_backward_needs():
+    """No kernel of ours runs. Stock Inductor saves the mask, and compares it again in backward."""
+
+    def masked(x, mask):
+        weights = x.masked_fill(mask == 0, -1e4).softmax(-1)
+        mask[..., 1:3] = 0
+        return weights
+
+    def program(compile, device):
+        x = torch.randn(24, 24, requires_grad=True)
+        return gradients(compile(masked)(x, torch.rand(24, 24) < 0.7), x)
+
+    with rewrites_only():
+        assert_close(run_compiled(program, "cpu")[0], run(program, "cpu", lambda same: same))
 
 
 def with_logits(x, w, labels):

@@ -20,7 +20,8 @@ from torch._dynamo.exc import BackendCompilerFailed
 from training_programs import AttentionProgram, LossProgram
 
 SEEDS = int(os.environ.get("BUFOPS_TEST_SEEDS", 60))
-RARE_SEEDS = (149, 420)  # the caller writes to returned hidden states, and to returned attention weights
+# The caller writes to returned hidden states, a head's bias, attention's weights, and its result at dynamic sizes.
+RARE_SEEDS = (149, 171, 420, 938)
 
 
 @dataclass

@@ -30,7 +30,7 @@ from .passes.loss import account_for_losses, detach_returned_logits, discard_log
 from .passes.masks import recover_masks
 from .passes.moments import spell_moments_as_means
 from .passes.quantized_operands import share_quantized_operands
-from .passes.saved_inputs import save_inputs_whole
+from .passes.saved_inputs import copy_overwritten_inputs, save_inputs_whole
 from .passes.small_logits import copy_small_logits
 from .passes.split_projections import split_projections
 from .passes.summed_losses import sum_losses_in_turn
@@ -82,6 +82,7 @@ PASSES = (
     Pass("move_row_scales", Stage.JOINT, move_row_scales, _GATHERS),
     Pass("gather_again_in_backward", Stage.JOINT, gather_again_in_backward, _GATHERS),
     Pass("save_interleaved_whole", Stage.JOINT, save_interleaved_whole, (*_EPILOGUES, "pack_interleaved")),
+    Pass("copy_overwritten_inputs", Stage.JOINT, copy_overwritten_inputs, required=True),
     Pass("save_inputs_whole", Stage.JOINT, save_inputs_whole, required=True),
     Pass("inline_ops", Stage.POST_GRAD, inline_ops, required=True),
     Pass("account_for_losses", Stage.POST_GRAD, account_for_losses, required=True),

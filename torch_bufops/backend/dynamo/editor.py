@@ -156,7 +156,7 @@ class Editor:
         while path and not layouts.lie_alike(ours, theirs):
             ours, theirs = (self._through(path[0][0], node, each, rewrite) for each in (ours, theirs))
             node, value = path.pop(0)
-        is_saved = tracing.storage_of(ours) == tracing.storage_of(new.example) and layouts.lie_alike(ours, theirs)
+        is_saved = tracing.storage_of(ours) == tracing.storage_of(new.example) and layouts.may_lie_alike(ours, theirs)
         is_saved = is_saved and not saving.saved_by(drafts_behind([new])).isdisjoint(saving.aliases(new.memory))
         # Within the graph, the stride of an axis of size 1 does not matter.
         exactly = value.memory.is_returned and layouts.has_exact_example(rewrite.original)

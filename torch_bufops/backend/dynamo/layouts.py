@@ -40,6 +40,12 @@ def lie_alike(one: torch.Tensor, other: torch.Tensor, exactly: bool = False) -> 
     return all(ours == theirs or (size == 1 and not exactly) for size, ours, theirs in triples)
 
 
+def may_lie_alike(one: torch.Tensor, other: torch.Tensor) -> bool:
+    """At the sizes of this call. Symbolic strides that are spelled differently can still turn out equal."""
+    triples = zip(one.shape, one.stride(), other.stride(), strict=True)
+    return all(hint_of(ours) == hint_of(theirs) or hint_of(size) == 1 for size, ours, theirs in triples)
+
+
 def has_exact_example(value: Value) -> bool:
     """Attention's kernels, ours too, keep the query's stride along an axis of size 1, and their fake results do not."""
     return value.step.name != "scaled_dot_product_attention"

@@ -1,18 +1,39 @@
-"""Where backward reads a view of an input, save the input itself.
-
-Inductor's views have version counters of their own. A caller could overwrite such an input before backward, and get
-wrong gradients where eager raises.
-"""
+"""Backward must not read an input that has been overwritten since forward read it."""
 
 from torch.fx import Graph, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
+from ...ops.snapshots import snapshot
 from ...toolchain.inductor import is_in_backward
 from ..options import Options
-from .epilogues.regions.nodes import first_input, is_view
+from .epilogues.regions.nodes import add_call, aten, first_input, inductor_fuses, is_view, reachable
+
+
+def copy_overwritten_inputs(graph: Graph, options: Options) -> None:
+    """Inductor may save an input to recompute from, though the graph itself goes on to overwrite it."""
+    for write in graph.find_nodes(op="call_function", target=aten.copy_.default):
+        written = first_input(write)
+        if written.op == "placeholder" and not is_in_backward(write) and _may_be_read_in_backward(written):
+            readers = [user for user in written.users if user is not write]
+            with graph.inserting_before(min(readers)):
+                copy = add_call(written, snapshot, written)
+            for reader in readers:
+                reader.replace_input_with(written, copy)
+
+
+def _may_be_read_in_backward(node: Node) -> bool:
+    def is_cheap(user: Node) -> bool:
+        return is_view(user) or inductor_fuses(user) or user.target is aten.select_scatter.default
+
+    return any(map(is_in_backward, reachable(node, is_cheap)))
 
 
 def save_inputs_whole(graph: Graph, options: Options) -> None:
+    """Where backward reads a view of an input, save the input itself.
+
+    Inductor's views have version counters of their own. A caller could overwrite such an input before backward, and
+    get wrong gradients where eager raises.
+    """
     views: dict[Node, None] = {}
     for node in graph.nodes:
         if is_view(node) and (first_input(node) in views or first_input(node).name.startswith("primals")):

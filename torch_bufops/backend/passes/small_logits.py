@@ -5,6 +5,7 @@ if they are returned as a view, computes the gradient from what was written.
 """
 
 from torch.fx import Graph, Node
+from torch.utils.checkpoint import CheckpointPolicy
 
 from ...ops.snapshots import snapshot
 from ...toolchain.sizes import hint_of
@@ -30,6 +31,8 @@ def copy_small_logits(graph: Graph, options: Options) -> None:
     for result, base in zip(results, bases, strict=True):
         is_own = base.op == "call_function" and bases.count(base) == 1 and example(result).is_contiguous()
         if is_own and hint_of(example(result).numel()) < MIN_LOGITS and _feeds_a_loss(base):
+            # Computed again in backward, they would need inputs that eager does not save, such as the bias.
+            base.meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)
             with graph.inserting_after(result):
                 output.replace_input_with(result, add_call(result, snapshot, result))
 
