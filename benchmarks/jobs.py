@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 import timing
 import torch
 import transformers
-from support import models
+from support import diffusion, models
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 DEVICE = "cuda"
@@ -21,8 +21,7 @@ class Step:
 
     def __init__(self, job, backend=None, dynamic=False, options=None):
         self.job = job
-        self.model = models.build(job.family, DEVICE, job.attention, **job.config).train(job.trains)
-        self.inputs = models.inputs_for(self.model, job.batch, job.length, job.trains and job.output != "hidden")
+        self.build()
         if job.padded:
             lengths = torch.linspace(job.length, job.length // 2, job.batch, device=DEVICE)
             self.inputs["attention_mask"] = (torch.arange(job.length, device=DEVICE) < lengths[:, None]).long()
@@ -37,6 +36,11 @@ class Step:
         if backend:
             settings = {"dynamic": dynamic, "fullgraph": self.fullgraph, "options": options}
             self.forward = torch.compile(self.forward, backend=backend, **settings)
+
+    def build(self):
+        job = self.job
+        self.model = models.build(job.family, DEVICE, job.attention, **job.config).train(job.trains)
+        self.inputs = models.inputs_for(self.model, job.batch, job.length, job.trains and job.output != "hidden")
 
     def set_up(self):
         """For a subclass, before the model is compiled."""
@@ -71,8 +75,23 @@ class Step:
         return self
 
 
-class DecodingStep(Step):
-    """One token for each row, into a half-filled static cache. It is timed as a CUDA graph."""
+class GraphedStep(Step):
+    """For a model so shallow that the host would bound its step."""
+
+    def timed_form(self):
+        return timing.graphed(self)
+
+
+class DenoisingStep(Step):
+    """A diffusers transformer. The job's length is its number of patches."""
+
+    def build(self):
+        self.model = diffusion.build(self.job.family, DEVICE, **self.job.config)
+        self.inputs = diffusion.inputs_for(self.job.family, self.model, self.job.batch, self.job.length)
+
+
+class DecodingStep(GraphedStep):
+    """One token for each row, into a half-filled static cache."""
 
     def set_up(self):
         cache = transformers.StaticCache(config=self.model.config, max_cache_len=2 * self.job.length)
@@ -88,9 +107,6 @@ class DecodingStep(Step):
     def __call__(self):
         torch._foreach_copy_(self.positions, self.prompt_ends)
         return super().__call__()
-
-    def timed_form(self):
-        return timing.graphed(self)
 
 
 class LongContextStep(DecodingStep):
@@ -181,6 +197,7 @@ JOBS = {
     **MAIN_JOBS,
     **_infer_and_train(_BODIES),
     **{f"{name}:padded": replace(_MAIN_MODELS[name], padded=True) for name in ("bert", "llama1b")},
+    **{f"{name}:infer": Job(name, 1 + (name == "sd3"), 4096, step=DenoisingStep) for name in diffusion.FAMILIES},
     "gemma2:infer": _GEMMA2,
     "gemma2:prefill": replace(_GEMMA2, output="last_logits"),
     "llama1b:finetune": _FINE_TUNING,

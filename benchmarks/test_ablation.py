@@ -1,19 +1,21 @@
 """What each pass earns: a two-layer model that it acts on, compiled with it and with `bufops.skip` naming it.
 
-A vocabulary shrinks with its model, so that the classifier keeps its share of the step.
+A vocabulary shrinks with its model, so that the classifier keeps its share of the step. Steps are replayed as CUDA
+graphs.
 """
 
 from dataclasses import replace
 
 import pytest
 import torch
-from jobs import JOBS, Job
+from jobs import JOBS, GraphedStep, Job, Step
 from model_worker import Worker, all_prepared, race_workers, selected_cases
 
 from torch_bufops.backend.pipeline import SKIPPABLE
 
 LLAMA = {"num_hidden_layers": 2, "vocab_size": 16032}
 GPT2 = {"num_hidden_layers": 2, "vocab_size": 8377}
+ONE_BLOCK = GPT2 | {"num_hidden_layers": 1, "embd_pdrop": 0.0, "attn_pdrop": 0.0}  # as in regional compilation
 PACKED_QKV = LLAMA | {"hidden_size": 2048, "num_key_value_heads": 8, "pad_token_id": 0}
 VIT = JOBS["vit:infer"].resized(num_hidden_layers=2)
 WORKLOADS = {
@@ -23,7 +25,7 @@ WORKLOADS = {
     "gpt2:train": JOBS["gpt2:train"].resized(**GPT2),
     "gpt2:loss": replace(JOBS["gpt2:train"].resized(**GPT2), output="loss"),
     "phi3:infer": Job("phi3", 4, 2048, PACKED_QKV),
-    "gpt2:late_dropout": JOBS["gpt2:train"].resized(**GPT2, embd_pdrop=0.0, attn_pdrop=0.0),
+    "gpt2:late_dropout": replace(JOBS["gpt2:train"], config=ONE_BLOCK, output="hidden"),
     "gpt2:logits_in_graph": JOBS["gpt2:train"].resized(**GPT2),
     **{f"moe:{mode}": JOBS[f"moe_body:{mode}"].resized(num_hidden_layers=1) for mode in ("infer", "train")},
     "gpt_oss:train": Job("gpt_oss", 8, 1024, {"num_hidden_layers": 1}, trains=True, attention="eager", output="hidden"),
@@ -61,7 +63,9 @@ def workers(request):
     started = {}
     for workload, skip in dict.fromkeys(wanted):
         options = {"bufops.skip": f"{skip} {SKIPPED.get(workload, '')}"}
-        started[workload, skip] = Worker(WORKLOADS[workload], "bufops", options, is_small=True)
+        job = WORKLOADS[workload]
+        job = replace(job, step=GraphedStep) if job.step is Step else job
+        started[workload, skip] = Worker(job, "bufops", options, is_small=True)
     with all_prepared(started.values()):
         yield started
 

@@ -5,13 +5,17 @@ from dataclasses import replace
 import gpu_lock
 import pytest
 import torch
-from jobs import JOBS, MAIN_JOBS, DecodingStep
+from jobs import JOBS, MAIN_JOBS, DecodingStep, DenoisingStep
 from model_worker import Worker, all_prepared, race_workers, selected_cases
 from support import judge
 
 TARGETS = {
     **{name: {"inductor": 1.0} for name in JOBS},
     **{name: {"unmasked": 1.0} for name in JOBS if "_body" in name},
+    **{name: {"inductor": 1.12} for name, job in JOBS.items() if job.step is DenoisingStep},
+    "flux:infer": {"inductor": 1.11},
+    "llama8b_body:infer": {"unmasked": 1.08},
+    "llama8b_body:train": {"unmasked": 1.06},
     "moe_body:infer": {"unmasked": 1.4},
     "moe_body:train": {"unmasked": 1.3},
     **{name: {"inductor": 1.0, "unmasked": 1.05} for name in MAIN_JOBS},
@@ -38,7 +42,7 @@ def references(job):
     eager = job.start()
     with gpu_lock.alone():
         results = [eager.result()]
-        if not (job.trains or job.step is DecodingStep or job.family == "qwen3_moe"):
+        if not (job.trains or job.step in (DecodingStep, DenoisingStep) or job.family == "qwen3_moe"):
             eager.model.double()
             eager.inputs = {key: last_example(each) for key, each in eager.inputs.items()}
             results.append(eager.result())
