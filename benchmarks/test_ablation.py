@@ -22,6 +22,8 @@ WORKLOADS = {
     **{f"llama:{mode}": JOBS[f"llama1b:{mode}"].resized(**LLAMA) for mode in ("infer", "train")},
     **{f"llama:step{rows}": JOBS[f"llama1b:decode{rows}"].resized(**LLAMA) for rows in (1, 32)},
     "llama:lora": replace(JOBS["llama1b:train"].resized(**LLAMA), lora=torch.bfloat16),
+    "llama:fp8": JOBS["llama1b:infer"].resized(**LLAMA),
+    "llama:fp8_train": JOBS["llama1b:train"].resized(**LLAMA),
     "gpt2:train": JOBS["gpt2:train"].resized(**GPT2),
     "gpt2:loss": replace(JOBS["gpt2:train"].resized(**GPT2), output="loss"),
     "phi3:infer": Job("phi3", 4, 2048, PACKED_QKV),
@@ -49,7 +51,8 @@ ACTS_ON = {
     "patches_as_matmuls": ["vit:infer"],
     "returned_logits": ["gpt2:train"],
     "scale_thin_summands_first": ["llama:lora"],
-    "share_quantized_operands": [],  # no job is quantized
+    "share_quantized_operands": ["llama:fp8"],
+    "find_maxima_by_tiles": ["llama:fp8_train"],
     "split_projections": ["phi3:infer"],
     "store_tables": ["llama:train"],
 }
@@ -63,6 +66,7 @@ def workers(request):
     started = {}
     for workload, skip in dict.fromkeys(wanted):
         options = {"bufops.skip": f"{skip} {SKIPPED.get(workload, '')}"}
+        options["bufops.precision"] = "fp8" if "fp8" in workload else "same"
         job = WORKLOADS[workload]
         job = replace(job, step=GraphedStep) if job.step is Step else job
         started[workload, skip] = Worker(job, "bufops", options, is_small=True)

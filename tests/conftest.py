@@ -21,7 +21,7 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(autouse=True)
 def clean_slate(monkeypatch):
-    for name in ("SIMULATE", "FORCE", "STRICT", "DISCARD_LOGITS"):
+    for name in ("SIMULATE", "FORCE", "STRICT", "DISCARD_LOGITS", "PRECISION"):
         monkeypatch.delenv(f"BUFOPS_{name}", raising=False)
     torch.manual_seed(0)
 

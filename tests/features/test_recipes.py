@@ -11,6 +11,8 @@ from support import models
 from support.kernels import kernels_run
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
+import torch_bufops
+
 pytestmark = pytest.mark.slow
 PAGE = (Path(__file__).parents[2] / "docs" / "recipes.md").read_text()
 SIZES = {"hidden_size": 64, "intermediate_size": 64, "vocab_size": 48, "num_hidden_layers": 1, "num_attention_heads": 1}
@@ -88,6 +90,13 @@ def test_sentence_transformers(device):
     expected = encoder.encode(sentences)
     got = follow("sentence-transformers", device, encoder=encoder, sentences=sentences)["embeddings"]
     torch.testing.assert_close(got, expected, atol=0.01, rtol=0)
+
+
+def test_fp8(device, capsys):
+    model = llama(device)
+    batch = {name: each.to(device) for name, each in transformers.default_data_collator(rows()).items()}
+    follow("FP8", device, torch_bufops=torch_bufops, model=model, batch=batch)
+    assert "FP8: 3 of " in capsys.readouterr().out and all(each.grad.isfinite().all() for each in model.parameters())
 
 
 def test_fsdp2(device, tmp_path, monkeypatch):

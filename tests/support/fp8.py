@@ -3,6 +3,8 @@
 import torch
 
 from torch_bufops.epilogue.fp8 import spread
+from torch_bufops.kernels.fp8.cast_templates import TILE, scaled_cast, transposed_and_padded
+from torch_bufops.ops.fp8_casts import cast_both_ways, tile_maxima
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 
@@ -34,3 +36,15 @@ def block_scaled(spec, operands):
 
     weights = [scaled(b.T, scale.T, spec.fp8.b_scales).T for b, scale in zip(weights, of_weights, strict=True)]
     return [scaled(a, of_a, spec.fp8.a_scales), *weights, *operands[spec.first_input : spec.offsets_position]]
+
+
+def _tile_maxima(matrix):
+    return [torch.stack([part.amax(axis) for part in matrix.abs().float().split(TILE, axis)]) for axis in (1, 0)]
+
+
+def _cast_both_ways(matrix, column_factors, row_factors, dtype):
+    straight = matrix[:0].to(dtype) if row_factors is None else scaled_cast(matrix, row_factors, dtype)
+    return scaled_cast(transposed_and_padded(matrix), column_factors, dtype).contiguous(), straight.contiguous()
+
+
+CASTS_BY_DEFINITION = {tile_maxima: _tile_maxima, cast_both_ways: _cast_both_ways}

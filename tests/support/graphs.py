@@ -23,7 +23,7 @@ from torch_bufops.ops.top_k import top_k
 from torch_bufops.runtime import tuning
 from torch_bufops.runtime.dispatch import Dispatcher
 
-from .fp8 import block_scaled
+from .fp8 import CASTS_BY_DEFINITION, block_scaled
 from .groups import as_dense
 
 
@@ -67,6 +67,8 @@ class _Interpreter(torch.fx.Interpreter):
     def call_function(self, target, args, kwargs):
         if target is top_k:
             return torch.topk(*args)
+        if target in CASTS_BY_DEFINITION:
+            return CASTS_BY_DEFINITION[target](*args)
         return _by_definition(*args) if target is fused_gemm else target(*args, **kwargs)
 
 

@@ -13,6 +13,7 @@ from . import lowering
 from .dynamo import Editor
 from .options import Options, split_options
 from .pipeline import Stage, check_skips, run_stage
+from .report.fp8_errors import measuring_errors
 from .report.sites import attempt
 
 __all__ = ["bufops", "lowering"]
@@ -59,7 +60,7 @@ def bufops(
         editor = Editor(module, allows_outside=not inductor.uses_cuda_graphs(patches))  # they would miss its launches
         run_stage(Stage.DYNAMO, editor, ours)
         complete = editor.finish()
-        return complete(inductor.compile_graph(module, inputs, patches))
+        return complete(measuring_errors(inductor.compile_graph(module, inputs, patches), module, editor))
 
 
 bufops.reset = inductor.reset_cuda_graphs  # type: ignore[attr-defined]

@@ -23,6 +23,8 @@ from .passes.experts.routing import route_tokens
 from .passes.experts.saving import gather_again_in_backward
 from .passes.experts.scales import move_row_scales
 from .passes.extremes import pin_extremes
+from .passes.fp8.quantization import find_maxima_by_tiles, open_quantization
+from .passes.fp8.rewrite import lower_precision
 from .passes.guard_attention import guard_attention
 from .passes.guarded_floats import specialize_guarded_floats
 from .passes.inline_ops import inline_ops
@@ -74,6 +76,7 @@ PASSES = (
     Pass("discard_logits", Stage.DYNAMO, discard_logits, required=True),
     Pass("fuse_losses", Stage.DYNAMO, fuse_losses),
     Pass("returned_logits", Stage.DYNAMO, detach_returned_logits, serves=("fuse_losses",)),
+    Pass("lower_precision", Stage.DYNAMO, lower_precision, required=True),
     Pass("specialize_guarded_floats", Stage.JOINT, specialize_guarded_floats, required=True),
     Pass("copy_small_logits", Stage.JOINT, copy_small_logits, required=True),
     Pass("pin_extremes", Stage.JOINT, pin_extremes, required=True),
@@ -85,6 +88,7 @@ PASSES = (
     Pass("copy_overwritten_inputs", Stage.JOINT, copy_overwritten_inputs, required=True),
     Pass("save_inputs_whole", Stage.JOINT, save_inputs_whole, required=True),
     Pass("inline_ops", Stage.POST_GRAD, inline_ops, required=True),
+    Pass("open_quantization", Stage.POST_GRAD, open_quantization, required=True),
     Pass("account_for_losses", Stage.POST_GRAD, account_for_losses, required=True),
     Pass("sum_losses_in_turn", Stage.POST_GRAD, sum_losses_in_turn, required=True),
     Pass("patches_as_matmuls", Stage.POST_GRAD, patches_as_matmuls.rewrite, _EPILOGUES),
@@ -105,6 +109,7 @@ PASSES = (
     Pass("fold_norms", Stage.POST_GRAD, None, _EPILOGUES),
     Pass("write_caches", Stage.POST_GRAD, None, _EPILOGUES),
     Pass("load_weights_early", Stage.POST_GRAD, None, _EPILOGUES),
+    Pass("find_maxima_by_tiles", Stage.POST_GRAD, find_maxima_by_tiles),
     Pass("join_counters", Stage.POST_GRAD, join_counters, _EPILOGUES),
     Pass("store_decoding_masks", Stage.POST_GRAD, store_decoding_masks),
     Pass("store_tables", Stage.POST_GRAD, store_tables, _EPILOGUES),

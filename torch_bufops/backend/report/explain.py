@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from ...toolchain import dynamo
 from ...toolchain.inductor import every_pass_runs
 from .. import bufops
 from ..passes.masks import MaskDecision
-from .sites import Site, recording
+from .sites import Fp8Layer, Site, recording
 from .summary import summary
 
 
@@ -22,6 +22,7 @@ class Report:
     unfused_attention: list[str]
     graph_breaks: list[tuple[str, str]]  # the user's line, and Dynamo's reason
     was_compiled: bool  # whether the model had been through `torch.compile` already
+    fp8: list[Fp8Layer] = field(default_factory=list)  # under `bufops.precision="fp8"`
 
     @property
     def share(self) -> float:
@@ -54,4 +55,4 @@ def explain_with(model: Callable[..., Any], settings: dict[str, Any], /, *args: 
         breaks = list(dict.fromkeys(dynamo.graph_breaks()))
     finally:
         torch.compiler.reset()
-    return Report(record.sites, record.masks, record.unfused_attention, breaks, was_compiled)
+    return Report(record.sites, record.masks, record.unfused_attention, breaks, was_compiled, record.fp8)

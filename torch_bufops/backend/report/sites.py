@@ -32,6 +32,17 @@ class Site:
     source: str = ""  # as "model.py:12"
 
 
+@dataclass
+class Fp8Layer:
+    """What `bufops.precision="fp8"` did with one linear layer, and with its two matmuls in backward."""
+
+    module: str
+    source: str
+    shape: tuple[int, int, int]  # (M, N, K), in the call that was compiled
+    reason: str  # why it keeps its precision; empty if it runs in FP8
+    error: float | None = None  # the norm of its product's change, over that of the product
+
+
 class NotFused(RuntimeError):
     """Raised under `bufops.strict`."""
 
@@ -45,6 +56,7 @@ class Record:
     sites: list[Site] = field(default_factory=list)
     masks: list["MaskDecision"] = field(default_factory=list)
     unfused_attention: list[str] = field(default_factory=list)  # written-out attention that stays as matmuls, and why
+    fp8: list[Fp8Layer] = field(default_factory=list)
 
 
 def phase_of(graph: Graph) -> str:

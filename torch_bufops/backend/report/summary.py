@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from .advice import fix_for
-from .sites import Site
+from .sites import Fp8Layer, Site
 
 if TYPE_CHECKING:
     from .explain import Report
@@ -31,6 +31,7 @@ def summary(report: Report) -> str:
     head += _section("What you could change:", _suggestions(report, total))
     notes = Counter(map(_without_indices, map(str, (*report.unfused_attention, *report.masks))))
     tail = _section("Attention:", [f"{note} (x{times})" for note, times in notes.items() if note != "unchanged"])
+    tail += _fp8_section(report.fp8)
     reasons = _by_weight([(site.reason, site.flops) for site in report.sites if not site.fused])[: 2 * MAX_ITEMS]
     tail = [*(_fitted(f"[{number}] {reason}") for number, reason in enumerate(reasons, 1)), *tail, _LEGEND]
     rows = _rows(report.sites, total, reasons, room=HEIGHT - len(head) - len(tail) - 3)
@@ -46,6 +47,23 @@ def _section(title: str, items: list[str], always: bool = False) -> list[str]:
     lines = [line for item in items[:MAX_ITEMS] for line in _wrapped(item)]
     more = [f"  and {len(items) - MAX_ITEMS} more"] if len(items) > MAX_ITEMS else []
     return [title, *lines, *more] if items or always else []
+
+
+def _fp8_section(layers: list[Fp8Layer]) -> list[str]:
+    """Equal layers are one row, and the largest errors come first."""
+    groups = defaultdict(list)
+    for layer in sorted(layers, key=lambda layer: (bool(layer.reason), -(layer.error or 0))):
+        groups[layer.reason or _without_indices(layer.module or layer.source)].append(layer)
+    lines, kept = [], []
+    for name, (first, *others) in groups.items():
+        count, place = f" (x{1 + len(others)})" * bool(others), first.module or first.source
+        if first.reason:
+            names = dict.fromkeys(_without_indices(each.module or each.source) for each in (first, *others))
+            kept.append(f"  Not in FP8{count}, as {name}: {', '.join(names)}")
+        elif first.error is not None:
+            lines.append(f"  {name}{count}: error {first.error:.1%}" + f" at most, in {place}" * bool(others))
+    title = f"FP8: {sum(not layer.reason for layer in layers)} of {len(layers)} linear layers. report.fp8 lists each."
+    return list(map(_fitted, [title, *lines[: 3 * MAX_ITEMS], *kept[: 2 * MAX_ITEMS]])) if layers else []
 
 
 def _suggestions(report: Report, total: int) -> list[str]:

@@ -140,6 +140,8 @@ class _Fusion:
         except tuning.NoKernel as refusal:
             can_cut = isinstance(refusal, tuning.TooLarge) and region.operations > 0
             self._decline(region.all_matmuls, Declined(str(refusal), expected=can_cut))
+            if can_cut and region.partials and candidate.problem.spec.fp8:  # the maxima are worth the least
+                return self._retry(region, limits | {"partials": False})
             by_groups = any(member.reduction for member in region.members.values())  # the first thing to try
             room = region.operations // (1 if by_groups else 2)
             return self._retry(region, limits | {"max_operations": room, "whole_rows": False}) if can_cut else None

@@ -1,0 +1,94 @@
+"""What `bufops.precision="fp8"` costs in quality, on text that comes with Python, under the PSF's licence."""
+
+import math
+import sysconfig
+from pathlib import Path
+from pydoc_data.topics import topics
+from unittest import mock
+
+import pytest
+import torch
+import transformers
+from support import models
+from support.kernels import kernels_run
+from test_loss_curve import SMALL_LLAMA
+
+from torch_bufops.ops.fp8_linear import reference_product
+
+WINDOWS, WINDOW = 32, 512
+STEPS, BATCH, LENGTH, DEVICE = 1000, 16, 256, "cuda"
+
+
+def torchao_product(x, weight):
+    """With the operands and scales of its rowwise inference."""
+    from torchao.quantization import Float8Tensor, PerRow
+
+    a, b = (Float8Tensor.from_hp(each.contiguous(), granularity=PerRow()) for each in (x, weight))
+    return a.qdata.float() @ b.qdata.float().T * a.scale * b.scale.T
+
+
+def run_blocks_by(model, product):
+    """Every linear layer but the head."""
+
+    def forward(layer, x):
+        weight = layer.weight if isinstance(layer, torch.nn.Linear) else layer.weight.T
+        result = product(x.flatten(0, -2), weight) + (0 if layer.bias is None else layer.bias)
+        return result.to(x.dtype).unflatten(0, x.shape[:-1])
+
+    for layer in model.base_model.modules():
+        if isinstance(layer, torch.nn.Linear | transformers.Conv1D):
+            layer.forward = forward.__get__(layer)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M"])
+def test_perplexity(record_property, name):
+    """On the CPU, by the reference that tests/fp8 holds the kernels to. The text is the language reference."""
+    tokens = transformers.AutoTokenizer.from_pretrained(name)("".join(topics.values()), return_tensors="pt").input_ids
+    windows = tokens[0].unfold(0, WINDOW, WINDOW)
+    windows = windows[torch.linspace(0, len(windows) - 1, WINDOWS).long()]
+    model, perplexity = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16), {}
+    for recipe, product in {"bf16": None, "torchao": torchao_product, "bufops": reference_product}.items():
+        if product:
+            run_blocks_by(model, product)
+        # FP8 numbers are exact in bfloat16, which the CPU multiplies faster.
+        with torch.no_grad(), mock.patch.object(torch.backends.mkldnn.matmul, "fp32_precision", "bf16"):
+            losses = [model(each, labels=each, use_cache=False).loss for each in windows.split(2)]
+        perplexity[recipe] = math.exp(torch.stack(losses).mean())
+    record_property("note", ", ".join(f"{recipe} {value:.3f}" for recipe, value in perplexity.items()))
+    assert perplexity["bf16"] != perplexity["bufops"] <= 1.005 * perplexity["torchao"]
+
+
+def trained_loss(seed, options=None):
+    """On held-out pieces, after training on the bytes of the standard library. Without options, eagerly."""
+    files = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
+    text = torch.frombuffer(bytearray(b"".join(map(Path.read_bytes, files))), dtype=torch.uint8)
+    pieces = text.unfold(0, LENGTH, LENGTH).to(DEVICE).long()
+    pieces = pieces[torch.randperm(len(pieces), generator=torch.Generator().manual_seed(0))]
+    held_out, pieces = pieces[:512], pieces[512:]
+    config = models.build("llama", "meta", **SMALL_LLAMA).config
+    torch.manual_seed(seed)
+    model = transformers.LlamaForCausalLM(config).to(DEVICE).train()
+    forward = torch.compile(model, backend="bufops", fullgraph=True, options=options) if options else model
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-3, (0.9, 0.95), fused=True)
+    schedule = transformers.get_cosine_schedule_with_warmup(optimizer, STEPS // 10, STEPS)
+    for batch in torch.randint(len(pieces), (STEPS, BATCH)).to(DEVICE):
+        with torch.autocast(DEVICE, torch.bfloat16):
+            loss = forward(input_ids=pieces[batch], labels=pieces[batch]).loss
+        optimizer.zero_grad()
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        schedule.step()
+    with torch.no_grad(), torch.autocast(DEVICE, torch.bfloat16):
+        return float(model(input_ids=held_out, labels=held_out).loss)
+
+
+def test_training(contest):
+    first, second = trained_loss(0), trained_loss(1)
+    with mock.patch.dict(globals(), STEPS=1), kernels_run(DEVICE) as names:
+        trained_loss(0, options := {"bufops.precision": "fp8", "bufops.force": True})
+    ours = trained_loss(0, options)
+    contest.note(f"final loss {ours:.4f} in FP8; in bf16 {first:.4f} with the same seed, and {second:.4f} with another")
+    assert "bufops_fp8_cast" in names and any("scaled_mm_silu" in name for name in names)
+    assert ours <= 1.01 * first

@@ -1,0 +1,157 @@
+"""The templates of the two quantizing kernels, and the callables that run them."""
+
+from abc import abstractmethod
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+from ...runtime import tuning
+from ...runtime.dispatch import Dispatcher
+from ...runtime.launch import Launch, Pointer, Wide, new_route
+from ...runtime.plan import Plan, Tensors
+from ...runtime.template import Policy, Scratch, Template
+from ...runtime.views import View, ceil_div
+from . import casts
+from .casts import Matrix, Target
+
+Tensor = torch.Tensor
+
+ALIGNMENT = casts.ALIGNMENT.value
+TILE = 128  # rows and columns that give one maximum of each
+
+
+@dataclass(frozen=True)
+class Patches:
+    """A block takes `steps` tiles, one below the other. A thread's patch of a tile has 8 columns."""
+
+    rows: int
+    columns: int
+    thread_rows: int
+    lanes_across: int  # the threads of a warp that lie side by side
+    steps: int = 1
+
+
+def scaled_cast(matrix: Tensor, factors: Tensor, dtype: torch.dtype) -> Tensor:
+    """What the cast computes for one layout. `factors` is a column."""
+    largest = torch.finfo(dtype).max
+    return (matrix.float() * factors).clamp(-largest, largest).to(dtype)
+
+
+def transposed_and_padded(matrix: Tensor) -> Tensor:
+    return F.pad(matrix.T, (0, -len(matrix) % ALIGNMENT))
+
+
+@dataclass(frozen=True)
+class _TileTemplate(Template[Patches]):
+    """A block for each tile of the first tensor."""
+
+    views: tuple[View, ...]
+    place: torch.device
+    policy: Policy
+
+    @property
+    def device(self) -> torch.device:
+        return self.place
+
+    @property
+    def subject(self) -> str:
+        return f"{self._kernel.__name__} at {self.views[0].shape}"
+
+    @property
+    def key(self) -> object:
+        """The code depends on no size."""
+        return [view.dtype for view in self.views]
+
+    def restore(self, fields: list[Any]) -> Patches:
+        return Patches(*fields)
+
+    def plan(self, choice: Patches) -> Plan:
+        source, stages = self.views[0], []
+        if not (source.aligned and source.strides[1] == 1 and source.strides[0] % 8 == 0):
+            stages.append(lambda tensors: tensors[0].clone(memory_format=torch.contiguous_format))
+            source = View.dense(len(self.views), source.dtype, source.shape)
+        tiles = ceil_div(source.shape[0], choice.rows * choice.steps) * ceil_div(source.shape[1], choice.columns)
+        return Plan((Launch(self._kernel, (tiles, 1, 1), (_matrix(source), *self._results), choice),), tuple(stages))
+
+    def scratch(self) -> Scratch:
+        generator = torch.Generator(self.device).manual_seed(0)
+        tensors = [view.allocate(self.device) for view in self.views]
+        for view, tensor in zip(self.views, tensors, strict=True):
+            if view.dtype.itemsize > 1:
+                view.flat(tensor).normal_(std=8, generator=generator)
+        return Scratch(tensors)
+
+    def agrees(self, choice: Patches) -> bool:
+        tensors = self.scratch().tensors
+        self.plan(choice).run(new_route(), tensors)
+        return self._is_right(tensors)
+
+    @property
+    @abstractmethod
+    def _kernel(self) -> Any: ...
+
+    @property
+    @abstractmethod
+    def _results(self) -> tuple[Any, ...]:
+        """The kernel's arguments after the source."""
+
+    @abstractmethod
+    def _is_right(self, tensors: Tensors) -> bool: ...
+
+
+class MaximaTemplate(_TileTemplate):
+    """Its tensors are the matrix, and the contiguous maxima of its tiles' rows and columns."""
+
+    def candidates(self) -> list[Patches]:
+        return [Patches(16, TILE, 1, 8, TILE // 16)]
+
+    @property
+    def _kernel(self) -> Any:
+        return casts.bufops_fp8_maxima
+
+    @property
+    def _results(self) -> tuple[Any, ...]:
+        return tuple(Pointer(view, False) for view in self.views[1:])
+
+    def _is_right(self, tensors: Tensors) -> bool:
+        magnitudes, of_rows, of_columns = tensors[0].abs(), *tensors[1:]
+        return torch.equal(of_rows.amax(0), magnitudes.amax(1)) and torch.equal(of_columns.amax(0), magnitudes.amax(0))
+
+
+class CastTemplate(_TileTemplate):
+    """Its tensors are the matrix; the factors and result of the transposed layout; and those of its own, if wanted."""
+
+    def candidates(self) -> list[Patches]:
+        return [Patches(128, 64, 8, 8)]
+
+    @property
+    def _kernel(self) -> Any:
+        return casts.bufops_fp8_cast
+
+    @property
+    def _results(self) -> tuple[Any, ...]:
+        pairs = zip(self.views[1::2], self.views[2::2], strict=True)
+        targets = [Target(_matrix(result), Pointer(factors, False), factors.strides[0]) for factors, result in pairs]
+        return tuple(targets[1:]), targets[0]
+
+    def _is_right(self, tensors: Tensors) -> bool:
+        layouts = zip((transposed_and_padded(tensors[0]), tensors[0]), tensors[1::2], tensors[2::2], strict=False)
+        return all(
+            torch.equal(result.view(torch.uint8), scaled_cast(matrix, factors, result.dtype).view(torch.uint8))
+            for matrix, factors, result in layouts
+        )
+
+
+def _matrix(view: View) -> Matrix:
+    return Matrix(Pointer(view, True), view.shape[0], view.shape[1], Wide(view.strides[0]))
+
+
+def _plan(kind: Any, views: tuple[View, ...], device: torch.device) -> Plan:
+    template = kind(views, device, Policy())
+    return template.plan(tuning.choose(template))
+
+
+find_maxima, cast = Dispatcher(partial(_plan, MaximaTemplate)), Dispatcher(partial(_plan, CastTemplate))

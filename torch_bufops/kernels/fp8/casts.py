@@ -1,0 +1,113 @@
+"""Device code that quantizes a matrix: the maxima of its tiles, and a cast that writes both layouts.
+
+A thread holds a patch of several rows and columns, so both layouts are stored in whole vectors with no shared memory.
+"""
+
+from typing import Any, NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from ... import language as bl
+from ...epilogue.functions import combine_max
+
+ALIGNMENT = gl.constexpr(16)  # divides the columns of every matrix here
+
+
+class Matrix(NamedTuple):
+    pointer: Any
+    rows: int
+    columns: int
+    row_stride: int
+
+
+class Target(NamedTuple):
+    """The FP8 result, and the factor for each of its rows."""
+
+    matrix: Matrix
+    factors: Any
+    factor_stride: int
+
+
+@gluon.constexpr_function
+def _patches(constants: Any, rows_first: bool) -> gl.DistributedLinearLayout:
+    """`rows_first` changes the order of a thread's registers alone, and with it the axis along which it stores."""
+    config = constants.source
+    rows = [[1 << bit, 0] for bit in range(config.rows.bit_length() - 1)]
+    columns = [[0, 1 << bit] for bit in range(config.columns.bit_length() - 1)]
+
+    def take(bases: list[list[int]], size: int) -> list[list[int]]:
+        return [bases.pop(0) for _ in range(size.bit_length() - 1)]
+
+    down, across = take(rows, config.thread_rows), take(columns, 8)
+    lanes = take(columns, config.lanes_across) + take(rows, 32 // config.lanes_across)
+    rest = rows + columns
+    registers = (down + across if rows_first else across + down) + rest[2:]
+    return gl.DistributedLinearLayout(registers, lanes, rest[:2], [], [config.rows, config.columns])
+
+
+@gluon.jit
+def _place(source: Matrix, CONFIG: gl.constexpr) -> gl.tuple:
+    """How many blocks lie above this one, and to its left."""
+    across = gl.cdiv(source.columns, CONFIG.columns)
+    return gl.program_id(0) // across, gl.program_id(0) % across
+
+
+@gluon.jit
+def _indices(place: gl.tuple, ROWS_FIRST: gl.constexpr, CONFIG: gl.constexpr) -> gl.tuple:
+    LAYOUT: gl.constexpr = _patches(CONFIG, ROWS_FIRST)
+    rows = place[0] * CONFIG.rows + gl.arange(0, CONFIG.rows, gl.SliceLayout(1, LAYOUT))
+    return rows, place[1] * CONFIG.columns + gl.arange(0, CONFIG.columns, gl.SliceLayout(0, LAYOUT))
+
+
+@gluon.jit
+def _address(matrix: Matrix, rows: gl.tensor, columns: gl.tensor, UNIT: gl.constexpr) -> gl.tuple:
+    """Pointers and their mask. Rounding down changes nothing, but proves the alignment to the compiler."""
+    pointers = matrix.pointer + rows.to(gl.int64) * (matrix.row_stride // UNIT * UNIT) + columns
+    return pointers, (rows < matrix.rows) & (columns < matrix.columns // ALIGNMENT * ALIGNMENT)
+
+
+@gluon.jit
+def _load(source: Matrix, rows: gl.tensor, columns: gl.tensor) -> gl.tensor:
+    pointers, exists = _address(source, rows[:, None], columns[None, :], 8)
+    return gl.load(pointers, exists, 0.0)
+
+
+@gluon.jit
+def bufops_fp8_maxima(source: Matrix, of_rows: gl.tensor, of_columns: gl.tensor, CONFIG: gl.constexpr) -> None:
+    """The largest magnitude in each block's rows, as [blocks across, rows], and columns, as [blocks down, columns]."""
+    down, across = _place(source, CONFIG)
+    rows, columns = _indices((down * CONFIG.steps, across), False, CONFIG)
+    of_rows += across.to(gl.int64) * source.rows
+    so_far = gl.zeros((CONFIG.rows, CONFIG.columns), gl.float32, _patches(CONFIG, False))
+    bl.follow_previous_kernel()
+    tiles = ()
+    for step in gl.static_range(CONFIG.steps):
+        tiles += (_load(source, rows + step * CONFIG.rows, columns),)
+    for step in gl.static_range(CONFIG.steps):
+        magnitudes, own = gl.abs(tiles[step].to(gl.float32)), rows + step * CONFIG.rows
+        gl.store(of_rows + own, gl.reduce(magnitudes, 1, combine_max), own < source.rows)
+        so_far = combine_max(so_far, magnitudes)
+    of_columns += down.to(gl.int64) * source.columns
+    gl.store(of_columns + columns, gl.reduce(so_far, 0, combine_max), columns < source.columns)
+
+
+@gluon.jit
+def _store(target: Target, tile: gl.tensor, rows: gl.tensor, columns: gl.tensor) -> None:
+    """`rows` and `columns` are the target's. The conversion saturates."""
+    factors = gl.load(target.factors + rows * target.factor_stride, rows < target.matrix.rows)
+    pointers, exists = _address(target.matrix, rows, columns, ALIGNMENT)
+    gl.store(pointers, (tile.to(gl.float32) * factors).to(target.matrix.pointer.dtype.element_ty), exists)
+
+
+@gluon.jit
+def bufops_fp8_cast(source: Matrix, straight: gl.tuple, transposed: Target, CONFIG: gl.constexpr) -> None:
+    """`straight` holds a target or none. Columns of `transposed` past the source's last row get zeros."""
+    rows, columns = _indices(_place(source, CONFIG), False, CONFIG)
+    bl.follow_previous_kernel()
+    tile = _load(source, rows, columns)
+    if len(straight) > 0:
+        _store(straight[0], tile, rows[:, None], columns[None, :])
+    rows, columns = _indices(_place(source, CONFIG), True, CONFIG)
+    tile = gl.convert_layout(tile, _patches(CONFIG, True), assert_trivial=True)
+    _store(transposed, tile, columns[None, :], rows[:, None])

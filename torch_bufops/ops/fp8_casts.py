@@ -1,0 +1,51 @@
+"""The backend's operators that quantize a matrix. They stand where autograd is done."""
+
+import torch
+
+from ..kernels.fp8 import cast_templates
+from ..kernels.fp8.cast_templates import ALIGNMENT, TILE
+from ..runtime.native import operators
+
+Tensor = torch.Tensor
+
+_library = torch.library.Library("bufops", "FRAGMENT")
+# Reduced over their first axis, the two results are the largest magnitudes of the rows and of the columns.
+_library.define("_tile_maxima(Tensor matrix) -> (Tensor, Tensor)")
+# `matrix.T * column_factors`, padded to a multiple of 16 columns, and `matrix * row_factors`, or nothing if these are
+# not given. Factors are float32 columns, and the matrix has a multiple of 16 columns.
+_library.define(
+    "_cast_both_ways(Tensor matrix, Tensor column_factors, Tensor? row_factors, ScalarType dtype) -> (Tensor, Tensor)"
+)
+tile_maxima, cast_both_ways = operators._tile_maxima.default, operators._cast_both_ways.default
+
+
+def padded(size: int) -> int:
+    """To what FP8 matmuls take as their K."""
+    return (size + ALIGNMENT - 1) // ALIGNMENT * ALIGNMENT
+
+
+def _new_maxima(matrix: Tensor) -> tuple[Tensor, ...]:
+    shapes = (((other + TILE - 1) // TILE, size) for size, other in (matrix.shape, matrix.shape[::-1]))
+    return tuple(matrix.new_empty(shape, dtype=torch.float32) for shape in shapes)
+
+
+def _find_maxima(matrix: Tensor) -> tuple[Tensor, ...]:
+    cast_templates.find_maxima(matrix, *(results := _new_maxima(matrix)))
+    return results
+
+
+def _new_casts(matrix: Tensor, _: Tensor, row_factors: Tensor | None, dtype: torch.dtype) -> tuple[Tensor, ...]:
+    rows, columns = matrix.shape
+    shapes = (columns, padded(rows)), (0 if row_factors is None else rows, columns)
+    return tuple(matrix.new_empty(shape, dtype=dtype) for shape in shapes)
+
+
+def _cast(matrix: Tensor, column_factors: Tensor, row_factors: Tensor | None, dtype: torch.dtype) -> tuple[Tensor, ...]:
+    transposed, straight = _new_casts(matrix, column_factors, row_factors, dtype)
+    cast_templates.cast(matrix, column_factors, transposed, *(() if row_factors is None else (row_factors, straight)))
+    return transposed, straight
+
+
+for _op, _run, _fake in ((tile_maxima, _find_maxima, _new_maxima), (cast_both_ways, _cast, _new_casts)):
+    _library.impl(_op, _run, "CompositeExplicitAutograd")
+    torch.library.register_fake(_op, _fake, lib=_library)
