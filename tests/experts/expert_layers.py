@@ -11,6 +11,8 @@ from support.groups import grouped_mm
 from support.kernels import random
 from transformers.integrations import moe
 
+from torch_bufops.ops.fused import fused_gemm, kernel_arguments, specs_in
+
 TOKENS, WIDTH, INNER, EXPERTS, CHOSEN = 45, 128, 320, 6, 2
 HUGGING_FACE = {
     "qwen3_moe": ("Qwen3Moe", "Experts", {"moe_intermediate_size": INNER, "num_experts": EXPERTS}),
@@ -38,6 +40,11 @@ def judged_rewrites(monkeypatch, fn, *calls, **options):
     return graphs
 
 
+def specs(module):
+    calls = module.graph.find_nodes(op="call_function", target=fused_gemm)
+    return [spec for call in calls for spec in specs_in(kernel_arguments(call.args)[0])]
+
+
 def scores(tokens, device, grad, experts=EXPERTS):
     """No two of a token's are equal. The last expert gets no token."""
     ranks = F.pad(torch.rand(tokens, experts - 1).argsort(1) + 1, (0, 1))
@@ -45,15 +52,15 @@ def scores(tokens, device, grad, experts=EXPERTS):
 
 
 @cache
-def _experts(family):
+def _experts(family, implementation):
     name, suffix, sizes = HUGGING_FACE[family]
-    config = getattr(transformers, f"{name}Config")(hidden_size=WIDTH, experts_implementation="grouped_mm", **sizes)
+    config = getattr(transformers, f"{name}Config")(hidden_size=WIDTH, experts_implementation=implementation, **sizes)
     return getattr(getattr(getattr(transformers.models, family), f"modeling_{family}"), name + suffix)(config)
 
 
-def hugging_face(family, device="cpu", grad=False, tokens=TOKENS, extra_experts=0):
+def hugging_face(family, device="cpu", grad=False, tokens=TOKENS, extra_experts=0, implementation="grouped_mm"):
     """A token that chooses one of the `extra_experts` is left out, as under expert parallelism."""
-    experts = _experts(family)
+    experts = _experts(family, implementation)
     shapes = {name: each.shape for name, each in experts.named_parameters()}
 
     def layer(x, scores, *weights):

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
-from expert_layers import CHOSEN, INNER, LAYERS, TOKENS, hugging_face, judged_rewrites, widen_transformers
+from expert_layers import CHOSEN, INNER, LAYERS, TOKENS, hugging_face, judged_rewrites, specs, widen_transformers
 from support import judge
 from support.graphs import kernels_by_definition, outline, rewrites_only, rewritten
 from support.groups import grouped_mm, offsets_of
@@ -12,7 +12,6 @@ from support.kernels import check_fused, random
 from torch.utils.checkpoint import checkpoint
 
 from torch_bufops.backend.passes.epilogues import fuse_epilogues
-from torch_bufops.ops.fused import fused_gemm, kernel_arguments, specs_in
 
 SIZES = [72, 0, 8, 56]
 slow = pytest.mark.slow
@@ -21,11 +20,6 @@ slow = pytest.mark.slow
 @pytest.fixture(autouse=True)
 def any_dtype(monkeypatch):
     widen_transformers(monkeypatch)
-
-
-def specs(module):
-    calls = module.graph.find_nodes(op="call_function", target=fused_gemm)
-    return [spec for call in calls for spec in specs_in(kernel_arguments(call.args)[0])]
 
 
 def left_to_pytorch(*graphs):
@@ -74,7 +68,9 @@ def test_what_a_layer_fuses_and_saves(monkeypatch, name):
 def test_an_interleaved_gate_with_clamps_and_biases(monkeypatch):
     forward, backward = judged_rewrites(monkeypatch, *LAYERS["gpt_oss"](grad=True))
     up, down = specs(forward)
-    assert [output.axes for output in up.outputs] == ["mn", "mp"] and (up.gathered, down.gathered) == ((0, 2), (2,))
+    assert [output.axes for output in up.outputs] == ["mn", "mp"] and (up.gathered, down.gathered) == ((0,), ())
+    assert up.inputs[0].axes == down.inputs[0].axes == "bn", "each bias is gathered for each row"
+    assert "index_put" not in outline(backward) and sum(spec.ragged == "k" for spec in specs(backward)) == 4
     (gate,) = (spec for spec in specs(backward) if spec.ragged == "m" and spec.gathered)
     tiles = [each.dtype for each in (*gate.inputs, *gate.outputs) if each.axes == "mn"]
     assert tiles == [torch.int32, torch.int32] and gate.outputs[-1].axes == "gm"
@@ -140,11 +136,14 @@ def test_whole_models_with_their_own_routers(name, checkpointed):
     with kernels_by_definition():
         _, (forward, backward) = rewritten(lambda ids: model(ids).last_hidden_state, torch.randint(96, (1, TOKENS)))
     grouped = [[spec for spec in specs(graph) if spec.ragged] for graph in (forward, backward)]
+    bias_sums = 4 * (name == "GptOss")  # of which those of the down projections gather
     assert "_grouped_mm" not in outline(forward) + outline(backward) and "topk" not in outline(forward)
+    assert outline(forward).count("_counting_sort") == 2 and "histc" not in outline(forward)
     assert [0 in spec.gathered for spec in grouped[0]] == [True, False] * 2
-    assert [bool(each.gathered) for each in grouped[1] if each.ragged == "k"] == [True] * 4
+    by_depth = sorted(bool(each.gathered) for each in grouped[1] if each.ragged == "k")
+    assert by_depth == [False] * (bias_sums // 2) + [True] * (4 + bias_sums // 2)
     # The final norm's backward may have the last layer's output computed again.
-    assert len(grouped[1]) in ((10, 11) if checkpointed else (8,))
+    assert len(grouped[1]) - bias_sums in ((10, 11) if checkpointed else (8,))
 
 
 def test_under_a_checkpoint(monkeypatch):

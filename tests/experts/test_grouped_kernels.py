@@ -5,7 +5,7 @@ import sys
 
 import pytest
 import torch
-from support.groups import BF16, grouped_product, offsets_of, rows_of, spec_of
+from support.groups import BF16, grouped_product, groups_of_rows, offsets_of, rows_of, spec_of
 from support.kernels import random
 
 from torch_bufops.check import KernelFault
@@ -81,7 +81,7 @@ def test_ragged_rows(device, tiling, sizes):
     a, b = poisoned(random(TOTAL, k), offsets), random(len(offsets), n, k, scale=k**-0.5).mT
     bias, residual = random(len(offsets), n), random(TOTAL, n)
     (_, plan), (got,) = run(spec_of("m", with_bias_and_residual), [a, b, bias, residual, offsets], device, tiling)
-    groups = torch.searchsorted(offsets, torch.arange(TOTAL), right=True).clamp(max=len(offsets) - 1)
+    groups = groups_of_rows(offsets, TOTAL)
     assert_rounded_from(got, grouped_product(a.double(), b.double(), offsets) + bias[groups] + residual)
     assert not plan.stages and (plan.fits or tiling != PINGPONG)
 
@@ -198,14 +198,25 @@ def test_bad_offsets_reach_no_stray_memory_even_past_the_assertion(ragged, monke
 
 @pytest.mark.gpu
 @pytest.mark.slow
-def test_bad_offsets_assert_on_the_device():
+@pytest.mark.parametrize(
+    ("call", "complaint"),
+    [
+        ("torch.ops.bufops.grouped_gemm(a, b, ints([5, 3]))", "offsets of a grouped matmul decrease"),
+        ("fused(lambda i: F.grouped_mm(a[i], b, offs=ints([1, 2])))(ints([0, 9]))", "index out of bounds"),
+        ("fused(lambda i: torch.bmm(b[i], a[:2, :, None]))(ints([0, 2]))", "index out of bounds"),
+    ],
+    ids=["offsets", "rows", "weights"],
+)
+def test_bad_offsets_and_indices_assert_on_the_device(call, complaint):
     program = (
-        "import torch, torch_bufops; a = torch.ones(9, 64, dtype=torch.bfloat16, device='cuda');"
-        "ends = torch.tensor([5, 3], dtype=torch.int32, device='cuda');"
-        "torch.ops.bufops.grouped_gemm(a, a.new_ones(2, 64, 64), ends); torch.cuda.synchronize()"
+        "import functools, torch, torch.nn.functional as F, torch_bufops;"
+        "a = torch.ones(9, 64, dtype=torch.bfloat16, device='cuda'); b = a.new_ones(2, 64, 64);"
+        "ints = functools.partial(torch.tensor, dtype=torch.int32, device='cuda');"
+        "fused = torch.compile(backend='bufops', options={'bufops.force': True});"
+        f"{call}; torch.cuda.synchronize()"
     )
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
-    assert done.returncode and "offsets of a grouped matmul decrease" in done.stdout + done.stderr
+    assert done.returncode and complaint in done.stdout + done.stderr
 
 
 @pytest.mark.slow

@@ -17,9 +17,10 @@ from torch_bufops.epilogue.evaluate import evaluate
 from torch_bufops.epilogue.table import GROUP_ROWS
 from torch_bufops.kernels.attention.recipe import parse_recipe
 from torch_bufops.kernels.attention.reference import reference
+from torch_bufops.kernels.counting_sort import template as sorting
 from torch_bufops.ops import attention_fused, fused, logit_gradients, loss_steps
 from torch_bufops.ops.fused import by_spec, fused_gemm, kernel_arguments
-from torch_bufops.ops.top_k import top_k
+from torch_bufops.ops.routing import counting_sort, top_k
 from torch_bufops.runtime import tuning
 from torch_bufops.runtime.dispatch import Dispatcher
 
@@ -33,7 +34,7 @@ def _by_definition(operands, *arguments):
 
 
 def _outputs(spec, operands):
-    operands, multiply = as_dense(spec, block_scaled(spec, operands))
+    spec, operands, multiply = as_dense(spec, block_scaled(spec, operands))
     count, a = spec.k_segments, operands[0]
     weights = operands[count : count * (1 + spec.n_segments)]
     sums = [
@@ -69,6 +70,8 @@ class _Interpreter(torch.fx.Interpreter):
             return torch.topk(*args)
         if target in CASTS_BY_DEFINITION:
             return CASTS_BY_DEFINITION[target](*args)
+        if target is counting_sort:
+            return tuple(sorting.reference(*args))
         return _by_definition(*args) if target is fused_gemm else target(*args, **kwargs)
 
 

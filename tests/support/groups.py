@@ -7,6 +7,7 @@ from functools import partial
 import torch
 
 from torch_bufops.epilogue.builder import Builder
+from torch_bufops.ops.indexed_mm import by_copying
 
 BF16 = torch.bfloat16
 
@@ -27,6 +28,10 @@ def grouped_product(a, b, offsets):
     return torch.cat([*(a[span] @ each for span, each in zip(spans(offsets), b, strict=True)), rest])
 
 
+def groups_of_rows(offsets, rows):
+    return torch.searchsorted(offsets, torch.arange(rows), right=True).clamp(max=len(offsets) - 1)
+
+
 def rows_of(table, index):
     return torch.where(index[:, None] < 0, 0, table[index])
 
@@ -37,9 +42,9 @@ def grouped_mm(a, b, offs):
 
 
 def as_dense(spec, operands):
-    """A spec's operands and inputs with every gather done, and the function that multiplies them."""
+    """A spec, its operands and inputs with every gather done, and the function that multiplies them."""
     if not spec.ragged:
-        return operands, torch.matmul
+        return spec, operands, torch.matmul
     operands, (offsets, *tables) = list(operands[: spec.offsets_position]), operands[spec.offsets_position :]
     for position, table in zip(spec.gathered, tables, strict=True):
         index = operands[position]
@@ -47,11 +52,19 @@ def as_dense(spec, operands):
         operands[position] = (
             rows_of(table, index[0, 0]).T.expand_as(index) if is_transposed else rows_of(table, index[:, 0])
         )
-    multiply = partial(grouped_product, offsets=offsets)
-    return operands, multiply if spec.ragged == "m" else lambda a, b: multiply(a[0], b)
+    inputs = list(spec.inputs)
+    for number, kind in enumerate(inputs):
+        if spec.ragged != "k" and kind.axes == "bn":
+            groups = offsets if spec.ragged == "i" else groups_of_rows(offsets, len(operands[0]))
+            operands[spec.first_input + number] = operands[spec.first_input + number][groups]
+            inputs[number] = replace(kind, axes="mn")
+    spec, multiply = replace(spec, inputs=tuple(inputs)), partial(grouped_product, offsets=offsets)
+    if spec.ragged == "i":
+        return spec, operands, partial(by_copying, index=offsets)
+    return spec, operands, multiply if spec.ragged == "m" else lambda a, b: multiply(a[0], b)
 
 
 def spec_of(ragged, program=lambda build: [build.accumulator()], gathered=(), **segments):
     build = Builder()
-    outputs = [(BF16, "mn" if ragged == "m" else "bmn", [value]) for value in program(build)]
+    outputs = [(BF16, "bmn" if ragged == "k" else "mn", [value]) for value in program(build)]
     return replace(build.finish("test", BF16, outputs, **segments), ragged=ragged, gathered=gathered)

@@ -16,6 +16,7 @@ from .passes.epilogues import fuse_epilogues
 from .passes.epilogues.padding import share_padded_copies
 from .passes.epilogues.regions.reductions import drop_second_softmax
 from .passes.epilogues.regions.sums import scale_thin_summands_first
+from .passes.experts.biases import sum_groups_by_matmul
 from .passes.experts.combine import unroll_gathered_sums
 from .passes.experts.interleaved import pack_interleaved, save_interleaved_whole
 from .passes.experts.permutations import gather_for_scatters
@@ -82,6 +83,7 @@ PASSES = (
     Pass("pin_extremes", Stage.JOINT, pin_extremes, required=True),
     Pass("route_tokens", Stage.JOINT, route_tokens),
     Pass("gather_for_scatters", Stage.JOINT, gather_for_scatters),
+    Pass("sum_groups_by_matmul", Stage.JOINT, sum_groups_by_matmul),
     Pass("move_row_scales", Stage.JOINT, move_row_scales, _GATHERS),
     Pass("gather_again_in_backward", Stage.JOINT, gather_again_in_backward, _GATHERS),
     Pass("save_interleaved_whole", Stage.JOINT, save_interleaved_whole, (*_EPILOGUES, "pack_interleaved")),
@@ -100,11 +102,12 @@ PASSES = (
     Pass("share_quantized_operands", Stage.POST_GRAD, share_quantized_operands, _EPILOGUES),
     Pass("split_projections", Stage.POST_GRAD, split_projections, (*_EPILOGUES, "join_siblings")),
     Pass("pack_interleaved", Stage.POST_GRAD, pack_interleaved, _EPILOGUES),
-    Pass("unroll_gathered_sums", Stage.POST_GRAD, unroll_gathered_sums),
     Pass("fuse_epilogues", Stage.POST_GRAD, fuse_epilogues.rewrite),
     Pass("join_siblings", Stage.POST_GRAD, None, _EPILOGUES),
+    Pass("read_chosen_weights", Stage.POST_GRAD, None, _EPILOGUES),
     Pass("fuse_gathers", Stage.POST_GRAD, None, _EPILOGUES),
     Pass("few_row_matmuls", Stage.POST_GRAD, None, _EPILOGUES),
+    Pass("unroll_gathered_sums", Stage.POST_GRAD, unroll_gathered_sums),
     Pass("fold_around_few_rows", Stage.POST_GRAD, fold_around_few_rows, _EPILOGUES),
     Pass("fold_norms", Stage.POST_GRAD, None, _EPILOGUES),
     Pass("write_caches", Stage.POST_GRAD, None, _EPILOGUES),

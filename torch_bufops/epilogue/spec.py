@@ -86,6 +86,7 @@ class Spec:
     In a grouped product, int32 offsets follow the inputs. They cut the `ragged` axis into groups, which are the
     batches. With ragged rows, `a` is [M, K] and `b` is [groups, K, N]; rows past the last offset have sums of zero, and
     count as the last batch. With a ragged K, `a` is [M, K] broadcast over the groups, and `b` is [K, N].
+    An indexed product, "i", is as with ragged rows, but for an index with each row's group in the place of offsets.
 
     A tensor whose position is in `gathered` is `table[index]` along the ragged axis, with zeros where the index is -1.
     The int32 index, broadcast to that tensor's shape, takes its place, and the tables follow the offsets.
@@ -101,7 +102,7 @@ class Spec:
     program: tuple[Instruction, ...]
     outputs: tuple[Output, ...]
     span: int = 0  # the columns that a row reduction combines, and within which pairs lie
-    ragged: str = ""  # "m" or "k"
+    ragged: str = ""  # "m", "k" or "i"
     gathered: tuple[int, ...] = ()
     fp8: Fp8 | None = None
 
@@ -222,11 +223,12 @@ class Spec:
 
     def _is_well_grouped(self) -> bool:
         gatherable = set()
-        if self.ragged == "m":
+        if self.ragged in ("m", "i"):
             gatherable = {self.first_input + index for index, each in enumerate(self.inputs) if each.axes == "mn"}
-            gatherable |= {0} if self.k_segments == 1 else set()
+            gatherable |= {0} if self.k_segments == 1 and self.ragged == "m" else set()
             # Tiles start wherever a group does, and so not on the aligned groups of rows that a column reduction has.
             suits = all(each.axes in ("mn", "mp", "gm") for each in self.outputs)
+            suits &= self.k_segments == 1 or self.ragged == "m"
         elif self.ragged == "k":
             gatherable, suits = {0, 1} if self.n_segments == 1 else {0}, self.k_segments == 1
         else:

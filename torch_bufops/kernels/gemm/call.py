@@ -15,6 +15,7 @@ from ...runtime.template import Policy
 from ...runtime.views import View
 from ..grouped.problem import GroupedProblem
 from ..grouped.template import GroupedTemplate
+from ..indexed.template import IndexedTemplate
 from .horizontal import APART, HorizontalTemplate
 from .problem import Problem
 from .template import GemmTemplate, tuned_plan
@@ -32,7 +33,9 @@ def problem_for(spec: Spec, views: tuple[View, ...], device: torch.device) -> Pr
 
 def template_for(
     problem: Problem, policy: Policy, unfused_bytes: int | None = None, stays_cached: bool = False
-) -> GemmTemplate | GroupedTemplate:
+) -> GemmTemplate | GroupedTemplate | IndexedTemplate:
+    if isinstance(problem, GroupedProblem) and problem.spec.ragged == "i":
+        return IndexedTemplate(problem, policy)
     if isinstance(problem, GroupedProblem):
         return GroupedTemplate(problem, policy, unfused_bytes)
     return GemmTemplate(problem, policy, unfused_bytes, stays_cached)

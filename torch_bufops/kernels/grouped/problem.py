@@ -17,12 +17,12 @@ class GroupedProblem(Problem):
 
     @property
     def groups(self) -> int:
-        return self.offsets.shape[0]
+        return (self.b[0] if self.spec.ragged == "i" else self.offsets).shape[0]
 
     @property
     def total(self) -> int:
         """The size of the ragged axis."""
-        return self.rows if self.spec.ragged == "m" else self.depths[0]
+        return self.depths[0] if self.spec.ragged == "k" else self.rows
 
     @property
     def sizes(self) -> dict[str, int]:

@@ -51,11 +51,15 @@ def unfused_calls(problem: GroupedProblem, unfused_bytes: int, sets: Sequence[Te
         view = View.of(0, tensor)
         return tensor if view.aligned else replace(view, misalignment=0).clone([tensor])
 
+    def multiply(a: torch.Tensor, b: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:
+        """One group stands for a dense matmul."""
+        return a @ b.squeeze(0) if problem.groups == 1 else torch.nn.functional.grouped_mm(a, b, offs=offsets)
+
     def run(tensors: Tensors) -> None:
         for index in range(len(problem.a)):
             a = operand(tensors, index) if problem.spec.ragged == "m" else operand(tensors, index).mT
             for b in problem.b_of(index):
-                torch.nn.functional.grouped_mm(a, operand(tensors, b.source), offs=tensors[problem.offsets.source])
+                multiply(a, operand(tensors, b.source), tensors[problem.offsets.source])
         epilogue()
 
     return [partial(run, list(map(aligned, tensors))) for tensors in sets]
@@ -73,6 +77,9 @@ def _ends(shares: torch.Tensor, total: int) -> torch.Tensor:
 def _tensors(problem: GroupedProblem, ends: torch.Tensor, least_index: int, exact: bool) -> list[torch.Tensor]:
     tensors = dense.random_tensors([problem], exact)
     offsets = problem.offsets
+    if problem.spec.ragged == "i":  # each row's group, in the place of offsets
+        ends = torch.randperm(max(problem.rows, problem.groups), generator=_generator(), device="cpu")
+        ends = ends[: problem.rows] % problem.groups
     if offsets.strides[0]:
         tensors[offsets.source].copy_(ends)
     else:
@@ -104,10 +111,10 @@ def _is_right(problem: GroupedProblem, tensors: Tensors) -> bool:
         chosen = (spans[group] for group in batches.tolist())
         return torch.stack([a[span][:, rows].float().T @ right[span][:, columns].float() for span in chosen])
 
-    if problem.spec.ragged == "m":
-        groups = torch.searchsorted(ends, rows.int(), right=True)
+    if problem.spec.ragged != "k":
+        groups = ends[rows] if problem.spec.ragged == "i" else torch.searchsorted(ends, rows.int(), right=True)
         at["b"] = groups.clamp(max=problem.groups - 1)[None, :, None]
-    product = by_rows if problem.spec.ragged == "m" else by_depth
+    product = by_depth if problem.spec.ragged == "k" else by_rows
     products = [[product(ragged(a), b.source) for b in problem.b_of(a)] for a in range(len(problem.a))]
     inputs = [
         gathered(problem, side.index.source, tensors)[at["m"], at["n"]]

@@ -1,4 +1,4 @@
-"""Show `fuse_epilogues` each gather that a grouped matmul could do itself as one node, masks included."""
+"""Show `fuse_epilogues` each gather that a matmul could do itself as one node, masks included."""
 
 import contextlib
 from collections.abc import Iterator
@@ -6,32 +6,55 @@ from collections.abc import Iterator
 import torch
 from torch.fx import Graph, Node
 
+from ....ops.indexed_mm import by_copying, indexed_mm
 from ....toolchain.inductor import inline
 from ...options import Options
 from ..epilogues.regions.elementwise import is_elementwise
-from ..epilogues.regions.nodes import aten, consumers, example, ragged_axis, shape_of, take_rows
-from .rows import Rows, Writer, gather_at, grouped_matmuls, ragged_operands, rows_in
+from ..epilogues.regions.nodes import aten, consumers, example, matmul_operands, ragged_axis, shape_of, take_rows
+from .chosen_weights import multiply_in_place
+from .dense import as_one_group
+from .rows import Rows, Writer, flatten_indices, gather_at, grouped_matmuls, ragged_operands, rows_in
+from .sorting import ENDS, result_of, sorted_by
 
 
 @contextlib.contextmanager
 def gathers_as_nodes(graph: Graph, options: Options) -> Iterator[None]:
-    """Inside, such gathers are calls of `take_rows`. Afterwards, those that no kernel took are ATen's again."""
-    matmuls = [] if "fuse_gathers" in options.skip else grouped_matmuls(graph, options)
+    """Inside, they are calls of `take_rows` or `indexed_mm`. Afterwards, those that no kernel took are ATen's again."""
+    if "read_chosen_weights" not in options.skip:
+        multiply_in_place(graph, options)
+    with contextlib.ExitStack() as stack:
+        if "fuse_gathers" not in options.skip:
+            flatten_indices(graph)
+            stack.enter_context(as_one_group(graph, options))
+            _mark_all(graph, grouped_matmuls(graph, options))
+        yield
+    for target, definition in ((indexed_mm, by_copying), (take_rows, take_rows)):
+        if graph.find_nodes(op="call_function", target=target):
+            graph.eliminate_dead_code()
+        for node in graph.find_nodes(op="call_function", target=target):
+            inline(node, definition)
+
+
+def _mark_all(graph: Graph, matmuls: list[Node]) -> None:
     made: dict[tuple[object, ...], Node] = {}
     for matmul in matmuls:
         for operand in filter(None, ragged_operands(matmul)):
             _mark(operand, rows_in(operand, scaled=False), made)
-    results = {shape_of(each) for each in matmuls if ragged_axis(each) == "m"}
-    for node in list(graph.nodes) if matmuls else ():  # side inputs, such as each expert's bias
+    by_rows = [each for each in matmuls if ragged_axis(each) == "m"]
+    results = set(map(shape_of, by_rows + graph.find_nodes(op="call_function", target=indexed_mm)))
+    for node in list(graph.nodes) if results else ():  # side inputs, such as each expert's bias
         if gather_at(node) and node.users and shape_of(node) in results and all(map(is_elementwise, consumers(node))):
             _mark(node, Rows(node), made)
     if made:
         graph.eliminate_dead_code()
-    yield
-    if made:
-        graph.eliminate_dead_code()
-        for node in graph.find_nodes(op="call_function", target=take_rows):
-            inline(node, take_rows)
+
+
+def _groups_named_by(index: Node, table: Node) -> list[Node]:
+    """The offsets, or the index, of the matmuls for which `index` says which group a row is in."""
+    if (sort := sorted_by(index)) and sort.args[1] == shape_of(table)[0]:
+        return [result_of(sort, ENDS)]
+    readers = (user for user in index.users if user.target is indexed_mm)
+    return [index] * any(shape_of(matmul_operands(user)[1])[0] == shape_of(table)[0] for user in readers)
 
 
 def _mark(matrix: Node, rows: Rows, made: dict[tuple[object, ...], Node]) -> None:
@@ -46,5 +69,6 @@ def _mark(matrix: Node, rows: Rows, made: dict[tuple[object, ...], Node]) -> Non
             # Indexing wraps what is negative and asserts the bounds, as the gather itself would have.
             picks = write(aten.index.Tensor, write.row_numbers(table, torch.int32), [index])
             masks = tuple((write(aten.reshape.default, mask, [-1]), at) for mask, at in rows.masks)
-            made[key] = write(take_rows, write.cast(table, dtype), write.masked(picks, masks, fill=-1))
+            offsets = [] if masks else _groups_named_by(index, table)
+            made[key] = write(take_rows, write.cast(table, dtype), write.masked(picks, masks, fill=-1), *offsets)
     matrix.replace_all_uses_with(made[key])

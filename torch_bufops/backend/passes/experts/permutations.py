@@ -12,10 +12,10 @@ import torch
 from torch.fx import Graph, Node
 
 from ...options import Options
-from ..epilogues.regions.nodes import RESHAPES, aten, example, first_input, shape_of
-from .rows import Scatter, Writer, bypass_aliases, gather_at, grouped_matmuls, is_zero, scatter_at
-
-SORTS = (aten.sort.default, aten.sort.stable)
+from ..epilogues.regions.nodes import RESHAPES, aten, example, first_input, named_arguments, shape_of
+from .choices import SORTS
+from .rows import Scatter, Writer, bypass_aliases, gather_at, grouped_matmuls, is_zero, replace_alike, scatter_at
+from .sorting import INVERSE, ORDER, result_of, sort_behind
 
 
 def gather_for_scatters(graph: Graph, options: Options) -> None:
@@ -25,12 +25,14 @@ def gather_for_scatters(graph: Graph, options: Options) -> None:
     for node in list(graph.nodes):
         if (scatter := scatter_at(node)) and example(node).is_floating_point():
             _replace_scatter(node, scatter)
+        elif (order := _inverted_by(node)) and (inverse := _counted_inverse(order)):
+            replace_alike(node, inverse)
     for node in list(graph.nodes):
         if (gather := gather_at(node)) and (repeated := _repeated_rows(gather[0])):
             with graph.inserting_before(node):
                 write, (source, count) = Writer(node), repeated
                 index = write(aten.div.Tensor_mode, gather[1], count, rounding_mode="floor")
-                _replace(node, write(aten.index.Tensor, source, [index]))
+                replace_alike(node, write(aten.index.Tensor, source, [index]))
     graph.eliminate_dead_code()
 
 
@@ -49,13 +51,7 @@ def _replace_scatter(node: Node, scatter: Scatter) -> None:
             result = write(aten.sum.dim_IntList, picked, [1])
         if scatter.adds and not is_zero(scatter.base):
             result = write(aten.add.Tensor, scatter.base, result)
-        _replace(node, result)
-
-
-def _replace(old: Node, new: Node) -> None:
-    """Later views were traced against the old strides."""
-    if len({(str(example(each).stride()), example(each).dtype) for each in (old, new)}) == 1:
-        old.replace_all_uses_with(new)
+        replace_alike(node, result)
 
 
 def _quotient(index: Node) -> tuple[Node, int]:
@@ -66,13 +62,22 @@ def _quotient(index: Node) -> tuple[Node, int]:
     return index, 1
 
 
-def _is_permutation(index: Node) -> bool:
+def _sort_of(index: Node) -> Node | None:
+    """PyTorch's sort of a vector, if `index` is its order."""
     is_order = index.target is operator.getitem and index.args[1] == 1 and first_input(index).target in SORTS
-    return (is_order and example(index).dim() == 1) or _inverted_by(index) is not None
+    return first_input(index) if is_order and example(index).dim() == 1 else None
+
+
+def _is_permutation(index: Node) -> bool:
+    is_counted = sort_behind(index, ORDER) or sort_behind(index, INVERSE)
+    return bool(_sort_of(index) or is_counted or _inverted_by(index))
 
 
 def _inverted_by(node: Node) -> Node | None:
-    """The permutation `order`, if `node` is `empty[order] = arange(n)`."""
+    """The permutation `order`, if `node` is `empty[order] = arange(n)` or `order.argsort()`."""
+    if sort := _sort_of(node):
+        is_inverse = _is_permutation(first_input(sort)) and not named_arguments(sort).get("descending")
+        return first_input(sort) if is_inverse else None
     scatter = scatter_at(node)
     if scatter is None or scatter.adds or shape_of(node) != shape_of(scatter.index):
         return None
@@ -81,9 +86,17 @@ def _inverted_by(node: Node) -> Node | None:
     return scatter.index if counts and example(node).dtype.itemsize >= 4 and _is_permutation(scatter.index) else None
 
 
+def _counted_inverse(order: Node) -> Node | None:
+    """A counting sort gives a permutation and its inverse."""
+    for own, other in ((ORDER, INVERSE), (INVERSE, ORDER)):
+        if sort := sort_behind(order, own):
+            return result_of(sort, other)
+    return None
+
+
 def _inverse(order: Node, before: Node, write: Writer) -> Node:
     known = (user for user in order.users if user < before and _inverted_by(user) is order)
-    if found := _inverted_by(order) or next(known, None):
+    if found := _counted_inverse(order) or _inverted_by(order) or next(known, None):
         return found
     dtype = example(order).dtype
     blank = write(aten.empty.memory_format, [write.length(order)], dtype=dtype, device=example(order).device)

@@ -7,10 +7,12 @@ import torch
 from torch.fx import Graph, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
+from ....ops.fused import fused_gemm, kernel_arguments, specs_in
 from ...options import Options
 from ..epilogues.regions.nodes import (
     CONVERT,
     GROUPED_MM,
+    RESHAPES,
     add_call,
     argument,
     aten,
@@ -19,6 +21,7 @@ from ..epilogues.regions.nodes import (
     first_input,
     is_tensor,
     is_view,
+    matmul_operands,
     ragged_axis,
     shape_of,
 )
@@ -32,6 +35,13 @@ def grouped_matmuls(graph: Graph, options: Options) -> list[Node]:
     return [each for each in found if ragged_axis(each) in ("m", "k") and options.runs_kernels_on(example(each).device)]
 
 
+def has_experts(graph: Graph, options: Options) -> bool:
+    """Whether the graph holds a grouped matmul, be it fused already or not."""
+    calls = graph.find_nodes(op="call_function", target=fused_gemm)
+    specs = (spec for call in calls for spec in specs_in(kernel_arguments(call.args)[0]))
+    return any(spec.ragged for spec in specs) or bool(grouped_matmuls(graph, options))
+
+
 def bypass_aliases(graph: Graph) -> None:
     """Autograd hands backward an alias of some of what it saves, which would hide that two nodes are one value."""
     for alias in graph.find_nodes(op="call_function", target=aten.alias.default):
@@ -41,8 +51,15 @@ def bypass_aliases(graph: Graph) -> None:
 
 def ragged_operands(matmul: Node) -> list[Node | None]:
     """The operands that have the ragged axis, each as a matrix with that axis first. None if it is no transpose."""
-    a, b = (each for each in matmul.args[:2] if isinstance(each, Node))
-    return [a] if ragged_axis(matmul) == "m" else [transpose_of(a), b]
+    a, b, _ = matmul_operands(matmul)
+    return [transpose_of(a), b] if (ragged_axis(matmul) or dense_gather_axis(matmul)) == "k" else [a]
+
+
+def dense_gather_axis(matmul: Node) -> str:
+    """For `mm` or `addmm`: "m" if its rows are gathered, and "k" if an operand is gathered along K."""
+    a, b, _ = matmul_operands(matmul)
+    axes = (("m", a), ("k", transpose_of(a)), ("k", transpose_of(a) and b))
+    return next((axis for axis, operand in axes if operand and gather_at(rows_in(operand, scaled=False).source)), "")
 
 
 def transpose_of(node: Node) -> Node | None:
@@ -63,6 +80,34 @@ def is_zero(node: Any) -> bool:
 def per_row(node: Any, matrix: Node) -> bool:
     """Whether `node` is a column with a value for each row of `matrix`."""
     return is_tensor(node) and shape_of(node) == (shape_of(matrix)[0], 1)
+
+
+def flatten_indices(graph: Graph) -> None:
+    """Give a vector for its index to each gather of rows that a matmul takes as a matrix."""
+    for node in list(graph.nodes):
+        args: Any = node.args
+        if node.target is aten.expand.default and example(args[0]).dtype == torch.int64 and args[0].op == "placeholder":
+            if per_row(args[0], node) and any(user.target is aten.gather.default for user in node.users):
+                with graph.inserting_before(node):  # a column that was saved for backward
+                    write = Writer(node)
+                    node.update_arg(0, write(aten.unsqueeze.default, write(aten.reshape.default, args[0], [-1]), 1))
+        elif node.target in RESHAPES and (gather := _batched_gather(node)):
+            with graph.inserting_before(node):
+                write, (table, index) = Writer(node), gather
+                flat = write(aten.reshape.default, index, [-1])
+                replace_alike(node, write(args[0].target, table, flat if args[0].args[1] is index else [flat]))
+
+
+def _batched_gather(matrix: Node) -> tuple[Node, Node] | None:
+    """The table and the index, if `matrix` alone reshapes a gather by an index of several axes."""
+    source = first_input(matrix)
+    args: Any = source.args
+    is_gather = source.target is aten.embedding.default or (source.target is aten.index.Tensor and len(args[1]) == 1)
+    if not is_gather or example(matrix).dim() != 2 or len(source.users) > 1 or example(source).dim() < 3:
+        return None
+    table, index = source.all_input_nodes
+    is_rows = shape_of(table)[1:] == shape_of(matrix)[1:] and example(index).dtype in (torch.int32, torch.int64)
+    return (table, index) if is_rows else None
 
 
 def gather_at(node: Node) -> tuple[Node, Node] | None:
@@ -154,6 +199,12 @@ def _one_step_back(rows: Rows, scaled: bool) -> Rows | None:
             if per_row(scale, node) and is_tensor(matrix):
                 return replace(rows, source=matrix, scales=(*rows.scales, scale))
     return None
+
+
+def replace_alike(old: Node, new: Node) -> None:
+    """Only by a tensor of the same form, since later views were traced against the old strides."""
+    if len({(shape_of(each), str(example(each).stride()), example(each).dtype) for each in (old, new)}) == 1:
+        old.replace_all_uses_with(new)
 
 
 class Writer:

@@ -1,5 +1,7 @@
 """Where a weight's gradient reads gathered rows, save the table and the index, and gather again."""
 
+import itertools
+
 from torch.fx import Graph, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
@@ -7,15 +9,20 @@ from ....ops.snapshots import snapshot
 from ....toolchain.inductor import is_in_backward
 from ....toolchain.sizes import hint_of
 from ...options import Options
-from ..epilogues.regions.nodes import aten, base_of, consumers, example
-from .rows import Writer, gather_at, grouped_matmuls, ragged_operands, rows_in
+from ..epilogues.regions.elementwise import is_elementwise
+from ..epilogues.regions.nodes import aten, base_of, consumers, example, is_view, reachable
+from .dense import gathering_matmuls
+from .rows import Writer, flatten_indices, gather_at, grouped_matmuls, ragged_operands, rows_in
 
 
 def gather_again_in_backward(graph: Graph, options: Options) -> None:
-    matmuls = grouped_matmuls(graph, options)
+    flatten_indices(graph)
+    matmuls = grouped_matmuls(graph, options) + gathering_matmuls(graph, options)
     # Checkpoints would share one zero for all their masks, and save it. Backward could then not see that it is zero.
     for constant in graph.find_nodes(op="call_function", target=aten.scalar_tensor.default) if matmuls else ():
         constant.meta.pop("recompute", None)
+    for matmul in itertools.filterfalse(is_in_backward, grouped_matmuls(graph, options)):
+        _save_after_bias(matmul)
     for matmul in filter(is_in_backward, matmuls):
         for operand in filter(None, ragged_operands(matmul)):
             rows = rows_in(operand, scaled=False)
@@ -33,6 +40,14 @@ def gather_again_in_backward(graph: Graph, options: Options) -> None:
                 node.meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE
             for user in (user for user in operand.users if matmul in user.users and not is_in_backward(user)):
                 user.meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE  # its transpose
+
+
+def _save_after_bias(matmul: Node) -> None:
+    """The bare product would take as much memory, and leave backward to gather and add the bias again."""
+    for total in (user for user in matmul.users if user.target is aten.add.Tensor):
+        readers = reachable(total, lambda user: is_view(user) or is_elementwise(user))
+        if any(map(gather_at, total.all_input_nodes)) and any(map(is_in_backward, readers)):
+            total.meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)
 
 
 def _could_change_unnoticed(table: Node) -> bool:

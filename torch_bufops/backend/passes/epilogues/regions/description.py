@@ -148,7 +148,8 @@ class _Writer:
         if self.branches.is_loaded(side):
             feed, axes = feed_for(side, part, self.region.extents)
             if gathered := gathered_side(side, part, self.region):
-                feed, self.tables[len(self.inputs)], axes = *gathered, "mn"
+                feed, axes, table = gathered
+                self.tables |= {len(self.inputs): table} if table else {}
             self.inputs.append(feed)
             return self.build.input(example(side.node).dtype, axes)
         if side.node in self.region.summands:

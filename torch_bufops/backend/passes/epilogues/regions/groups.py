@@ -6,6 +6,7 @@ from typing import Any
 from torch.fx import Node
 
 from .....epilogue.spec import Spec
+from .....ops.indexed_mm import indexed_mm
 from .branches import Side
 from .feeds import Feed, feed_for
 from .layout import Piece
@@ -23,6 +24,8 @@ def as_grouped(spec: Spec, feeds: list[Feed], side_tables: dict[int, Feed], matm
         feeds[0] = Feed(a, ((aten.expand.default, [*shape_of(matmul)[:2], -1]),))
         if b.target is take_rows and spec.n_segments == 1:
             tables[1], feeds[1] = Feed(first_input(b)), _spread_index(b, shape_of(b)[1])
+    elif matmul.target is indexed_mm:
+        ragged = "i"
     elif a.target is take_rows:
         tables[0], feeds[0] = Feed(first_input(a)), _spread_index(a, shape_of(a)[1])
     tables |= {spec.first_input + number: table for number, table in side_tables.items()}
@@ -30,8 +33,8 @@ def as_grouped(spec: Spec, feeds: list[Feed], side_tables: dict[int, Feed], matm
     return replace(spec, ragged=ragged, gathered=tuple(tables)), [*feeds, Feed(offsets), *tables.values()]
 
 
-def gathered_side(side: Side, part: int, region: Region) -> tuple[Feed, Feed] | None:
-    """The index and the table of a side input, if the epilogue can gather it."""
+def gathered_side(side: Side, part: int, region: Region) -> tuple[Feed, str, Feed | None] | None:
+    """A side input that the epilogue can gather: its feed and axes, and its table if that feed is an index."""
     node, extents = side.node, region.extents
     if node.target is not take_rows or ragged_axis(region.matmuls[0]) != "m":
         return None
@@ -39,7 +42,10 @@ def gathered_side(side: Side, part: int, region: Region) -> tuple[Feed, Feed] | 
         return None
     table, rows = first_input(node), shape_of(first_input(node))[0]
     feed, axes = feed_for(Side(table, ((Piece("m", rows),), side.layout[1])), part, extents | {"m": rows})
-    return (_spread_index(node, extents["n"]), feed) if axes == "mn" else None
+    if axes != "mn":
+        return None
+    is_by_groups = node.args[2:] == (offsets_of(region.matmuls[0]),)
+    return (feed, "bn", None) if is_by_groups else (_spread_index(node, extents["n"]), "mn", feed)
 
 
 def _index_of(gather: Node) -> Node:

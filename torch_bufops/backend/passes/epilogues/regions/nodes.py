@@ -11,6 +11,7 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from .....epilogue.aten import operator_name
+from .....ops.indexed_mm import indexed_mm
 from .....toolchain.origin import inherit_origin
 from .....toolchain.sizes import expression_of, hint_of
 from .....toolchain.torch_private import parameter_names
@@ -28,7 +29,8 @@ MATMULS: tuple[Any, ...] = (
     aten.bmm.dtype,
 )
 SCALED_MMS = (aten._scaled_mm.default, aten._scaled_mm_v2.default)
-MATMULS += (GROUPED_MM, *SCALED_MMS)
+GROUPED_MMS = (GROUPED_MM, indexed_mm)  # the second has a group for each row in the place of offsets
+MATMULS += (*GROUPED_MMS, *SCALED_MMS)
 RESHAPES: tuple[Any, ...] = (aten.reshape.default, aten.view.default, aten._unsafe_view.default, aten.alias.default)
 RESHAPES += (aten.unsqueeze.default, aten.squeeze.dim, aten.squeeze.dims, aten.squeeze.default)
 SPLITS = (aten.split.Tensor, aten.split_with_sizes.default, aten.unbind.int)
@@ -83,7 +85,7 @@ def bytes_of(node: Node) -> int:
 
 def matmul_operands(matmul: Node) -> tuple[Node, Node, Node | None]:
     """a, b and the addend."""
-    arguments = matmul.args[:2] if matmul.target is GROUPED_MM else matmul.args
+    arguments = matmul.args[:2] if matmul.target in GROUPED_MMS else matmul.args
     if matmul.target in SCALED_MMS:
         arguments = (named_arguments(matmul).get("bias"), *matmul.args[:2])
     tensors: list[Any] = [each for each in arguments if isinstance(each, Node)]
@@ -91,7 +93,7 @@ def matmul_operands(matmul: Node) -> tuple[Node, Node, Node | None]:
 
 
 def offsets_of(matmul: Node) -> Node | None:
-    offsets: Any = (*matmul.args, matmul.kwargs.get("offs"))[2] if matmul.target is GROUPED_MM else None
+    offsets: Any = (*matmul.args, matmul.kwargs.get("offs"))[2] if matmul.target in GROUPED_MMS else None
     return offsets
 
 
@@ -101,8 +103,11 @@ def ragged_axis(matmul: Node) -> str:
     return "" if not offsets_of(matmul) else "n" if example(a).dim() == 3 else "m" if example(b).dim() == 3 else "k"
 
 
-def take_rows(table: torch.Tensor, index: torch.Tensor) -> torch.Tensor:
-    """The target of a node that stands for a gather while regions grow. An index of -1 gives zeros."""
+def take_rows(table: torch.Tensor, index: torch.Tensor, offsets: torch.Tensor | None = None) -> torch.Tensor:
+    """The target of a node that stands for a gather while regions grow. An index of -1 gives zeros.
+
+    With a matmul's `offsets`, the table has a row for each of its groups, and `index` holds each row's group.
+    """
     return torch.where(index[:, None] < 0, 0, table[index])
 
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence, Set
 import torch
 from torch.fx import Graph, Node
 
+from .....ops.indexed_mm import indexed_mm
 from .....ops.token_losses import token_losses
 from .....toolchain.sizes import hint_of
 from ....report.sites import phase_of
@@ -103,8 +104,8 @@ def _can_join(node: Node, like: Node) -> bool:
         return False  # each product has scales of its own
     if offsets_of(node) is not offsets_of(like) or ragged_axis(node) not in ("", "m"):
         return False
-    if any(matmul_operands(each)[0].target is take_rows for each in (node, like)):
-        return False  # the loader gathers for one K segment only
+    if any(take_rows is matmul_operands(each)[0].target or each.target is indexed_mm for each in (node, like)):
+        return False  # rows or weights are gathered for one K segment only
     return _kind(node) == _kind(like) and 0 not in shape_of(matmul_operands(node)[0])
 
 
