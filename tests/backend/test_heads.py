@@ -38,6 +38,22 @@ def adjacent_pairs(q, cos, sin):
     return torch.stack((real * cos - imaginary * sin, real * sin + imaginary * cos), -1).flatten(-2)
 
 
+def as_complex(q, cos, sin):
+    turns = torch.view_as_complex(cos.float().unflatten(-1, (-1, 2)))
+    return torch.view_as_real(torch.view_as_complex(q.float().unflatten(-1, (-1, 2))) * turns).flatten(-2).to(q.dtype)
+
+
+def assigned(q, cos, sin, one=slice(0, None, 2), other=slice(1, None, 2)):
+    out, cos, sin = q.new_empty(q.shape), cos[..., one], sin[..., other]
+    out[..., one] = q[..., one] * cos - q[..., other] * sin
+    out[..., other] = q[..., one] * sin + q[..., other] * cos
+    return out
+
+
+def assigned_halves(q, cos, sin):
+    return assigned(q, cos, sin, slice(q.shape[-1] // 2, None), slice(q.shape[-1] // 2))
+
+
 def arguments(random, size, heads=3, length=37, grad=False):
     return random(2, length, 32, grad=grad), random(heads * size, 32, scale=0.2), *(random(length, size) for _ in "cs")
 
@@ -51,7 +67,9 @@ def test_rope(random, rope, size):
     assert "cat" in name or "stack" in name
 
 
-@pytest.mark.parametrize("rope", [rotate_half, chunks, every_other, adjacent_pairs])
+@pytest.mark.parametrize(
+    "rope", [rotate_half, chunks, every_other, adjacent_pairs, as_complex, assigned, assigned_halves]
+)
 @pytest.mark.parametrize(("size", "heads"), [(16, 5), (64, 1), (128, 2), (256, 2)])
 def test_rope_leaves_no_arithmetic(rope, size, heads, monkeypatch):
     def project(x, w, cos, sin):

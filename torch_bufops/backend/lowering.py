@@ -5,6 +5,7 @@ from typing import Any
 
 from ..kernels.decode import gemm_template
 from ..kernels.gemm import call
+from ..ops.concatenation import WINDOWS, concatenate
 from ..ops.few_row_gemm import few_row_gemm, with_caches
 from ..ops.fused import fused_gemm, fused_gemm_single, in_kernel_order, kernel_arguments
 from ..runtime.cache import digest
@@ -19,8 +20,18 @@ def _lower(operands: list[Any], *arguments: Any) -> Any:
         return lowering.through_dispatcher(fused_gemm)(operands, *arguments)
     # The kernel plans from the strides and addresses that it really gets, so any settled layout is right.
     operands, outputs, key = list(map(lowering.settled, operands)), lowering.new_outputs(), kernel_arguments(arguments)
-    _call_directly(call, key, in_kernel_order(key[0], operands, outputs), outputs)
+    stored = list(outputs)
+    for index, window in lowering.current_meta().get(WINDOWS, {}).items():
+        whole = lowering.concatenation(window.name, window.whole_shape, like=outputs[index])
+        stored[index] = whole.claim(window.position, window.shape, window.strides, window.offset)
+        outputs[index] = lowering.reshaped_like(stored[index], outputs[index])
+    _call_directly(call, key, in_kernel_order(key[0], operands, stored), stored)
     return outputs
+
+
+@lowering.register(concatenate)
+def _lower_concatenation(parts: list[Any], dim: int, name: str) -> Any:
+    return lowering.concatenation(name, lowering.result_shape(), like=parts[0]).complete(parts, dim)
 
 
 @lowering.register(few_row_gemm)

@@ -10,6 +10,7 @@ from typing import Any
 from .options import Options
 from .passes import patches_as_matmuls
 from .passes.attention import fuse_attention
+from .passes.concatenations import move_concatenations
 from .passes.decoding import fold_around_few_rows, join_counters, store_decoding_masks
 from .passes.dropout import make_seeds_early
 from .passes.epilogues import fuse_epilogues
@@ -33,6 +34,7 @@ from .passes.loss import account_for_losses, detach_returned_logits, discard_log
 from .passes.masks import recover_masks
 from .passes.moments import spell_moments_as_means
 from .passes.quantized_operands import share_quantized_operands
+from .passes.rotations import respell_rotations
 from .passes.saved_inputs import copy_overwritten_inputs, save_inputs_whole
 from .passes.small_logits import copy_small_logits
 from .passes.split_projections import split_projections
@@ -94,6 +96,8 @@ PASSES = (
     Pass("account_for_losses", Stage.POST_GRAD, account_for_losses, required=True),
     Pass("sum_losses_in_turn", Stage.POST_GRAD, sum_losses_in_turn, required=True),
     Pass("patches_as_matmuls", Stage.POST_GRAD, patches_as_matmuls.rewrite, _EPILOGUES),
+    Pass("respell_rotations", Stage.POST_GRAD, respell_rotations, _EPILOGUES),
+    Pass("move_concatenations", Stage.POST_GRAD, move_concatenations, _EPILOGUES),
     Pass("drop_second_softmax", Stage.POST_GRAD, _beside_kernels(drop_second_softmax), _EPILOGUES),
     Pass("spell_moments_as_means", Stage.POST_GRAD, spell_moments_as_means, _EPILOGUES),
     Pass("make_seeds_early", Stage.POST_GRAD, _beside_kernels(make_seeds_early), _EPILOGUES),
@@ -105,6 +109,7 @@ PASSES = (
     Pass("fuse_epilogues", Stage.POST_GRAD, fuse_epilogues.rewrite),
     Pass("join_siblings", Stage.POST_GRAD, None, _EPILOGUES),
     Pass("read_chosen_weights", Stage.POST_GRAD, None, _EPILOGUES),
+    Pass("store_in_concatenations", Stage.POST_GRAD, None, _EPILOGUES),
     Pass("fuse_gathers", Stage.POST_GRAD, None, _EPILOGUES),
     Pass("few_row_matmuls", Stage.POST_GRAD, None, _EPILOGUES),
     Pass("unroll_gathered_sums", Stage.POST_GRAD, unroll_gathered_sums),

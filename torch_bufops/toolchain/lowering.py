@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from torch._inductor import ir, lowering
 from torch._inductor.virtualized import V
@@ -37,11 +38,58 @@ def result_count() -> int:
     return len(V.graph.current_node.meta["val"])
 
 
+def result_shape() -> list[Any]:
+    return list(map(expression_of, V.graph.current_node.meta["val"].shape))
+
+
+def current_meta() -> dict[str, Any]:
+    return V.graph.current_node.meta
+
+
+def reshaped_like(tensor: Any, other: Any) -> Any:
+    return lowering.view(tensor, other.get_size())
+
+
 def settled(operand: Any) -> Any:
     """In memory, with strides that will not change."""
     operand = ir.ExternKernel.realize_input(operand)
     ir.as_storage_and_layout(operand, freeze=True)
     return operand
+
+
+class Concatenation:
+    """A buffer that some parts are stored into as they are made. The others are copied."""
+
+    def __init__(self, shape: Sequence[Any], like: Any) -> None:
+        self.strides = ir.FlexibleLayout.contiguous_strides(shape)
+        self.buffer = lowering.empty_strided(
+            list(shape), self.strides, dtype=like.get_dtype(), device=like.get_device()
+        )
+        self.claimed: set[int] = set()
+
+    def claim(self, position: int, shape: Sequence[Any], strides: Sequence[Any], offset: Any) -> Any:
+        """The view that the caller is going to fill with one part."""
+        self.claimed.add(position)
+        return lowering.as_strided(self.buffer, shape, strides, offset)
+
+    def complete(self, parts: Sequence[Any], dim: int) -> Any:
+        offset = 0
+        for position, part in enumerate(parts):
+            if position not in self.claimed:
+                lowering.copy_(self.claim(position, part.get_size(), self.strides, offset), part)
+            offset += part.get_size()[dim] * self.strides[dim]
+        return self.buffer
+
+
+_concatenations: WeakKeyDictionary[Any, dict[str, Concatenation]] = WeakKeyDictionary()
+
+
+def concatenation(name: str, shape: Sequence[Any], like: Any) -> Concatenation:
+    """The one of that name in the graph that is being lowered."""
+    known = _concatenations.setdefault(V.graph, {})
+    if name not in known:
+        known[name] = Concatenation(shape, like)
+    return known[name]
 
 
 class DirectCall(ir.ExternKernel):
@@ -51,7 +99,8 @@ class DirectCall(ir.ExternKernel):
         layout = ir.NoneLayout(device=outputs[0].get_device())
         super().__init__(None, layout, self.unwrap_storage(tensors))
         self.callee, self.definitions = callee, definitions
-        self.mutation_outputs = [ir.MutationOutput(layout, output, self) for output in outputs]
+        buffers = {output.get_name(): output for output in outputs}
+        self.mutation_outputs = [ir.MutationOutput(layout, output, self) for output in buffers.values()]
         V.graph.register_operation(self)
 
     def get_outputs(self) -> list[ir.Buffer]:

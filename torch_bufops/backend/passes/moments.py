@@ -6,7 +6,7 @@ from torch.fx import Graph, Node
 from ...epilogue.spec import SPANS
 from ...toolchain.inductor import inline
 from ..options import Options
-from .epilogues.regions.elementwise import follows_a_matmul
+from .epilogues.regions.elementwise import matmul_behind
 from .epilogues.regions.nodes import aten, example, first_input, reduces_last_axis, shape_of
 
 Tensor = torch.Tensor
@@ -22,7 +22,7 @@ def _is_a_norms(node: Node) -> bool:
     x = first_input(node)
     is_plain = node.kwargs == {"correction": 0, "keepdim": True} and example(x).dtype == torch.float32
     over_rows = example(x).dim() > 0 and reduces_last_axis(node) and shape_of(x)[-1].is_Integer
-    return is_plain and over_rows and shape_of(x)[-1] <= max(SPANS) and follows_a_matmul(x)
+    return is_plain and over_rows and shape_of(x)[-1] <= max(SPANS) and bool(matmul_behind(x))
 
 
 def _around_mean(x: Tensor, *_: object) -> tuple[Tensor, Tensor]:

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -79,13 +80,21 @@ class Problem:
     def outputs(self) -> tuple[Reached, ...]:
         """One for each of `spec.stored`."""
         pairs = zip(self.views[self.first_output :], self.spec.outputs, strict=True)
-        return tuple(tile for view, kind in pairs for tile in _stored(_typed(view, kind), kind))
+        return tuple(tile for view, kind in pairs for tile in self._reach_output(view, kind))
 
     @property
     def block_scales(self) -> tuple[View, ...]:
         """Of `a` and of each `b`, all with K along the last axis."""
         views = (self.views[position] for position in self.spec.block_scale_positions)
         return tuple(view.transposed() if index else view for index, view in enumerate(views))
+
+    def _reach_output(self, view: View, kind: Output) -> list[Reached]:
+        """One that lies in a larger tensor may come with several dimensions for an axis."""
+        if len(view.shape) <= len(kind.axes):
+            return _stored(_typed(view, kind), kind)
+        counts = itertools.accumulate(view.shape, operator.mul)
+        axes = "".join("bmn"[(count > self.batches) + (count > self.batches * self.rows)] for count in counts)
+        return [Reached(view, axes, stored=True)]
 
     def b_of(self, k_segment: int) -> tuple[View, ...]:
         return self.b[k_segment * self.spec.n_segments :][: self.spec.n_segments]

@@ -16,6 +16,7 @@ from ....toolchain.torch_private import real_tensors
 from ...options import Options
 from .regions.branches import Branches
 from .regions.description import Description, describe_region
+from .regions.destinations import destinations_of
 from .regions.feeds import steps_from_result
 from .regions.growth import MAX_OPERATIONS, grow
 from .regions.nodes import base_of, bytes_of, example, matmul_operands, matmul_sizes, offsets_of, ragged_axis, shape_of
@@ -96,6 +97,7 @@ class Finder:
         self._check(matmul)
         grown = grow(replace(self.seed_of(matmul), whole_rows=whole_rows), self.facts, max_operations)
         is_reduced, grown.partials = bool(grown.partials), grown.partials if partials else {}
+        grown.destinations = {} if "store_in_concatenations" in self.options.skip else destinations_of(grown)
         branches = Branches(grown, self.facts)
         region, saved_bytes = trim(grown, branches, self.options.force)
         if region.is_gate and not region.segments_meet:
@@ -104,7 +106,7 @@ class Finder:
         layouts = [region.members[node].layout for node in region.stored]
         layouts += [reduction.layout for reduction in region.partials.values()]
         results = list(map(steps_from_result, layouts))
-        if not self.splicer.can_compute([results, [feed.steps for feed in description.feeds]]):
+        if not self.splicer.sizes.can_compute([results, [feed.steps for feed in description.feeds]]):
             raise Declined("one of its sizes cannot be computed from the graph's inputs")
         sizes = {**region.extents, "k": sum(matmul_sizes(each)[-1] for each in region.all_matmuls)}
         dynamic = "".join(axis for axis, size in sizes.items() if size.free_symbols)
@@ -146,7 +148,12 @@ def _problem(region: Region, description: Description) -> Problem:
     device = example(region.matmuls[0]).device
     with real_tensors(device):
         views = [View.of(index, feed.at_hinted_sizes()) for index, feed in enumerate(description.feeds)]
-    for output in description.spec.outputs:
+    windows = description.windows(region)
+    for index, output in enumerate(description.spec.outputs):
+        if window := windows.get(index):
+            sizes, strides = (tuple(map(hint_of, each)) for each in (window.shape, window.strides))
+            views.append(View(len(views), output.dtype, sizes, strides))
+            continue
         shape = description.spec.shape_of(output, views[0].shape, hint_of(region.extents["n"]))
         views.append(View.dense(len(views), output.dtype, shape))
     return problem_for(description.spec, tuple(views), device)

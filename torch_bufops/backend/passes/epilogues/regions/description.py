@@ -10,6 +10,7 @@ from .....epilogue.builder import Builder, Value, working_dtype
 from .....epilogue.fp8 import lines_per_scale
 from .....epilogue.spec import Part, Spec
 from .....epilogue.table import INDICES
+from .....ops.concatenation import Window
 from .branches import Branches, Side
 from .elementwise import translate_node
 from .feeds import Feed, feed_for
@@ -28,6 +29,10 @@ class Description:
     feeds: tuple[Feed, ...]
     results: dict[Node, tuple[int, ...]]  # for each node that is replaced, the outputs that stand for it
     operations: tuple[str, ...]  # as the user's code named them
+
+    def windows(self, region: Region) -> dict[int, Window]:
+        """By output, for those that are stored into a concatenation."""
+        return {self.results[node][0]: each.window for node, each in region.destinations.items()}
 
 
 def describe_region(region: Region, branches: Branches) -> Description:
@@ -56,7 +61,8 @@ class _Writer:
                 axes = "gm" if missing_columns(member.layout, region.extents["n"]) else "mn"
                 axes = "mp" if region.is_every_other(member.layout) else axes
                 results[node] = (self._output(example(node).dtype, axes, values, shared=False),)
-                self.parts[results[node][0]] = (axes == "mn" and parts_of(node, member.layout)) or ()
+                if axes == "mn" and node not in region.destinations:
+                    self.parts[results[node][0]] = parts_of(node, member.layout) or ()
                 if any(each.op.startswith("row") for each in reductions):
                     # Whoever uses a row's statistics reads the stored numbers, so they must be of those.
                     self.values[node] = [self.build.rounded(value, example(node).dtype) for value in values]

@@ -34,11 +34,15 @@ def is_elementwise(node: Node) -> bool:
     return (tagged or is_known(node.target)) and operator_name(node.target) != "clone" and not is_view(node)
 
 
-def follows_a_matmul(node: Node, depth: int = 12) -> bool:
+def matmul_behind(node: Node, depth: int = 12) -> Node | None:
+    """A matmul from whose whole result `node` is computed elementwise."""
     if node.target in MATMULS:
-        return True
-    passes_on = depth > 0 and (node.target in (*RESHAPES, aten.clone.default) or is_elementwise(node))
-    return passes_on and any(follows_a_matmul(each, depth - 1) for each in filter(is_tensor, node.all_input_nodes))
+        return node
+    if not depth or not (node.target in (*RESHAPES, aten.permute.default, aten.clone.default) or is_elementwise(node)):
+        return None
+    return next(
+        filter(None, (matmul_behind(each, depth - 1) for each in node.all_input_nodes if is_tensor(each))), None
+    )
 
 
 def check_translatable(node: Node, device: torch.device) -> None:

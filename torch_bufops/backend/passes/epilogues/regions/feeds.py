@@ -1,6 +1,5 @@
 """Views that bring a graph's tensors into the shape that the kernel takes, and its results back."""
 
-import itertools
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +9,7 @@ from torch.fx import Node
 
 from .....toolchain.sizes import expression_of, hint_of
 from .branches import Side
-from .layout import Layout, memory_order, pieces_of, size_of, with_gaps
+from .layout import Layout, memory_order, pieces_of, size_of, strides_of_pieces, with_gaps
 from .nodes import aten, example
 
 Step = tuple[Any, ...]  # a view operator and its arguments after the tensor; sizes are SymPy expressions
@@ -38,7 +37,8 @@ class Feed:
 
 def feed_for(side: Side, part: int, extents: dict[str, sympy.Expr]) -> tuple[Feed, str]:
     """The view of a side input for one index along s, and its axes."""
-    pieces, strides = pieces_of(side.layout), _piece_strides(side)
+    pieces = pieces_of(side.layout)
+    strides = strides_of_pieces(side.layout, list(map(expression_of, example(side.node).stride())))
     order = memory_order(pieces)
     steps: list[Step] = [(aten.reshape.default, [piece.size for piece in pieces]), (aten.permute.default, order)]
     ordered = [pieces[index] for index in order]
@@ -68,13 +68,3 @@ def steps_from_result(layout: Layout, order: list[int] | None = None) -> list[St
         (aten.permute.default, [order.index(index) for index in range(len(order))]),
         (aten.reshape.default, [size_of(dimension) for dimension in layout]),
     ]
-
-
-def _piece_strides(side: Side) -> list[sympy.Expr]:
-    dimensions = zip(side.layout, example(side.node).stride(), strict=True)
-    return list(
-        itertools.chain.from_iterable(
-            (sympy.expand(expression_of(stride) * size_of(dimension[index + 1 :])) for index in range(len(dimension)))
-            for dimension, stride in dimensions
-        )
-    )

@@ -38,6 +38,12 @@ def pieces_of(layout: Layout) -> list[Piece]:
     return [piece for dimension in layout for piece in dimension]
 
 
+def strides_of_pieces(layout: Layout, strides: Sequence[sympy.Expr]) -> list[sympy.Expr]:
+    """In a tensor with `layout` and `strides`."""
+    pairs = zip(layout, strides, strict=True)
+    return [sympy.expand(stride * size_of(each[index + 1 :])) for each, stride in pairs for index in range(len(each))]
+
+
 def memory_order(pieces: Sequence[Piece], axes: str = AXES) -> list[int]:
     return sorted(range(len(pieces)), key=lambda index: (axes.index(pieces[index].axis), -hint_of(pieces[index].step)))
 

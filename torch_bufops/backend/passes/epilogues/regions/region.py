@@ -6,6 +6,7 @@ import sympy
 from torch.fx import Graph, Node
 
 from .....epilogue.builder import Unsupported
+from .....ops.concatenation import Window
 from .....toolchain.origin import source_line, stream_of
 from .elementwise import is_elementwise
 from .layout import Layout, Piece, missing_columns, quotient
@@ -32,6 +33,14 @@ class Member:
     part: int | None = None  # for a cut: which part of its input it is
     reduction: Reduction | None = None  # for a reduction of whole rows or heads
     distance: int = 0  # for a cut or a concatenation within pairs of columns: how far apart a pair lies
+
+
+@dataclass(frozen=True)
+class Destination:
+    """The concatenation that alone reads a member, and the member's place in it."""
+
+    cat: Node
+    window: Window
 
 
 class GraphFacts:
@@ -70,6 +79,7 @@ class Region:
     members: dict[Node, Member] = field(default_factory=dict)  # in graph order
     stops: dict[Node, Unsupported] = field(default_factory=dict)
     partials: dict[Node, Reduction] = field(default_factory=dict)  # reductions that span several tiles
+    destinations: dict[Node, Destination] = field(default_factory=dict)
     stored: tuple[Node, ...] = ()  # once trimmed: the members that the fused operator replaces
 
     @property
@@ -106,6 +116,8 @@ class Region:
     def ending(self, elementwise_only: bool = False) -> str:
         """What stopped the growth. Every region ends at the next matmul, which is not worth a mention."""
         stops = [(node, stop) for node, stop in self.stops.items() if not is_matmul_or_attention(node)]
+        filled = {each.cat for each in self.destinations.values()}
+        stops = [(node, stop) for node, stop in stops if node not in filled]
         # What only waits for another stop adds nothing to it.
         stops = [(node, stop) for node, stop in stops if not (isinstance(stop, Waits) and stop.blocker in self.members)]
         if elementwise_only:

@@ -3,27 +3,25 @@
 import itertools
 import operator
 from collections.abc import Iterable, Sequence
-from functools import partial, reduce
+from functools import partial
 from typing import Any
 
 import sympy
-import torch
 from torch.fx import Graph, Node
 
+from .....ops.concatenation import WINDOWS, concatenate
 from .....ops.fused import describe, fused_gemm
 from .....ops.statistics import join_exponential_sums
 from .....runtime.tuning import Policy
 from .....toolchain.inductor import trace_before
-from .....toolchain.sizes import FloorDiv, depends_on_data, expression_of
 from .description import Description
 from .feeds import Step, steps_from_result
 from .layout import AXES, memory_order, pieces_of
-from .nodes import CONVERT, add_call, aten, example, is_tensor, shape_of
+from .nodes import CONVERT, add_call, argument, aten, example, shape_of
 from .reductions import KINDS, Reduction
 from .region import Region
-from .stores import outermost_first, own_order
-
-_ARITHMETIC = {sympy.Add: operator.add, sympy.Mul: operator.mul, sympy.Pow: operator.pow, FloorDiv: operator.floordiv}
+from .sizes import Sizes
+from .stores import own_order, with_strides_of
 
 
 def hoist(needed: Iterable[Node], root: Node) -> None:
@@ -44,27 +42,7 @@ class Splicer:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
         self._replaced: dict[Node, Node] = {}
-        self._size_sources: dict[sympy.Expr, tuple[Node, int | None]] = {}
-        for node in reversed(graph.find_nodes(op="placeholder")):
-            if isinstance(node.meta.get("val"), torch.SymInt):
-                self._size_sources[expression_of(node.meta["val"])] = (node, None)
-            elif is_tensor(node):
-                self._size_sources = {
-                    size: (node, axis) for axis, size in enumerate(shape_of(node))
-                } | self._size_sources
-        for node in graph.nodes:  # sizes that depend on data, such as the rows that an all-to-all brings
-            if isinstance(node.meta.get("val"), torch.SymInt) and depends_on_data(
-                size := expression_of(node.meta["val"])
-            ):
-                self._size_sources.setdefault(size, (node, None))
-
-    def can_compute(self, size: Any) -> bool:
-        """Whether the graph's inputs give `size`, or every size in a list or a step."""
-        if isinstance(size, (list, tuple)):
-            return all(map(self.can_compute, size))
-        if not isinstance(size, sympy.Expr) or size.is_Integer or size in self._size_sources:
-            return True
-        return type(size) in _ARITHMETIC and self.can_compute(size.args)
+        self.sizes = Sizes(graph)
 
     def splice(self, members: Sequence[tuple[Region, Description]], policy: Policy) -> Node:
         """One region, or siblings. The operator stands where the first matmul stands."""
@@ -80,6 +58,14 @@ class Splicer:
             outputs = [[self._call(operator.getitem, call, next(indices)) for _ in spec.outputs] for spec in specs]
         for (region, description), own in zip(members, outputs, strict=True):
             self._replace(region, description, own)
+            for index, window in description.windows(region).items():
+                call.meta.setdefault(WINDOWS, {})[own[index].args[1]] = window
+            for cat, window in ((each.cat, each.window) for each in region.destinations.values()):
+                cat.target, cat.args, cat.kwargs = (
+                    concatenate,
+                    (cat.args[0], argument(cat, 1, "dim", 0), window.name),
+                    {},
+                )
         return call
 
     def _replace(self, region: Region, description: Description, outputs: list[Node]) -> None:
@@ -94,7 +80,7 @@ class Splicer:
                     order = memory_order(pieces_of(layout), "bnm" if kind.axes.endswith("gm") else AXES)
                     steps = steps_from_result(layout, own_order(old, layout) if kind.parts else order)
                     new = self._viewed(outputs[indices[0]], steps)
-                    new = self._with_strides_of(old, new)
+                    new = with_strides_of(old, new)
             self._replaced[old] = new
             old.replace_all_uses_with(new)
 
@@ -118,20 +104,10 @@ class Splicer:
                 new = self._viewed(self._call(combine, partials[0], axes), steps)
             if example(new).dtype != example(old).dtype:
                 new = self._call(CONVERT, new, example(old).dtype)
-            return self._with_strides_of(old, new)
+            return with_strides_of(old, new)
 
     def _call(self, target: Any, *args: Any, **kwargs: Any) -> Node:
         return add_call(self._root, target, *args, **kwargs)
-
-    def _size(self, size: Any) -> Any:
-        if isinstance(size, list):
-            return [self._size(each) for each in size]
-        if isinstance(size, int) or size.is_Integer:
-            return int(size)
-        if size in self._size_sources:
-            node, axis = self._size_sources[size]
-            return node if axis is None else self._call(aten.sym_size.int, node, axis)
-        return reduce(partial(self._call, _ARITHMETIC[type(size)]), map(self._size, size.args))
 
     def _viewed(self, node: Node, steps: Iterable[Step]) -> Node:
         """Apply `steps`, less those that change nothing or that the next one overrides."""
@@ -142,15 +118,5 @@ class Splicer:
             if not overridden and not (
                 resizes and list(map(sympy.expand, arguments[0])) == list(map(sympy.expand, shape_of(node)))
             ):
-                node = self._call(view, node, *map(self._size, arguments))
+                node = self._call(view, node, *self.sizes.argument(arguments, self._root))
         return node
-
-    def _with_strides_of(self, old: Node, new: Node) -> Node:
-        """Eager lays a result out like its first operand, which need not be the product."""
-        order, ours = (outermost_first(node) for node in (old, new))
-        if order == ours:
-            return new
-        order += [axis for axis in range(example(old).dim()) if axis not in order]
-        physical = self._call(aten.permute.default, new, order)
-        copy = self._call(aten.clone.default, physical, memory_format=torch.contiguous_format)
-        return self._call(aten.permute.default, copy, [order.index(axis) for axis in range(len(order))])

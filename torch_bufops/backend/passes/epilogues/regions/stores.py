@@ -1,11 +1,15 @@
 """Store a result straight into the order that its node has in memory, such as [batch, head, position, size]."""
 
+from collections.abc import Callable
+from functools import partial
+
+import torch
 from torch.fx import Node
 
 from .....epilogue.spec import Part
 from .....toolchain.sizes import hint_of
 from .layout import Layout, layout_of, memory_order, pieces_of
-from .nodes import example, shape_of
+from .nodes import add_call, aten, example, shape_of
 
 STORED_RUN = 8  # columns; a shorter run would be stored an element at a time
 
@@ -13,6 +17,24 @@ STORED_RUN = 8  # columns; a shorter run would be stored an element at a time
 def outermost_first(node: Node) -> list[int]:
     axes = [axis for axis, size in enumerate(shape_of(node)) if size != 1]
     return sorted(axes, key=lambda axis: -hint_of(example(node).stride(axis)))
+
+
+def with_strides_of(old: Node, new: Node) -> Node:
+    """`new`, or a copy at the insertion point, with its axes in memory as those of `old` are."""
+    if outermost_first(old) == outermost_first(new):
+        return new
+    copy = partial(add_call, new, aten.clone.default, memory_format=torch.contiguous_format)
+    return in_order_of(old, lambda physical, _: copy(*physical), [new])
+
+
+def in_order_of(old: Node, make: Callable[[list[Node], list[int]], Node], operands: list[Node]) -> Node:
+    """What `make` builds of the operands with their axes in the memory order of `old`, which it is also given."""
+    larger = iter(outermost_first(old))
+    order = [axis if size == 1 else next(larger) for axis, size in enumerate(shape_of(old))]
+    if order == sorted(order):
+        return make(operands, order)
+    made = make([add_call(each, aten.permute.default, each, order) for each in operands], order)
+    return add_call(made, aten.permute.default, made, [order.index(axis) for axis in range(len(order))])
 
 
 def own_order(node: Node, layout: Layout) -> list[int]:

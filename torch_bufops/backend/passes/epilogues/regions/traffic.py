@@ -39,7 +39,7 @@ def trim(region: Region, branches: Branches, forced: bool) -> tuple[Region, int]
     start = model.storable(Cut(frozenset(region.members), False))
     cuts = [model.descend(start._replace(with_partials=fused)) for fused in sorted({False, bool(region.partials)})]
     best = min(cuts, key=model.total)
-    saved = model.traffic(Cut(frozenset(region.matmuls), False)).outside - model.traffic(best).outside
+    saved = model.traffic(Cut(frozenset(region.matmuls), False), in_place=False).outside - model.traffic(best).outside
     saved += sum(map(bytes_of, region.summands))
     partials, computed, done = region.partials if best.with_partials else {}, model.computed(best), model.done(best)
     stops = region.stops | {
@@ -52,6 +52,7 @@ def trim(region: Region, branches: Branches, forced: bool) -> tuple[Region, int]
         members={node: member for node, member in region.members.items() if node in computed},
         stored=tuple(node for node in model.work if node in best.kept and not done.issuperset(model.consumers[node])),
         partials=partials,
+        destinations={node: each for node, each in region.destinations.items() if node in best.kept},
         stops={node: stop for node, stop in stops.items() if node not in done or node in region.members},
     )
     return trimmed, max(0, int(saved))
@@ -128,7 +129,8 @@ class _Model:
     def total(self, cut: Cut) -> float:
         return sum(self.traffic(cut))
 
-    def traffic(self, cut: Cut) -> Traffic:
+    def traffic(self, cut: Cut, in_place: bool = True) -> Traffic:
+        """`in_place` says whether the matmul's kernel can store into a concatenation."""
         computed, done = self.computed(cut), self.done(cut)
         ours = set().union(*(self.loads[node] for node in self.work if node in computed))
         theirs = set().union(*(self.loads[node] for node in self.work if node not in done))
@@ -137,6 +139,11 @@ class _Model:
         outside: float = sum(self.cost_to_inductor[node] for node in theirs)
         for node in self.work:
             others = [user for user in self.consumers[node] if user not in done]
+            if node in self.region.destinations:
+                if in_place and node in cut.kept:
+                    inside += self.bytes[node]
+                    continue
+                outside += self.bytes[node]  # the concatenation's own store
             if node in cut.kept:
                 inside += self.bytes[node] * bool(others)
                 outside += self.bytes[node] * any(map(self._joins_tail, others))
