@@ -20,8 +20,9 @@ from torch._dynamo.exc import BackendCompilerFailed
 from training_programs import AttentionProgram, LossProgram
 
 SEEDS = int(os.environ.get("BUFOPS_TEST_SEEDS", 60))
-# The caller writes to returned hidden states, a head's bias, attention's weights, and its result at dynamic sizes.
-RARE_SEEDS = (149, 171, 420, 938)
+# The caller writes to returned hidden states, a head's bias, attention's weights, its result at dynamic sizes,
+# and the mask of attention that stays unfused.
+RARE_SEEDS = (149, 171, 420, 938, 2158)
 
 
 @dataclass

@@ -30,8 +30,10 @@ def guard_attention(editor: Editor, options: Options) -> None:
                 _guard_call(editor.join([step], step.result))
             elif _lies_between_products(step) and _misleads_inductor(step):
                 # Two negations change no bit and cost nothing once fused, but no pattern holds them.
+                # After the softmax they would change what is saved for backward.
                 rewrite = editor.join([step], step.result)
-                rewrite.commit(rewrite(aten.neg.default, rewrite(aten.neg.default, rewrite(step.op, **step.arguments))))
+                scores = rewrite(aten.neg.default, rewrite(aten.neg.default, step.source))
+                rewrite.commit(rewrite(step.op, **step.arguments | {"self": scores}))
 
 
 def _lies_between_products(step: Step) -> bool:
