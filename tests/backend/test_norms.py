@@ -86,3 +86,18 @@ def test_a_narrow_layer_norm_is_finished_in_the_kernel(random, shape):
 @pytest.mark.parametrize("norm", [builtin, layer_norm])
 def test_training_through_a_norm(random, norm):
     assert check_fused(lambda *args: block(norm, *args), arguments(random, grad=True))
+
+
+def test_residuals_that_are_added_in_float32(unforced):
+    """As in a video transformer. Each reader widens the stream anew, so no float32 copy of it is stored."""
+
+    def modulated_block(x, stream, down, up, scale, gate):
+        stream = stream + F.linear(x, down)
+        normed = (F.layer_norm(stream.float(), (WIDTH,)) * (1 + scale)).to(x.dtype)
+        return (stream.float() + F.linear(normed, up).float() * gate).to(x.dtype)
+
+    shapes = (2, 70, 32), (2, 70, WIDTH), (WIDTH, 32), (WIDTH, WIDTH)
+    modulation = (kernels.random(2, 1, WIDTH, dtype=torch.float32) for _ in range(2))
+    report, (graph,) = rewritten(modulated_block, *(kernels.random(*shape) for shape in shapes), *modulation)
+    assert all("add" in site.operations for site in report.sites)
+    assert specs_of(graph).count("out bf16") == specs_of(graph).count("out ") == 2

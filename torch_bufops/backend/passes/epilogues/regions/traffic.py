@@ -6,6 +6,7 @@ it for free inside the norm's kernel.
 
 from collections.abc import Set
 from dataclasses import replace
+from functools import reduce
 from typing import NamedTuple
 
 from torch.fx import Node
@@ -16,7 +17,19 @@ from .....epilogue.table import GROUP_ROWS
 from .....toolchain.sizes import hint_of
 from .branches import Branches
 from .elementwise import is_elementwise
-from .nodes import MATMULS, base_of, bytes_of, consumers, example, inductor_fuses, is_view, reachable, take_rows
+from .nodes import (
+    CONVERT,
+    MATMULS,
+    base_of,
+    bytes_of,
+    consumers,
+    example,
+    first_input,
+    inductor_fuses,
+    is_view,
+    reachable,
+    take_rows,
+)
 from .region import Region, Waits
 from .scales import scales_of
 
@@ -98,7 +111,11 @@ class _Model:
         """Drop a member and all that follows from it, for as long as that helps."""
         while True:
             droppable = (node for node in reversed(self.work) if node in cut.kept and node not in self.region.required)
-            best = min((self._without(node, cut) for node in droppable), key=self.total, default=cut)
+            smaller = [self._without(node, cut) for node in droppable]
+            # A result is often widened twice, for a norm and for a residual. Only dropping both shows the gain.
+            casts = [node for node in cut.kept if _widens(node) and cut.kept.isdisjoint(self.consumers[node])]
+            smaller += [reduce(lambda rest, node: self._without(node, rest), casts, cut)] if len(casts) > 1 else []
+            best = min(smaller, key=self.total, default=cut)
             if self.total(best) >= self.total(cut):
                 return cut
             cut = best
@@ -148,7 +165,7 @@ class _Model:
                 inside += self.bytes[node] * bool(others)
                 outside += self.bytes[node] * any(map(self._joins_tail, others))
             else:
-                outside += self.bytes[node] * (not all(map(self._joins_tail, others)))
+                outside += self.bytes[node] * self._outlives_tail(node, others)
         passes = 1 if cut.with_partials else 1 + self.passes_for_maxima
         return Traffic(inside, (partials or self.softmax_bytes) + passes * outside)
 
@@ -158,6 +175,13 @@ class _Model:
             if not gone.isdisjoint(node.all_input_nodes):
                 gone.add(node)
         return self.storable(cut._replace(kept=cut.kept - gone))
+
+    def _outlives_tail(self, node: Node, users: list[Node]) -> bool:
+        """Whether Inductor must store `node`. Of a widened copy it stores the original, and each reader casts anew."""
+        if _widens(node):
+            return not all(map(inductor_fuses, users))
+        through_casts = [each for user in users if _widens(user) for each in consumers(user) if inductor_fuses(each)]
+        return not all(map(self._joins_tail, users + through_casts))
 
     def _joins_tail(self, user: Node) -> bool:
         """Whether `user` would share a kernel of Inductor's with the part of the region that we leave."""
@@ -175,3 +199,7 @@ def _reaches_memory(node: Node) -> bool:
     """Whether Inductor stores `node`, or an elementwise function of it."""
     readers = reachable(node, lambda user: is_view(user) or is_elementwise(user))
     return any(not inductor_fuses(user) for user in readers if not is_view(user))
+
+
+def _widens(node: Node) -> bool:
+    return node.target is CONVERT and example(node).dtype.itemsize > example(first_input(node)).dtype.itemsize
