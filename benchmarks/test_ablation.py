@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from fp8_jobs import under_torchao
 from jobs import JOBS, GraphedStep, Job, Step
 from model_worker import Worker, all_prepared, race_workers, selected_cases
 
@@ -22,6 +23,7 @@ WORKLOADS = {
     **{f"llama:{mode}": JOBS[f"llama1b:{mode}"].resized(**LLAMA) for mode in ("infer", "train")},
     **{f"llama:step{rows}": JOBS[f"llama1b:decode{rows}"].resized(**LLAMA) for rows in (1, 32)},
     "llama:lora": replace(JOBS["llama1b:train"].resized(**LLAMA), lora=torch.bfloat16),
+    "llama:torchao": under_torchao("llama1b:train").resized(**LLAMA),
     "llama:fp8": JOBS["llama1b:infer"].resized(**LLAMA),
     "llama:fp8_train": JOBS["llama1b:train"].resized(**LLAMA),
     "gpt2:train": JOBS["gpt2:train"].resized(**GPT2),
@@ -58,6 +60,7 @@ ACTS_ON = {
     "returned_logits": ["gpt2:train"],
     "scale_thin_summands_first": ["llama:lora"],
     "share_quantized_operands": ["llama:fp8"],
+    "transpose_in_casts": ["llama:torchao"],
     "find_maxima_by_tiles": ["llama:fp8_train"],
     "split_projections": ["phi3:infer"],
     "store_tables": ["llama:train"],

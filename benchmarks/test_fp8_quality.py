@@ -42,8 +42,9 @@ def run_blocks_by(model, product):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M"])
-def test_perplexity(record_property, name):
+def test_perplexity(record_property, monkeypatch, name):
     """On the CPU, by the reference that tests/fp8 holds the kernels to. The text is the language reference."""
+    monkeypatch.setattr(torch.backends.mkldnn.matmul, "fp32_precision", "bf16")  # faster, and exact for FP8
     tokens = transformers.AutoTokenizer.from_pretrained(name)("".join(topics.values()), return_tensors="pt").input_ids
     windows = tokens[0].unfold(0, WINDOW, WINDOW)
     windows = windows[torch.linspace(0, len(windows) - 1, WINDOWS).long()]
@@ -51,8 +52,7 @@ def test_perplexity(record_property, name):
     for recipe, product in {"bf16": None, "torchao": torchao_product, "bufops": reference_product}.items():
         if product:
             run_blocks_by(model, product)
-        # FP8 numbers are exact in bfloat16, which the CPU multiplies faster.
-        with torch.no_grad(), mock.patch.object(torch.backends.mkldnn.matmul, "fp32_precision", "bf16"):
+        with torch.no_grad():
             losses = [model(each, labels=each, use_cache=False).loss for each in windows.split(2)]
         perplexity[recipe] = math.exp(torch.stack(losses).mean())
     record_property("note", ", ".join(f"{recipe} {value:.3f}" for recipe, value in perplexity.items()))

@@ -25,8 +25,10 @@ from .passes.experts.routing import route_tokens
 from .passes.experts.saving import gather_again_in_backward
 from .passes.experts.scales import move_row_scales
 from .passes.extremes import pin_extremes
-from .passes.fp8.quantization import find_maxima_by_tiles, open_quantization
+from .passes.fp8.maxima import find_maxima_by_tiles
+from .passes.fp8.quantization import open_quantization
 from .passes.fp8.rewrite import lower_precision
+from .passes.fp8.transposed_casts import transpose_in_casts
 from .passes.guard_attention import guard_attention
 from .passes.guarded_floats import specialize_guarded_floats
 from .passes.inline_ops import inline_ops
@@ -104,6 +106,7 @@ PASSES = (
     Pass("share_padded_copies", Stage.POST_GRAD, _beside_kernels(share_padded_copies), _EPILOGUES),
     Pass("scale_thin_summands_first", Stage.POST_GRAD, _beside_kernels(scale_thin_summands_first), _EPILOGUES),
     Pass("share_quantized_operands", Stage.POST_GRAD, share_quantized_operands, _EPILOGUES),
+    Pass("transpose_in_casts", Stage.POST_GRAD, transpose_in_casts),
     Pass("split_projections", Stage.POST_GRAD, split_projections, (*_EPILOGUES, "join_siblings")),
     Pass("pack_interleaved", Stage.POST_GRAD, pack_interleaved, _EPILOGUES),
     Pass("fuse_epilogues", Stage.POST_GRAD, fuse_epilogues.rewrite),

@@ -20,6 +20,7 @@ from .casts import Matrix, Target
 Tensor = torch.Tensor
 
 ALIGNMENT = casts.ALIGNMENT.value
+SOURCE_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 TILE = 128  # rows and columns that give one maximum of each
 
 

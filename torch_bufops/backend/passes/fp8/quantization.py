@@ -12,12 +12,12 @@ import torch
 from torch.fx import Graph
 
 from ....kernels.fp8.cast_templates import ALIGNMENT
-from ....ops.fp8_casts import cast_both_ways, tile_maxima
+from ....ops.fp8_casts import cast_both_ways
 from ....ops.fp8_linear import E4M3, factors_and_scales, quantize, quantized
-from ....toolchain.inductor import inline, trace_before
+from ....toolchain.inductor import inline
 from ....toolchain.sizes import hint_of
 from ...options import Options
-from ..epilogues.regions.nodes import argument, aten, example, first_input, shape_of
+from ..epilogues.regions.nodes import example, first_input, shape_of
 
 Tensor = torch.Tensor
 
@@ -31,32 +31,6 @@ def open_quantization(graph: Graph, options: Options) -> None:
         inline(node, partial(_quantize, bool(used & {0, 1}), bool(used & {2, 3}), flips))
     if nodes:
         graph.eliminate_dead_code()
-
-
-def find_maxima_by_tiles(graph: Graph, options: Options) -> None:
-    """Where no epilogue took them, one pass finds the maxima of rows and of columns. Inductor would make two."""
-    casts = graph.find_nodes(op="call_function", target=cast_both_ways)
-    for matrix in dict.fromkeys(map(first_input, casts)):
-        maxima = sorted(
-            user
-            for magnitudes in matrix.users
-            if magnitudes.target is aten.abs.default
-            for user in magnitudes.users
-            if user.target is aten.amax.default and len(argument(user, 1, "dim", ())) == 1
-        )
-        axes = [argument(node, 1, "dim")[0] % 2 for node in maxima]
-        if 0 in axes:
-            of_rows, of_columns = trace_before(maxima[0], tile_maxima, [matrix])
-            for node, axis in zip(maxima, axes, strict=True):
-                finish = partial(_finish, axis, argument(node, 2, "keepdim"), example(node).dtype)
-                node.replace_all_uses_with(trace_before(node, finish, [of_rows if axis else of_columns]))
-    if casts:
-        graph.eliminate_dead_code()
-
-
-def _finish(axis: int, keepdim: bool, dtype: torch.dtype, of_tiles: Tensor) -> Tensor:
-    maxima = of_tiles.amax(0).to(dtype)
-    return maxima.unsqueeze(axis) if keepdim else maxima
 
 
 def _quantize(straight: bool, transposed: bool, flips: bool, matrix: Tensor) -> tuple[Any, ...]:
