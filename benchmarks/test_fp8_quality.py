@@ -2,6 +2,7 @@
 
 import math
 import sysconfig
+from functools import partial
 from pathlib import Path
 from pydoc_data.topics import topics
 from unittest import mock
@@ -42,9 +43,10 @@ def run_blocks_by(model, product):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M"])
-def test_perplexity(record_property, monkeypatch, name):
+def test_perplexity(record_property, request, name):
     """On the CPU, by the reference that tests/fp8 holds the kernels to. The text is the language reference."""
-    monkeypatch.setattr(torch.backends.mkldnn.matmul, "fp32_precision", "bf16")  # faster, and exact for FP8
+    request.addfinalizer(partial(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision()))
+    torch.set_float32_matmul_precision("medium")  # faster, and exact for FP8
     tokens = transformers.AutoTokenizer.from_pretrained(name)("".join(topics.values()), return_tensors="pt").input_ids
     windows = tokens[0].unfold(0, WINDOW, WINDOW)
     windows = windows[torch.linspace(0, len(windows) - 1, WINDOWS).long()]

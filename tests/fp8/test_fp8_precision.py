@@ -24,8 +24,8 @@ SIMULATED = {**FP8, "bufops.simulate": True}
 
 def rounded_by_rows(matrix):
     """The recipe, written apart from the product's: each row's largest magnitude becomes 448."""
-    scale = matrix.float().abs().amax(1, keepdim=True).clamp(min=1e-30)
-    return (matrix.float() * (448 / scale)).to(E4M3).double() * scale / 448
+    scale = (matrix.float().abs().amax(1, keepdim=True).clamp(min=1e-30) / 448).bfloat16().float()
+    return (matrix.float() * (1 / scale)).to(E4M3).double() * scale
 
 
 def by_recipe(x, weight, gradient):

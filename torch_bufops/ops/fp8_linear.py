@@ -19,6 +19,7 @@ Tensor = torch.Tensor
 E4M3 = torch.float8_e4m3fn
 LARGEST = torch.finfo(E4M3).max
 SMALLEST_MAXIMUM = 2.0**-100  # stands in for that of a row of zeros, and keeps its factor finite
+_BITS_OF_INFINITY = 0x7F800000
 MAX_FAST_DEPTH = 16384  # what fast accumulation loses grows with K, and up to here stays far below the casts' error
 
 _library = torch.library.Library("bufops", "FRAGMENT")
@@ -31,9 +32,14 @@ quantize, fp8_linear = operators._quantize.default, operators._fp8_linear.defaul
 
 
 def factors_and_scales(maxima: Tensor) -> tuple[Tensor, Tensor]:
-    """What takes each maximum to the largest FP8 number, and back. A row with infinity or NaN gives NaN products."""
-    maxima = maxima.float().clamp(min=SMALLEST_MAXIMUM)
-    return LARGEST / maxima, maxima * (1 / LARGEST)
+    """What takes each maximum to the largest FP8 number, and back. A row with infinity or NaN gives NaN products.
+
+    Scales are rounded to bfloat16, as torchao's are, so a weight gets the same FP8 values as there and quality that was
+    measured with one holds for the other. Inductor would drop a cast, and so the rounding is done on the bits.
+    """
+    bits = (maxima.float().clamp(min=SMALLEST_MAXIMUM) * (1 / LARGEST)).view(torch.int32)
+    scales = ((bits.clamp(max=_BITS_OF_INFINITY) + 0x8000) & -0x10000).view(torch.float32)
+    return scales.reciprocal(), scales
 
 
 def quantized(matrix: Tensor) -> tuple[Tensor, Tensor]:
