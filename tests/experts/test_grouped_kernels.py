@@ -231,6 +231,7 @@ def test_the_tuner_times_gathering_copying_and_the_unfused_form(monkeypatch, tmp
 
     monkeypatch.setenv("BUFOPS_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(timing, "timer_for", lambda device: timer)
+    monkeypatch.setattr("torch_bufops.kernels.grouped.template.WIDE_ENOUGH_TO_COPY", 136)
     index, weights = torch.zeros(80, 1, dtype=torch.int32).expand(-1, 64), random(2, 64, 136)
     tensors = [index, *weights.chunk(2, -1), offsets_of([70, 3]), random(50, 64), random(80, 68)]
     spec = spec_of("m", lambda build: [build("mul", *map(build.accumulator, (0, 1)))], (0,), n_segments=2)

@@ -43,9 +43,9 @@ def test_ties_infinities_and_nan_in_strided_scores(device):
 @pytest.mark.parametrize(
     ("count", "bins", "dtype"),
     [
-        (1100, 128, torch.int64),
+        (600, 40, torch.int64),
         (0, 5, torch.int64),
-        pytest.param(9001, 8, torch.int32, marks=pytest.mark.slow),
+        pytest.param(70001, 8, torch.int32, marks=pytest.mark.slow),
         pytest.param(300, 600, torch.int64, marks=pytest.mark.slow),
     ],
 )
@@ -54,7 +54,7 @@ def test_counting_sort(device, count, bins, dtype):
     with kernels_run(device) as names:
         got = counting_sort(keys, bins)
     torch.testing.assert_close([each.cpu() for each in got], list(reference(keys.cpu(), bins)))
-    assert names == ["bufops_count_keys", "bufops_place_keys"]
+    assert names == ["bufops_count_keys", "bufops_add_counts", "bufops_place_keys"]
 
 
 def test_the_tuners_checks_pass():

@@ -31,7 +31,7 @@ def _new_sort_results(keys: Tensor, bins: int) -> tuple[Tensor, ...]:
 
 def _counting_sort(keys: Tensor, bins: int) -> tuple[Tensor, ...]:
     results = _new_sort_results(keys, bins)
-    sort_by_counting(keys, *results)
+    sort_by_counting(keys.contiguous(), *results)
     return results
 
 

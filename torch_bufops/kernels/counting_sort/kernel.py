@@ -1,4 +1,7 @@
-"""The device code. Each block takes a run of the keys, and each thread a bin, so no two threads count one key."""
+"""The device code. Each block counts its keys, the counts are added up over the blocks, and each key finds its place.
+
+No two threads count into one bin, so there are no atomics, and equal keys keep their order.
+"""
 
 from typing import Any, NamedTuple
 
@@ -7,16 +10,18 @@ from triton.experimental.gluon import language as gl
 
 from ... import language as bl
 
-LAYOUT = gl.constexpr(gl.BlockedLayout([1, 1], [1, 32], [1, 4], [1, 0]))  # of [keys, bins]
-SPREAD = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))  # a key to a thread
+BLOCK_KEYS = 128  # one for each thread
+THREADS = gl.constexpr(BLOCK_KEYS)
+SHARED = gl.constexpr(32)  # values that every thread holds at once
+LAYOUT = gl.constexpr(gl.BlockedLayout([1, 1], [1, 32], [1, 4], [1, 0]))  # of [SHARED, THREADS]
 
 
 class Keys(NamedTuple):
-    pointer: Any
-    stride: int
+    pointer: Any  # to contiguous keys
     count: int
     bins: int  # each key is below this
-    run: int  # keys of one block, in whole tiles
+    blocks: int
+    histograms: Any  # [blocks, bins]
 
 
 class Results(NamedTuple):
@@ -27,59 +32,79 @@ class Results(NamedTuple):
 
 
 @gluon.jit
-def _axes(CONFIG: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
-    return gl.arange(0, CONFIG.keys, gl.SliceLayout(1, LAYOUT)), gl.arange(0, CONFIG.bins, gl.SliceLayout(0, LAYOUT))
+def _axes() -> tuple[gl.tensor, gl.tensor]:
+    return gl.arange(0, SHARED, gl.SliceLayout(1, LAYOUT)), gl.arange(0, THREADS, gl.SliceLayout(0, LAYOUT))
 
 
 @gluon.jit
-def _own_run(keys: Keys) -> tuple[gl.tensor, gl.tensor]:
-    start = gl.program_id(0) * keys.run
-    return start, gl.minimum(start + keys.run, keys.count)
+def _load(keys: Keys, positions: gl.tensor) -> gl.tensor:
+    return gl.load(keys.pointer + positions, positions < keys.count, -1).to(gl.int32)
 
 
 @gluon.jit
-def _matches(keys: Keys, positions: gl.tensor, bins: gl.tensor) -> gl.tensor:
-    loaded = gl.load(keys.pointer + positions.to(gl.int64) * keys.stride, positions < keys.count, -1)
-    return loaded.to(gl.int32)[:, None] == bins[None, :]
+def _equals_before(keys: Keys, values: gl.tensor, limits: gl.tensor) -> gl.tensor:
+    """How many of the block's keys equal each thread's value, and stand before its limit."""
+    shared, _ = _axes()
+    counts = gl.zeros_like(values)
+    for first in gl.static_range(0, THREADS, SHARED):
+        positions = gl.program_id(0) * THREADS + first + shared
+        matches = (_load(keys, positions)[:, None] == values[None, :]) & (positions[:, None] < limits[None, :])
+        counts += gl.sum(matches.to(gl.int32), 0)
+    return counts
 
 
 @gluon.jit
-def bufops_count_keys(keys: Keys, histograms: gl.tensor, CONFIG: gl.constexpr) -> None:
-    """Writes a histogram for each block."""
-    offsets, bins = _axes(CONFIG)
-    start, stop = _own_run(keys)
-    bl.follow_previous_kernel()
-    counts = gl.zeros_like(bins)
-    for first in range(start, stop, CONFIG.keys):
-        counts += gl.sum(_matches(keys, first + offsets, bins).to(gl.int32), 0)
-    gl.store(histograms + gl.program_id(0) * CONFIG.bins + bins, counts)
-
-
-@gluon.jit
-def bufops_place_keys(keys: Keys, histograms: gl.tensor, results: Results, CONFIG: gl.constexpr) -> None:
-    """A key goes after all smaller keys, and after the equal ones of earlier blocks and of its own."""
-    offsets, bins = _axes(CONFIG)
-    start, stop = _own_run(keys)
-    bl.follow_previous_kernel()
-    counts, earlier = gl.zeros_like(bins), gl.zeros_like(bins)
-    for first in range(0, gl.num_programs(0), CONFIG.keys):
-        blocks = (first + offsets)[:, None]
-        loaded = gl.load(histograms + blocks * CONFIG.bins + bins[None, :], blocks < gl.num_programs(0), 0)
-        counts += gl.sum(loaded, 0)
-        earlier += gl.sum(gl.where(blocks < gl.program_id(0), loaded, 0), 0)
-    ends = gl.sum(gl.associative_scan(counts[None, :], 1, _add), 0)  # Triton scans no vector with a sliced layout
-    gl.store(results.counts + bins, counts, (bins < keys.bins) & (gl.program_id(0) == 0))
-    gl.store(results.ends + bins, ends, (bins < keys.bins) & (gl.program_id(0) == 0))
-    free = ends - counts + earlier
-    for first in range(start, stop, CONFIG.keys):
-        ones = _matches(keys, first + offsets, bins).to(gl.int32)
-        places = gl.sum(ones * (free[None, :] + gl.associative_scan(ones, 0, _add) - 1), 1)
-        places, positions = gl.convert_layout(places, SPREAD), first + gl.arange(0, CONFIG.keys, SPREAD)
-        gl.store(results.order + places, positions.to(gl.int64), positions < stop)
-        gl.store(results.inverse + positions, places.to(gl.int64), positions < stop)
-        free += gl.sum(ones, 0)
+def _keys_below(keys: Keys, counts: gl.tensor, values: gl.tensor) -> gl.tensor:
+    shared, _ = _axes()
+    below = gl.zeros_like(values)
+    for first in range(0, keys.bins, SHARED):
+        loaded = gl.load(counts + first + shared, first + shared < keys.bins, 0)
+        below += gl.sum(gl.where((first + shared)[:, None] < values[None, :], loaded[:, None], 0), 0)
+    return below
 
 
 @gluon.jit
 def _add(left: gl.tensor, right: gl.tensor) -> gl.tensor:
     return left + right
+
+
+@gluon.jit
+def bufops_count_keys(keys: Keys, results: Results, CONFIG: gl.constexpr) -> None:
+    """A thread counts one bin of its block's histogram."""
+    bins = gl.program_id(1) * THREADS + _axes()[1]
+    bl.follow_previous_kernel()
+    counts = _equals_before(keys, bins, gl.zeros_like(bins) + keys.count)
+    gl.store(keys.histograms + gl.program_id(0) * keys.bins + bins, counts, bins < keys.bins)
+
+
+@gluon.jit
+def bufops_add_counts(keys: Keys, results: Results, CONFIG: gl.constexpr) -> None:
+    """A block takes one bin, and leaves in each histogram the count of all earlier ones."""
+    STEP: gl.constexpr = 4 * THREADS
+    offsets = gl.arange(0, STEP, gl.BlockedLayout([4], [32], [4], [0]))
+    bl.follow_previous_kernel()
+    total = 0
+    for first in range(0, keys.blocks, STEP):
+        entries, exists = (
+            keys.histograms + (first + offsets) * keys.bins + gl.program_id(0),
+            first + offsets < keys.blocks,
+        )
+        counts = gl.load(entries, exists, 0)
+        gl.store(entries, total + gl.associative_scan(counts, 0, _add) - counts, exists)
+        total += gl.sum(counts, 0)
+    gl.store(results.counts + gl.program_id(0), total)
+
+
+@gluon.jit
+def bufops_place_keys(keys: Keys, results: Results, CONFIG: gl.constexpr) -> None:
+    """A key goes after all smaller keys, and after the equal ones of earlier blocks and of its own."""
+    positions = gl.program_id(0) * THREADS + _axes()[1]
+    exists = positions < keys.count
+    bl.follow_previous_kernel()
+    own = _load(keys, positions)
+    places = gl.load(keys.histograms + gl.program_id(0) * keys.bins + own, exists, 0)
+    places += _equals_before(keys, own, positions) + _keys_below(keys, results.counts, own)
+    gl.store(results.order + places, positions.to(gl.int64), exists)
+    gl.store(results.inverse + positions, places.to(gl.int64), exists)
+    if gl.program_id(0) * THREADS < keys.bins:
+        gl.store(results.ends + positions, _keys_below(keys, results.counts, positions + 1), positions < keys.bins)

@@ -6,31 +6,23 @@ from typing import Any
 import torch
 
 from ...runtime.dispatch import Dispatcher
-from ...runtime.launch import Launch, Pointer, Wide, new_route
+from ...runtime.launch import Launch, Pointer, new_route
 from ...runtime.plan import Plan
 from ...runtime.template import Policy, Scratch, Template
-from ...runtime.views import View, ceil_div, round_up
-from .kernel import Keys, Results, bufops_count_keys, bufops_place_keys
+from ...runtime.views import View, ceil_div
+from .kernel import BLOCK_KEYS, Keys, Results, bufops_add_counts, bufops_count_keys, bufops_place_keys
 
-MAX_BINS, MAX_KEYS = 1024, 2**30
-_THREADS = 128
-_MAX_BLOCKS = 256  # each reads the histograms of all
+MAX_BINS, MAX_KEYS = 1024, 2**27  # so that 32 bits index the histograms
 
 
 @dataclass(frozen=True)
-class Tile:
-    """The keys and bins that a block compares at once."""
-
-    bins: int
-
-    @property
-    def keys(self) -> int:
-        return 32 * _THREADS // self.bins
+class OnlyChoice:
+    """One set of kernels serves any number of keys and of bins."""
 
 
 @dataclass(frozen=True)
-class CountingSortTemplate(Template[Tile]):
-    """Its tensors are a vector of keys from 0 to below `bins`, and the contiguous `Results`."""
+class CountingSortTemplate(Template[OnlyChoice]):
+    """Its tensors are a vector of keys from 0 to below `bins`, and the `Results`. All are contiguous."""
 
     keys: View
     bins: int
@@ -49,24 +41,24 @@ class CountingSortTemplate(Template[Tile]):
     def key(self) -> object:
         return self.keys, self.bins
 
-    def candidates(self) -> list[Tile]:
-        return [Tile(max(_THREADS, 1 << (self.bins - 1).bit_length()))]
+    def candidates(self) -> list[OnlyChoice]:
+        return [OnlyChoice()]
 
-    def restore(self, fields: list[Any]) -> Tile:
-        return Tile(*fields)
+    def restore(self, fields: list[Any]) -> OnlyChoice:
+        return OnlyChoice()
 
-    def plan(self, choice: Tile) -> Plan:
-        (count,), (stride,) = self.keys.shape, self.keys.strides
+    def plan(self, choice: OnlyChoice) -> Plan:
+        (count,) = self.keys.shape
         if count > MAX_KEYS:
             raise ValueError(f"bufops: {count} choices of experts are too many to sort; the most is {MAX_KEYS}")
-        run = round_up(max(ceil_div(count, _MAX_BLOCKS), 1), choice.keys)
-        grid = (max(ceil_div(count, run), 1), 1, 1)
-        keys = Keys(Pointer(self.keys, False), Wide(stride), count, self.bins, run)
+        blocks, bin_blocks = max(ceil_div(count, BLOCK_KEYS), 1), ceil_div(self.bins, BLOCK_KEYS)
         results = Results(*(Pointer(each, False) for each in self._results))
-        histograms = View.dense(1 + len(results), torch.int32, (grid[0], choice.bins))
+        histograms = View.dense(1 + len(results), torch.int32, (blocks, self.bins))
+        arguments = Keys(Pointer(self.keys, False), count, self.bins, blocks, Pointer(histograms, False)), results
         launches = (
-            Launch(bufops_count_keys, grid, (keys, Pointer(histograms, True)), choice),
-            Launch(bufops_place_keys, grid, (keys, Pointer(histograms, True), results), choice),
+            Launch(bufops_count_keys, (blocks, bin_blocks, 1), arguments, choice),
+            Launch(bufops_add_counts, (self.bins, 1, 1), arguments, choice),
+            Launch(bufops_place_keys, (max(blocks, bin_blocks), 1, 1), arguments, choice),
         )
         return Plan(launches, workspace_bytes=histograms.span_bytes)
 
@@ -75,7 +67,7 @@ class CountingSortTemplate(Template[Tile]):
         self.keys.flat(tensors[0]).random_(self.bins, generator=torch.Generator(self.device).manual_seed(0))
         return Scratch(tensors)
 
-    def agrees(self, choice: Tile) -> bool:
+    def agrees(self, choice: OnlyChoice) -> bool:
         keys, *results = tensors = self.scratch().tensors
         self.plan(choice).run(new_route(), tensors)
         return all(map(torch.equal, results, reference(keys, self.bins)))
@@ -92,7 +84,7 @@ def reference(keys: torch.Tensor, bins: int) -> Results:
 
 
 def _plan(views: tuple[View, ...], device: torch.device) -> Plan:
-    """The backend has checked the only candidate, whose code does not depend on the number of keys."""
+    """The backend has checked the only candidate."""
     template = CountingSortTemplate(views[0], views[-1].shape[0], device, Policy())
     return template.plan(*template.candidates())
 

@@ -47,5 +47,5 @@ class GroupedConfig(Config):
 
     @property
     def spill_limit(self) -> int:
-        """A loop over chunks, as a gate's gradient needs, spills a few words a tile: less harm than half the tile."""
-        return 256 if self.laps > 1 else 0
+        """A gate's gradient, with its sum or its loop over chunks, spills a few words. Half the tile is 25% slower."""
+        return 256 if self.laps > 1 or self.span else 0

@@ -57,7 +57,14 @@ class RaggedRowsScheduler(TileScheduler):
 
 
 class RaggedDepthScheduler(TileScheduler):
-    """A batch for each group, with as many K steps as the group needs. An empty group takes one step of zeros."""
+    """A batch for each group, with as many K steps as the group needs. An empty group takes one step of zeros.
+
+    The largest groups come first, and every other wave is dealt backwards, which evens out the blocks' loads.
+    """
+
+    @gluon.jit
+    def origin(self, tile: gl.tensor, CONFIG: gl.constexpr) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
+        return self.work(tile, CONFIG).origin
 
     @gluon.jit
     def steps(self, unit: gl.tensor, CONFIG: gl.constexpr) -> gl.tensor:
@@ -65,10 +72,13 @@ class RaggedDepthScheduler(TileScheduler):
 
     @gluon.jit
     def work(self, unit: gl.tensor, CONFIG: gl.constexpr) -> GroupWork:
-        origin = tile_origin(self.schedule, unit, CONFIG)
-        entry = self.groups.table + ENTRY * origin[0]
-        start, limit = gl.load(entry + 1), gl.load(entry + 2)
-        return GroupWork(origin, 0, gl.maximum(gl.cdiv(limit - start, DEPTH), 1), start, limit)
+        block, blocks = self.place()
+        wave = unit - block
+        unit = gl.where(wave // blocks % 2 == 1, gl.minimum(wave + blocks, self.schedule.units) - 1 - block, unit)
+        rank, row, column = tile_origin(self.schedule, unit, CONFIG)
+        entry = self.groups.table + ENTRY * rank
+        group, start, limit = gl.load(entry), gl.load(entry + 1), gl.load(entry + 2)
+        return GroupWork((group, row, column), 0, gl.maximum(gl.cdiv(limit - start, DEPTH), 1), start, limit)
 
 
 @gluon.jit

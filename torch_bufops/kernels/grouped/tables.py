@@ -56,10 +56,17 @@ def _write(entry: gl.tensor, start: gl.tensor, limit: gl.tensor, mask: gl.tensor
 
 @gluon.jit
 def bufops_list_groups(offsets: Offsets, table: gl.tensor, CONFIG: gl.constexpr) -> None:
-    """An entry for each group."""
+    """An entry for each group, the largest first."""
     bl.follow_previous_kernel()
     start, end = _own_bounds(offsets)
-    _write(table + ENTRY * gl.program_id(0), start, end, True)
+    lanes = gl.arange(0, THREADS, LAYOUT)
+    ahead = gl.zeros((THREADS,), gl.int32, LAYOUT)
+    for first in range(0, offsets.groups, THREADS):
+        others = first + lanes
+        starts, ends = _clamped(offsets, *_bounds(offsets, others))
+        is_ahead = (ends - starts > end - start) | ((ends - starts == end - start) & (others < gl.program_id(0)))
+        ahead += (is_ahead & (others < offsets.groups)).to(gl.int32)
+    _write(table + ENTRY * gl.sum(ahead, 0), start, end, True)
 
 
 @gluon.jit

@@ -20,6 +20,12 @@ from .operands import Operands
 from .plan import configure, grouped_plan
 from .problem import GroupedProblem
 
+WIDE_TILING = Tiling(128, 256, 64, pingpong=False)  # whose steps leave a gathering loader twice the time
+SLOW_LOADER = (
+    1.2  # how much longer the other tilings take with one: 1.04 for ragged rows, and up to 1.35 for a ragged K
+)
+WIDE_ENOUGH_TO_COPY = 8192  # at 1536 columns a copy was 10% slower, and at 5760 as fast
+
 
 @dataclass(frozen=True)
 class Choice:
@@ -56,8 +62,9 @@ class GroupedTemplate(Template[Choice]):
         gathering, copying = self._ranked(gathers=True), self._ranked(gathers=False)
         if not gathering:
             return shortlist(copying, MAX_CANDIDATES)
-        # The cost model knows nothing of gathers, of which a wider tile needs fewer, so it rules none of the best out.
-        return [choice for _, choice in (*gathering[:MAX_CANDIDATES], *copying[:1])]
+        problem = self.problem
+        readers = problem.columns * problem.spec.n_segments if 0 in problem.tables else problem.rows
+        return [choice for _, choice in (*gathering[:2], *copying[: readers >= WIDE_ENOUGH_TO_COPY])]
 
     def fallbacks(self) -> Iterable[Choice]:
         return [choice for gathers in (True, False) for _, choice in self._ranked(gathers)]
@@ -86,8 +93,9 @@ class GroupedTemplate(Template[Choice]):
     def _ranked(self, gathers: bool) -> list[tuple[float, Choice]]:
         """The tilings whose loader gathers, or those whose loader does not, with their cycles, fastest first."""
         problem, estimates = self.problem, []
-        for tiling in tilings_for(problem.spec.span, bool(self.policy.dynamic)):
+        for tiling in dict.fromkeys((*tilings_for(problem.spec.span, bool(self.policy.dynamic)), WIDE_TILING)):
             if (config := configure(problem, tiling, gathers)) and config.gathers == gathers:
                 estimate = cycles(problem.typical(tiling), config, processors(self.device), 1)
+                estimate *= SLOW_LOADER if gathers and tiling != WIDE_TILING else 1
                 estimates.append((estimate, Choice(tiling, gathers)))
         return sorted(estimates, key=lambda estimate: estimate[0])

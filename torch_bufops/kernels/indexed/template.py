@@ -20,7 +20,7 @@ from ..pointers import Extent
 from .config import RUN, Config
 from .kernel import Arguments, Operand, indexed_gemv
 
-_STEP_ELEMENTS = 2**14  # of weights: 32 KB in flight for each block, in 64 registers of each thread
+_STEP_ELEMENTS = 2**13  # of weights: 16 KB in flight for each block, in 32 registers of each thread
 _SHALLOWEST = 32
 
 
@@ -61,7 +61,7 @@ class IndexedTemplate(Template[Tile]):
         """Those that leave the least of their last K step empty, and of these the narrowest, which give most blocks."""
         spec, (depth,) = self.problem.spec, self.problem.depths
         widths = [spec.span] if spec.span else [8, 16, 32] if self._is_transposed else [32, 64]
-        steps = (_STEP_ELEMENTS, _STEP_ELEMENTS // 2)
+        steps = (_STEP_ELEMENTS, 2 * _STEP_ELEMENTS)
         tiles = [Tile(width, max(_SHALLOWEST, step // width // spec.n_segments)) for step in steps for width in widths]
         return sorted(dict.fromkeys(tiles), key=lambda tile: round(-depth % tile.depth / depth, 1))[:3]
 

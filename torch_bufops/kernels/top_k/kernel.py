@@ -37,10 +37,14 @@ def bufops_top_k(scores: Scores, values: gl.tensor, indices: gl.tensor, k: gl.te
     loaded = loaded.to(gl.float32)
     keys = gl.where(loaded != loaded, MAGNITUDE, _ordered(loaded.to(gl.int32, bitcast=True)))
     keys = gl.where(exists, keys, TAKEN)
+    ranks = gl.arange(0, CONFIG.lanes, gl.SliceLayout(0, LAYOUT))[None, :]
+    tops = gl.zeros((CONFIG.rows, CONFIG.lanes), gl.int32, LAYOUT)
+    places = gl.zeros((CONFIG.rows, CONFIG.lanes), gl.int32, LAYOUT)
     for rank in range(k):
-        top = gl.max(keys, 1)
-        place = gl.min(gl.where(keys == top[:, None], columns, CONFIG.columns), 1)
-        keys = gl.where(columns == place[:, None], TAKEN, keys)
-        value = _ordered(top).to(gl.float32, bitcast=True).to(values.dtype.element_ty)
-        gl.store(values + rows * k + rank, value, rows < scores.rows)
-        gl.store(indices + rows * k + rank, place.to(gl.int64), rows < scores.rows)
+        top = gl.max(keys, 1)[:, None]
+        place = gl.min(gl.where(keys == top, columns, CONFIG.columns), 1)[:, None]
+        keys = gl.where(columns == place, TAKEN, keys)
+        tops, places = gl.where(ranks == rank, top, tops), gl.where(ranks == rank, place, places)
+    results, is_chosen = rows[:, None] * k + ranks, (rows < scores.rows)[:, None] & (ranks < k)
+    gl.store(values + results, _ordered(tops).to(gl.float32, bitcast=True).to(values.dtype.element_ty), is_chosen)
+    gl.store(indices + results, places.to(gl.int64), is_chosen)

@@ -27,8 +27,8 @@ class Tile:
 
     @property
     def lanes(self) -> int:
-        """That share a row. Few, since each round shuffles between them twice."""
-        return min(max(self.columns // 16, 1), 32)
+        """That share a row. A whole warp finds its largest integer in one instruction."""
+        return min(self.columns, 32)
 
     @property
     def rows(self) -> int:
@@ -57,7 +57,7 @@ class TopKTemplate(Template[Tile]):
         return self.scores, self.k
 
     def candidates(self) -> list[Tile]:
-        return [Tile(max(8, 1 << (self.scores.shape[1] - 1).bit_length()))]
+        return [Tile(max(MAX_K, 1 << (self.scores.shape[1] - 1).bit_length()))]
 
     def restore(self, fields: list[Any]) -> Tile:
         return Tile(*fields)

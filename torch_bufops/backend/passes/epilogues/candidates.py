@@ -48,8 +48,7 @@ class Candidate:
     @property
     def reason_not_to_try(self) -> str:
         """Why it is not worth tuning on its own, if it is not."""
-        saves_a_copy = self.problem.spec.gathered or self.problem.spec.ragged == "i"
-        if self.region.operations or self.saved_bytes or saves_a_copy or self.policy.forced:
+        if self.region.operations or self.saved_bytes or self.problem.spec.ragged or self.policy.forced:
             return ""
         if self.policy.dynamic or not self.policy.timed:
             return "nothing to fuse, and only timing at fixed sizes could show a gain on cuBLAS"

@@ -24,7 +24,8 @@ def sum_groups_by_matmul(graph: Graph, options: Options) -> None:
             with graph.inserting_before(node):
                 shape = [write.length(scatter.values), ALIGNED_COLUMNS]
                 ones = write(aten.full.default, shape, 1, dtype=values.dtype, device=values.device)
-                sums = write(GROUPED_MM, write(aten.permute.default, ones, [1, 0]), scatter.values, ends)
-                first = write(aten.select.int, sums, 1, 0)
+                # Inductor would lay out transposed ones with the ragged axis innermost, which PyTorch's kernel refuses.
+                sums = write(GROUPED_MM, write(aten.permute.default, scatter.values, [1, 0]), ones, ends)
+                first = write(aten.select.int, sums, 2, 0)
                 replace_alike(node, write(aten.clone.default, first, memory_format=torch.contiguous_format))
     graph.eliminate_dead_code()

@@ -1,4 +1,4 @@
-"""Routing: choose each token's experts in one launch, and sort the tokens by expert in two.
+"""Routing: choose each token's experts in one launch, and sort the tokens by expert in three.
 
 Both happen in the joint graph, so that a checkpoint which routes again breaks ties as forward did.
 """
