@@ -8,6 +8,7 @@ from torch_bufops.epilogue.builder import Builder
 from torch_bufops.epilogue.fp8 import BLOCK, LINE, STRIP, Fp8
 from torch_bufops.epilogue.text import parse, to_text
 from torch_bufops.kernels.fp8.config import PROMOTING_TILINGS
+from torch_bufops.kernels.fp8.factors import leading_factors
 from torch_bufops.kernels.gemm.cost_model import tilings_for
 from torch_bufops.kernels.gemm.plan import configure, fused_plan
 from torch_bufops.kernels.gemm.problem import Problem
@@ -144,3 +145,20 @@ def test_the_simulator_sums_as_the_gpu_does(interval, tiling):
     assert torch.equal(simulated, real), (
         f"{(simulated != real).float().mean():.1%} differ, by {error(simulated, real):.1e}"
     )
+
+
+@pytest.mark.parametrize(
+    ("program", "factors"),
+    [
+        (lambda op, x, m, n, one: op("exp", op("mul", op("mul", x, m), n)), ((0, 1),)),
+        (lambda op, x, m, n, one: op("mul", op("mul", m, n), op("mul", x, one)), ((2, 0, 1),)),
+        (lambda op, x, m, n, one: op("mul", op("exp", op("mul", x, m)), n), ((0,),)),
+        (lambda op, x, m, n, one: op("add", op("mul", op("mul", x, m), n), n), ()),
+        (lambda op, x, m, n, one: op("add", op("mul", x, m), x), ()),
+    ],
+    ids=["scales", "an outer product", "after a function", "a scale with another use", "sums with another use"],
+)
+def test_the_main_loop_applies_only_what_multiplies_the_sums_first(program, factors):
+    build = Builder()
+    result = program(build, build.accumulator(), *(build.input(F32, axes) for axes in ("m", "n", "")))
+    assert leading_factors(build.finish("test", E4M3, [(BF16, "mn", [result])], fp8=FAST)) == factors

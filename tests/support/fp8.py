@@ -3,8 +3,9 @@
 import torch
 
 from torch_bufops.epilogue.fp8 import spread
-from torch_bufops.kernels.fp8.cast_templates import TILE, scaled_cast, transposed_and_padded
-from torch_bufops.ops.fp8_casts import cast_both_ways, tile_maxima
+from torch_bufops.kernels.fp8.cast_templates import TILE
+from torch_bufops.kernels.fp8.recipe import quantized, scaled_cast, transposed_and_padded
+from torch_bufops.ops.fp8_casts import cast_both_ways, quantize_rows, tile_maxima
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 
@@ -47,4 +48,4 @@ def _cast_both_ways(matrix, column_factors, row_factors, dtype):
     return scaled_cast(transposed_and_padded(matrix), column_factors, dtype).contiguous(), straight.contiguous()
 
 
-CASTS_BY_DEFINITION = {tile_maxima: _tile_maxima, cast_both_ways: _cast_both_ways}
+CASTS_BY_DEFINITION = {tile_maxima: _tile_maxima, cast_both_ways: _cast_both_ways, quantize_rows: quantized}

@@ -26,6 +26,7 @@ class Access:
     by_value: bool = False  # a number among the launch's arguments
     gathered: bool = False  # an index says which of its rows stands for each row
     halved: bool = False  # it holds the first of each pair of columns
+    applied: bool = False  # a factor that the main loop has applied already, and that the epilogue reads as 1
 
 
 @dataclass(frozen=True)

@@ -87,6 +87,8 @@ def load_tile(
 ) -> gl.tensor:
     if ACCESS.by_value:
         return tensor[0]
+    elif ACCESS.applied:
+        return gl.to_tensor(1.0)
     else:
         pointer, mask = _address(tensor, (extent.rows, extent.columns), origin, SHAPE, LAYOUT, ACCESS)
         return gl.load(pointer, mask, 0 if ACCESS.gathered else None)

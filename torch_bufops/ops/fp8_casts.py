@@ -3,7 +3,8 @@
 import torch
 
 from ..kernels.fp8 import cast_templates
-from ..kernels.fp8.cast_templates import ALIGNMENT, TILE
+from ..kernels.fp8.cast_templates import TILE
+from ..kernels.fp8.recipe import ALIGNMENT, E4M3
 from ..runtime.native import operators
 
 Tensor = torch.Tensor
@@ -16,6 +17,9 @@ _library.define("_tile_maxima(Tensor matrix) -> (Tensor, Tensor)")
 _library.define(
     "_cast_both_ways(Tensor matrix, Tensor column_factors, Tensor? row_factors, ScalarType dtype) -> (Tensor, Tensor)"
 )
+# `recipe.quantized`, for a multiple of 16 columns, and at most MAX_ROW.
+_library.define("_quantize_rows(Tensor matrix) -> (Tensor, Tensor)")
+quantize_rows = operators._quantize_rows.default
 tile_maxima, cast_both_ways = operators._tile_maxima.default, operators._cast_both_ways.default
 
 
@@ -46,6 +50,19 @@ def _cast(matrix: Tensor, column_factors: Tensor, row_factors: Tensor | None, dt
     return transposed, straight
 
 
-for _op, _run, _fake in ((tile_maxima, _find_maxima, _new_maxima), (cast_both_ways, _cast, _new_casts)):
+def _new_rows(matrix: Tensor) -> tuple[Tensor, ...]:
+    return matrix.new_empty(matrix.shape, dtype=E4M3), matrix.new_empty(matrix.shape[0], 1, dtype=torch.float32)
+
+
+def _cast_rows(matrix: Tensor) -> tuple[Tensor, ...]:
+    cast_templates.cast_rows(matrix, *(results := _new_rows(matrix)))
+    return results
+
+
+for _op, _run, _fake in (
+    (tile_maxima, _find_maxima, _new_maxima),
+    (cast_both_ways, _cast, _new_casts),
+    (quantize_rows, _cast_rows, _new_rows),
+):
     _library.impl(_op, _run, "CompositeExplicitAutograd")
     torch.library.register_fake(_op, _fake, lib=_library)

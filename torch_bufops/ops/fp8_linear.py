@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ..kernels.fp8.cast_templates import scaled_cast, transposed_and_padded
+from ..kernels.fp8.recipe import E4M3, quantized, transposed_and_padded
 from ..runtime.native import operators
 from ..toolchain.autograd import Derivative
 from ..toolchain.sizes import hint_of
@@ -16,10 +16,6 @@ from .fp8_casts import padded
 
 Tensor = torch.Tensor
 
-E4M3 = torch.float8_e4m3fn
-LARGEST = torch.finfo(E4M3).max
-SMALLEST_MAXIMUM = 2.0**-100  # stands in for that of a row of zeros, and keeps its factor finite
-_BITS_OF_INFINITY = 0x7F800000
 MAX_FAST_DEPTH = 16384  # what fast accumulation loses grows with K, and up to here stays far below the casts' error
 
 _library = torch.library.Library("bufops", "FRAGMENT")
@@ -29,23 +25,6 @@ _library.define("_quantize(Tensor matrix) -> (Tensor, Tensor, Tensor, Tensor)")
 # The weight may be wider than `x`, as under autocast.
 _library.define("_fp8_linear(Tensor x, Tensor weight, Tensor? bias) -> Tensor")
 quantize, fp8_linear = operators._quantize.default, operators._fp8_linear.default
-
-
-def factors_and_scales(maxima: Tensor) -> tuple[Tensor, Tensor]:
-    """What takes each maximum to the largest FP8 number, and back. A row with infinity or NaN gives NaN products.
-
-    Scales are rounded to bfloat16, as torchao's are, so a weight gets the same FP8 values as there and quality that was
-    measured with one holds for the other. Inductor would drop a cast, and so the rounding is done on the bits.
-    """
-    bits = (maxima.float().clamp(min=SMALLEST_MAXIMUM) * (1 / LARGEST)).view(torch.int32)
-    scales = ((bits.clamp(max=_BITS_OF_INFINITY) + 0x8000) & -0x10000).view(torch.float32)
-    return scales.reciprocal(), scales
-
-
-def quantized(matrix: Tensor) -> tuple[Tensor, Tensor]:
-    """The contiguous FP8 matrix, and a column with the scale of each row."""
-    factors, scales = factors_and_scales(matrix.abs().amax(1, keepdim=True))
-    return scaled_cast(matrix, factors, E4M3).contiguous(), scales
 
 
 def reference_product(x: Tensor, weight: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""The templates of the two quantizing kernels, and the callables that run them."""
+"""The templates of the quantizing kernels, and the callables that run them."""
 
 from abc import abstractmethod
 from dataclasses import dataclass
@@ -6,7 +6,6 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 
 from ...runtime import tuning
 from ...runtime.dispatch import Dispatcher
@@ -16,12 +15,11 @@ from ...runtime.template import Policy, Scratch, Template
 from ...runtime.views import View, ceil_div
 from . import casts
 from .casts import Matrix, Target
+from .recipe import quantized, scaled_cast, transposed_and_padded
 
-Tensor = torch.Tensor
-
-ALIGNMENT = casts.ALIGNMENT.value
 SOURCE_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 TILE = 128  # rows and columns that give one maximum of each
+MAX_ROW = 16384  # columns that a block can hold
 
 
 @dataclass(frozen=True)
@@ -33,16 +31,6 @@ class Patches:
     thread_rows: int
     lanes_across: int  # the threads of a warp that lie side by side
     steps: int = 1
-
-
-def scaled_cast(matrix: Tensor, factors: Tensor, dtype: torch.dtype) -> Tensor:
-    """What the cast computes for one layout. `factors` is a column."""
-    largest = torch.finfo(dtype).max
-    return (matrix.float() * factors).clamp(-largest, largest).to(dtype)
-
-
-def transposed_and_padded(matrix: Tensor) -> Tensor:
-    return F.pad(matrix.T, (0, -len(matrix) % ALIGNMENT))
 
 
 @dataclass(frozen=True)
@@ -63,8 +51,7 @@ class _TileTemplate(Template[Patches]):
 
     @property
     def key(self) -> object:
-        """The code depends on no size."""
-        return [view.dtype for view in self.views]
+        return [view.dtype for view in self.views], self.candidates()
 
     def restore(self, fields: list[Any]) -> Patches:
         return Patches(*fields)
@@ -146,6 +133,26 @@ class CastTemplate(_TileTemplate):
         )
 
 
+class RowsTemplate(_TileTemplate):
+    """Its tensors are the matrix, and its contiguous FP8 form and scales."""
+
+    def candidates(self) -> list[Patches]:
+        columns = max(256, 1 << (self.views[0].shape[1] - 1).bit_length())
+        return [Patches(max(1, MAX_ROW // 2 // columns), columns, 1, 32)]
+
+    @property
+    def _kernel(self) -> Any:
+        return casts.bufops_fp8_rows
+
+    @property
+    def _results(self) -> tuple[Any, ...]:
+        return _matrix(self.views[1]), Pointer(self.views[2], False)
+
+    def _is_right(self, tensors: Tensors) -> bool:
+        pairs = zip(tensors[1:], quantized(tensors[0]), strict=True)
+        return all(torch.equal(got.float(), wanted.float()) for got, wanted in pairs)
+
+
 def _matrix(view: View) -> Matrix:
     return Matrix(Pointer(view, True), view.shape[0], view.shape[1], Wide(view.strides[0]))
 
@@ -155,4 +162,6 @@ def _plan(kind: Any, views: tuple[View, ...], device: torch.device) -> Plan:
     return template.plan(tuning.choose(template))
 
 
-find_maxima, cast = Dispatcher(partial(_plan, MaximaTemplate)), Dispatcher(partial(_plan, CastTemplate))
+find_maxima, cast, cast_rows = (
+    Dispatcher(partial(_plan, each)) for each in (MaximaTemplate, CastTemplate, RowsTemplate)
+)

@@ -1,4 +1,4 @@
-"""Device code that quantizes a matrix: the maxima of its tiles, and a cast that writes both layouts.
+"""Device code that quantizes a matrix: whole rows at once, or its tiles' maxima and then a cast to both layouts.
 
 A thread holds a patch of several rows and columns, so both layouts are stored in whole vectors with no shared memory.
 """
@@ -12,6 +12,9 @@ from ... import language as bl
 from ...epilogue.functions import combine_max
 
 ALIGNMENT = gl.constexpr(16)  # divides the columns of every matrix here
+LARGEST = gl.constexpr(448.0)  # e4m3 number
+SMALLEST_MAXIMUM = gl.constexpr(2.0**-100)  # stands in for that of a row of zeros, and keeps its factor finite
+BITS_OF_INFINITY = gl.constexpr(0x7F800000)
 
 
 class Matrix(NamedTuple):
@@ -47,10 +50,10 @@ def _patches(constants: Any, rows_first: bool) -> gl.DistributedLinearLayout:
 
 
 @gluon.jit
-def _place(source: Matrix, CONFIG: gl.constexpr) -> gl.tuple:
-    """How many blocks lie above this one, and to its left."""
+def _place(source: Matrix, block: gl.tensor, CONFIG: gl.constexpr) -> gl.tuple:
+    """How many blocks lie above it, and to its left."""
     across = gl.cdiv(source.columns, CONFIG.columns)
-    return gl.program_id(0) // across, gl.program_id(0) % across
+    return block // across, block % across
 
 
 @gluon.jit
@@ -76,7 +79,8 @@ def _load(source: Matrix, rows: gl.tensor, columns: gl.tensor) -> gl.tensor:
 @gluon.jit
 def bufops_fp8_maxima(source: Matrix, of_rows: gl.tensor, of_columns: gl.tensor, CONFIG: gl.constexpr) -> None:
     """The largest magnitude in each block's rows, as [blocks across, rows], and columns, as [blocks down, columns]."""
-    down, across = _place(source, CONFIG)
+    # From the end, which its writer has left in L2, to the start, which the cast will then find there.
+    down, across = _place(source, gl.num_programs(0) - 1 - gl.program_id(0), CONFIG)
     rows, columns = _indices((down * CONFIG.steps, across), False, CONFIG)
     of_rows += across.to(gl.int64) * source.rows
     so_far = gl.zeros((CONFIG.rows, CONFIG.columns), gl.float32, _patches(CONFIG, False))
@@ -103,11 +107,26 @@ def _store(target: Target, tile: gl.tensor, rows: gl.tensor, columns: gl.tensor)
 @gluon.jit
 def bufops_fp8_cast(source: Matrix, straight: gl.tuple, transposed: Target, CONFIG: gl.constexpr) -> None:
     """`straight` holds a target or none. Columns of `transposed` past the source's last row get zeros."""
-    rows, columns = _indices(_place(source, CONFIG), False, CONFIG)
+    place = _place(source, gl.program_id(0), CONFIG)
+    rows, columns = _indices(place, False, CONFIG)
     bl.follow_previous_kernel()
     tile = _load(source, rows, columns)
     if len(straight) > 0:
         _store(straight[0], tile, rows[:, None], columns[None, :])
-    rows, columns = _indices(_place(source, CONFIG), True, CONFIG)
+    rows, columns = _indices(place, True, CONFIG)
     tile = gl.convert_layout(tile, _patches(CONFIG, True), assert_trivial=True)
     _store(transposed, tile, columns[None, :], rows[:, None])
+
+
+@gluon.jit
+def bufops_fp8_rows(source: Matrix, result: Matrix, scales: gl.tensor, CONFIG: gl.constexpr) -> None:
+    """`cast_templates.quantized`, for rows that fit in a block's registers."""
+    rows, columns = _indices((gl.program_id(0), 0), False, CONFIG)
+    bl.follow_previous_kernel()
+    tile = _load(source, rows, columns).to(gl.float32)
+    maxima = combine_max(gl.reduce(gl.abs(tile), 1, combine_max), SMALLEST_MAXIMUM)
+    bits = gl.minimum((maxima * (1 / LARGEST)).to(gl.int32, bitcast=True) & 0x7FFFFFFF, BITS_OF_INFINITY)
+    own = ((bits + 0x8000) & -0x10000).to(gl.float32, bitcast=True)
+    gl.store(scales + rows, own, rows < source.rows)
+    pointers, exists = _address(result, rows[:, None], columns[None, :], ALIGNMENT)
+    gl.store(pointers, (tile * gl.div_rn(1.0, own)[:, None]).to(result.pointer.dtype.element_ty), exists)

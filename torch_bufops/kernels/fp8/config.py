@@ -1,9 +1,10 @@
 """The compile-time side of an FP8 GEMM."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from ...epilogue.fp8 import SCALE_BLOCK, STRIP, Fp8, lines_per_scale
 from ...toolchain.drift import SPILLS_SOONER
+from ..access import Access
 from ..gemm.config import Config, Tiling
 
 # A promoting consumer waits for each of its MMAs, so the tensor cores stay busy only if two consumers cooperate.
@@ -19,11 +20,14 @@ PROMOTING_TILINGS = (
 )
 _MOST_SUMMING_REGISTERS = 192
 _WORKING_REGISTERS = 48  # that a consumer needs beside its sums and what it loads ahead
+_APPLIED = Access(4, False, False, False, False, applied=True)
 
 
 @dataclass(frozen=True)
 class Fp8Config(Config):
     fp8: Fp8 = field(kw_only=True)
+    factors: tuple[tuple[int, ...], ...] = ()  # for each N segment, the inputs that the main loop applies
+    scales: tuple[tuple[Access, ...], ...] = ()  # how it reaches them
 
     @property
     def promoted_steps(self) -> int:
@@ -49,14 +53,13 @@ class Fp8Config(Config):
 
     @property
     def registers(self) -> tuple[int, int]:
-        return (240, 24) if self.promoted_steps else super().registers
+        return 240, 24
 
     @property
     def prefetched_chunks(self) -> int:
-        """Column scales are in fp32, and those of a whole wide tile would spill."""
-        vectors = sum(each.has_columns and not each.has_rows for each in self.inputs)
-        spare = max(0, self.registers[0] - self._summing_registers - _WORKING_REGISTERS - self.span // 4)
-        return min(super().prefetched_chunks, spare // max(1, vectors * self.chunk // 4))
+        """The vectors of a whole wide tile may spill."""
+        spare = max(0, self._spare_registers - self.span // 4 - self._scale_registers)
+        return min(super().prefetched_chunks, spare // max(1, self._vector_registers))
 
     @property
     def vectors_ahead(self) -> int:
@@ -71,8 +74,31 @@ class Fp8Config(Config):
             return None
         if self.crowded and any(each.grouped for each in self.outputs):
             return None  # the maxima for the next scales spill
-        config = super().fitted(instructions)
+        scaled = self._with_scales_applied()
+        config = Config.fitted(scaled, instructions - sum(map(len, scaled.factors)))
         return config if config and config.stages > self.promoted_steps else None
+
+    def _with_scales_applied(self) -> "Fp8Config":
+        """By the main loop, if they fit beside its sums. Otherwise the epilogue loads them a chunk at a time."""
+        applied = [index for each in self.factors for index in each]
+        inputs = tuple(_APPLIED if index in applied else each for index, each in enumerate(self.inputs))
+        scales = tuple(tuple(self.inputs[index] for index in each) for each in self.factors)
+        config = replace(self, inputs=inputs, scales=scales)
+        fits = config._scale_registers + config._vector_registers <= self._spare_registers and not self.crowded
+        return config if fits else replace(self, factors=())
+
+    @property
+    def _vector_registers(self) -> int:
+        """That the epilogue's column vectors take for each chunk."""
+        return sum(self.chunk // 4 for each in self.inputs if each.has_columns and not each.has_rows)
+
+    @property
+    def _scale_registers(self) -> int:
+        return sum(self.width // 4 for segment in self.scales for each in segment if each.has_columns)
+
+    @property
+    def _spare_registers(self) -> int:
+        return self.registers[0] - self._summing_registers - _WORKING_REGISTERS
 
     @property
     def _summing_registers(self) -> int:

@@ -52,7 +52,7 @@ class PromotingMainloop(Record):
                     term, scale = part * of_columns[index % CONFIG.pieces], current[index // CONFIG.pieces]
                 elif IS_SCALED:
                     scale = current[index // CONFIG.pieces] * current[CONFIG.bands + index % CONFIG.pieces]
-                promoted += (_pinned_fma(term, scale, totals[index]),)
+                promoted += (pinned_fma(term, scale, totals[index]),)
             totals = promoted
         results = ()
         for band in gl.static_range(CONFIG.bands):
@@ -81,8 +81,8 @@ def promoting_mainloop(ring: bl.Ring, scales: tuple[BlockScales, ...]) -> Promot
 
 
 @gluon.jit
-def _pinned_fma(term: gl.tensor, scale: gl.tensor, total: gl.tensor) -> gl.tensor:
-    """The compiler would sink plain arithmetic below the next piece's MMAs, and then hold two pieces at once."""
+def pinned_fma(term: gl.tensor, scale: gl.tensor, total: gl.tensor) -> gl.tensor:
+    """The compiler would sink plain arithmetic to where its result is used, and hold the operands until then."""
     return gl.inline_asm_elementwise(
         "fma.rn.f32 $0, $1, $2, $3;", "=f,f,f,f", [term, scale, total], gl.float32, False, 1
     )

@@ -7,6 +7,7 @@ from triton.experimental.gluon import language as gl
 
 from ... import language as bl
 from ..fp8.mainloop import BlockScales, promoting_mainloop
+from ..fp8.scaling import scaling_mainloop
 from .loader import KSegment, tma_loader
 from .mainloop import wgmma_mainloop
 from .pipeline import run_pipeline
@@ -21,6 +22,7 @@ class Arguments(NamedTuple):
     partials: Any  # the workspace for split-K
     schedule: Schedule
     block_scales: tuple[BlockScales, ...] = ()  # of `a`, then of each N segment
+    line_scales: tuple[Any, ...] = ()  # of each N segment
 
 
 @gluon.jit
@@ -32,6 +34,7 @@ def dense_gemm(
         mainloop = promoting_mainloop(loader.ring, arguments.block_scales)
     else:
         mainloop = wgmma_mainloop(loader.ring, CONFIG)
+    mainloop = scaling_mainloop(mainloop, arguments.line_scales, arguments.schedule)
     stores = ()
     for _ in gl.static_range(len(CONFIG.by_consumer)):
         stores += (epilogue_store(arguments.inputs, arguments.outputs, arguments.partials, CONFIG, EPILOGUE),)

@@ -12,6 +12,7 @@ from ...runtime.plan import Plan, Stage
 from ...runtime.views import View, ceil_div, round_up
 from ..access import Passed, Reached
 from ..fp8.config import Fp8Config
+from ..fp8.factors import leading_factors
 from ..fp8.mainloop import BlockScales
 from ..hopper import BAND_ROWS, processors, reusable_cache_bytes
 from .config import C, Config, Tiling
@@ -67,7 +68,8 @@ def lies_transposed(matrix: View) -> bool:
 def configure(problem: Problem, tiling: Tiling) -> Config | None:
     """None if the epilogue leaves this tiling too little shared memory."""
     if problem.spec.fp8:
-        return fitted_config(Fp8Config, problem, tiling, False, True, fp8=problem.spec.fp8)
+        factors = leading_factors(problem.spec)
+        return fitted_config(Fp8Config, problem, tiling, False, True, fp8=problem.spec.fp8, factors=factors)
     operands = Operands(problem)
     return fitted_config(Config, problem, tiling, operands.a_transposed, operands.b_transposed)
 
@@ -135,7 +137,9 @@ def fused_plan(problem: Problem, config: Config, slices: int = 1) -> Plan:
         )  # the same number of waves, all of them full
     grid = (blocks, 1, 1)
     scales = tuple(BlockScales(Pointer(each, False), *each.shape, *each.strides) for each in problem.block_scales)
-    arguments = Arguments(k_segments, inputs, outputs, partials, schedule, scales)
+    factors = config.factors if isinstance(config, Fp8Config) else ()
+    line_scales = tuple(tuple(problem.inputs[index].by_pointer() for index in each) for each in factors)
+    arguments = Arguments(k_segments, inputs, outputs, partials, schedule, scales, line_scales)
     launches = [Launch(module.main_kernel, grid, (arguments,), config)]
     if schedule.sliced_tiles:
         grid = (schedule.sliced_tiles, tiling.rows // config.strip[0], 1)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
-from ....kernels.fp8.cast_templates import ALIGNMENT
+from ....kernels.fp8.recipe import ALIGNMENT
 from ....toolchain.origin import module_path
 from ....toolchain.sizes import depends_on_data, expression_of, hint_of
 from ...dynamo import Editor

@@ -4,7 +4,8 @@ from typing import Any, NamedTuple
 
 from torch.fx import Node
 
-from ....kernels.fp8.cast_templates import ALIGNMENT, SOURCE_DTYPES
+from ....kernels.fp8.cast_templates import SOURCE_DTYPES
+from ....kernels.fp8.recipe import ALIGNMENT
 from ....toolchain.sizes import hint_of
 from ..epilogues.regions.nodes import RESHAPES, example, first_input, shape_of
 from ..experts.rows import transpose_of

@@ -1,46 +1,65 @@
 """Spell each `_quantize` so that its work joins the kernels around it.
 
 Maxima become plain reductions, which the epilogue that makes the matrix can gather. A cast that keeps the layout is
-plain too, and Inductor does it in the kernel that makes the matrix, such as a norm's. A transposing cast is ours, and
-writes the other layout in the same pass.
+plain too, and Inductor does it in the kernel that makes the matrix, such as a norm's; where there is no such kernel,
+one of ours quantizes the rows. A transposing cast is ours, and writes the other layout in the same pass.
 """
 
 from functools import partial
 from typing import Any
 
 import torch
-from torch.fx import Graph
+from torch.fx import Graph, Node
 
-from ....kernels.fp8.cast_templates import ALIGNMENT
-from ....ops.fp8_casts import cast_both_ways
-from ....ops.fp8_linear import E4M3, factors_and_scales, quantize, quantized
+from ....kernels.fp8.cast_templates import MAX_ROW
+from ....kernels.fp8.recipe import ALIGNMENT, E4M3, factors_and_scales, quantized
+from ....ops.fp8_casts import cast_both_ways, quantize_rows
+from ....ops.fp8_linear import quantize
 from ....toolchain.inductor import inline
 from ....toolchain.sizes import hint_of
 from ...options import Options
-from ..epilogues.regions.nodes import example, first_input, shape_of
+from ..epilogues.regions.growth import same_value
+from ..epilogues.regions.nodes import base_of, example, first_input, inductor_fuses, shape_of
+from ..epilogues.regions.region import GraphFacts
 
 Tensor = torch.Tensor
 
 
 def open_quantization(graph: Graph, options: Options) -> None:
     nodes = graph.find_nodes(op="call_function", target=quantize)
-    for node in nodes:
+    if not nodes:
+        return
+    for node in _distinct(nodes, GraphFacts(graph)):
         used: set[Any] = {item.args[1] for item in node.users if item.users}
         matrix = first_input(node)
         flips = hint_of(example(matrix).stride(0)) == 1 and shape_of(matrix)[0] % ALIGNMENT == 0
-        inline(node, partial(_quantize, bool(used & {0, 1}), bool(used & {2, 3}), flips))
-    if nodes:
-        graph.eliminate_dead_code()
+        is_stored = not inductor_fuses(base_of(matrix))
+        inline(node, partial(_quantize, bool(used & {0, 1}), bool(used & {2, 3}), flips, is_stored))
+    graph.eliminate_dead_code()
 
 
-def _quantize(straight: bool, transposed: bool, flips: bool, matrix: Tensor) -> tuple[Any, ...]:
+def _distinct(nodes: list[Node], facts: GraphFacts) -> list[Node]:
+    """Layers that read one tensor come to share its FP8 form."""
+    kept: list[Node] = []
+    for node in nodes:
+        alike = (each for each in kept if same_value(first_input(each), first_input(node)))
+        if earlier := next((each for each in alike if facts.run_together(each, node)), None):
+            node.replace_all_uses_with(earlier)
+            node.graph.erase_node(node)
+        else:
+            kept.append(node)
+    return kept
+
+
+def _quantize(straight: bool, transposed: bool, flips: bool, is_stored: bool, matrix: Tensor) -> tuple[Any, ...]:
     """The operator's results, with None for a layout that is not wanted. A matrix that `flips` is column-major."""
     if flips:
-        results = _quantize(transposed, straight, False, matrix.T)
+        results = _quantize(transposed, straight, False, is_stored, matrix.T)
         return *results[2:], *results[:2]
-    matrix = matrix.contiguous()
     if not transposed:
-        return *quantized(matrix), None, None
+        fits = isinstance(columns := matrix.shape[1], int) and columns <= MAX_ROW
+        return *(quantize_rows if is_stored and fits and matrix.is_contiguous() else quantized)(matrix), None, None
+    matrix = matrix.contiguous()
     magnitudes = matrix.abs()
     column_factors, column_scales = factors_and_scales(magnitudes.amax(0).unsqueeze(1))
     row_factors, row_scales = factors_and_scales(magnitudes.amax(1, keepdim=True)) if straight else (None, None)

@@ -11,7 +11,7 @@ import torch
 from torch.fx import Graph, Node
 
 from ....epilogue.fp8 import FP8_DTYPES
-from ....kernels.fp8.cast_templates import ALIGNMENT
+from ....kernels.fp8.recipe import ALIGNMENT
 from ....ops.fp8_casts import cast_both_ways
 from ....toolchain.inductor import trace_before
 from ...options import Options

@@ -33,6 +33,9 @@ from .nodes import (
 from .region import Region, Waits
 from .scales import scales_of
 
+MAX_MAXIMA = (
+    2  # after an FP8 matmul. The four of a gate's gradient fit only small tiles, which lose more than they save.
+)
 CACHED_ROW = 16384  # columns. Inductor's softmax reads each row twice, and a shorter one mostly from a cache.
 
 
@@ -50,7 +53,8 @@ def trim(region: Region, branches: Branches, forced: bool) -> tuple[Region, int]
     """The best part of `region`, and the bytes that fusing it takes off Inductor's kernels."""
     model = _Model(region, branches, forced)
     start = model.storable(Cut(frozenset(region.members), False))
-    cuts = [model.descend(start._replace(with_partials=fused)) for fused in sorted({False, bool(region.partials)})]
+    can_reduce = bool(region.partials) and not (scales_of(region.matmuls[0]) and len(region.partials) > MAX_MAXIMA)
+    cuts = [model.descend(start._replace(with_partials=fused)) for fused in sorted({False, can_reduce})]
     best = min(cuts, key=model.total)
     saved = model.traffic(Cut(frozenset(region.matmuls), False), in_place=False).outside - model.traffic(best).outside
     saved += sum(map(bytes_of, region.summands))
