@@ -48,7 +48,7 @@ def test_fp8_model(contest, workers, name):
     kernel_ms = race_workers(contest, pair, CASES[name][2])["bufops"]
     ours, theirs = (worker.facts["result"].float() for worker in pair.values())
     difference = float(torch.dist(ours, theirs) / theirs.norm())
-    largest = "; ".join(f"{ms:.2f} {kernel[:60]}" for kernel, ms in kernel_ms.most_common(24))
+    largest = "; ".join(f"{ms:.2f} {kernel[:60]}" for kernel, ms in kernel_ms.most_common(32))
     contest.note(f"results differ by {difference:.1%}; of {kernel_ms.total():.1f} ms in kernels: {largest}")
     assert any(kernel.startswith("bufops_scaled_mm") for kernel in kernel_ms), "no FP8 kernel of ours ran"
     assert difference < 0.25  # each matmul adds 4%, and random weights let that pile up; the tests judge each one

@@ -13,8 +13,12 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from torch_bufops import explain_with
+from torch_bufops.backend.dynamo import Editor
+from torch_bufops.backend.options import Options
 from torch_bufops.backend.passes.epilogues import candidates
 from torch_bufops.backend.passes.fp8 import layers
+from torch_bufops.backend.passes.fp8.rewrite import lower_precision
+from torch_bufops.backend.report.sites import recording
 from torch_bufops.ops.fp8_linear import reference_product
 
 BF16, E4M3 = torch.bfloat16, torch.float8_e4m3fn
@@ -172,7 +176,7 @@ def assert_near_float64(fn, block, device="cpu", rows=200):
 def test_a_block_keeps_fp8_for_backward_and_gathers_maxima_in_its_epilogues(unforced, monkeypatch):
     block = Block().bfloat16()
     monkeypatch.setattr(candidates, "BARE_MATMUL_FLOPS", 0)
-    with rewrites_only() as graphs, mock.patch.multiple(layers, MIN_FLOPS=0, MIN_INTENSITY=1):
+    with rewrites_only() as graphs, mock.patch.multiple(layers, MIN_FLOPS=0, MIN_INTENSITY=1, MIN_COLUMNS=0):
         assert_near_float64(compiled(block), block)
     forward, backward = graphs
     matrices = sorted((str(each.dtype), each.numel()) for each in saved_by(backward) if each.numel() > 320)
@@ -253,8 +257,25 @@ def test_excluded_modules_keep_their_precision(patterns, kept):
     assert {module for module, reason in found.items() if reason} == kept and len(found) == 6
 
 
-def test_small_layers_keep_their_precision_unless_forced(unforced):
-    assert set(reasons(Block().bfloat16(), random(64, 128)).values()) == {"it is too small to gain"}
+@pytest.mark.parametrize(
+    ("rows", "columns", "chosen"),
+    [
+        (8192, [4096], [True]),
+        (256, [14336], [False]),
+        (8192, [512], [False]),
+        (8192, [4096, 512, 16], [True, True, False]),
+    ],
+)
+def test_small_layers_keep_their_precision_unless_forced(rows, columns, chosen):
+    def choose(module, inputs):
+        with recording() as record:
+            lower_precision(Editor(module), Options(simulate=True, precision="fp8"))
+        found.extend(layer.reason for layer in record.fp8)
+        return lambda *inputs: [None] * len(columns)
+
+    found, (x, *weights) = [], (torch.empty(lines, 4096, dtype=BF16) for lines in (rows, *columns))
+    torch.compile(lambda: [F.linear(x, each).relu() for each in weights], backend=choose, dynamic=False)()
+    assert found == ["" if each else "it is too small to gain" for each in chosen]
 
 
 def test_it_is_off_by_default_and_the_environment_can_turn_it_on(monkeypatch):

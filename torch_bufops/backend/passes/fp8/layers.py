@@ -15,6 +15,7 @@ from ...options import Options
 # Quantizing moves M K + N K + M N elements, and the matmul's gain grows with M N K. Their ratio must reach this.
 MIN_INTENSITY = 640
 MIN_FLOPS = 2**34  # below this, the launches that quantize take what the matmul gains
+MIN_COLUMNS = 256  # a thinner layer, such as an adapter, gains nothing even where its input is quantized anyway
 
 _VIEWS = {"t", "transpose", "permute", "view", "_unsafe_view", "reshape", "alias", "expand", "squeeze", "unsqueeze"}
 _COPIES = {"_to_copy", "clone", "detach"}
@@ -71,9 +72,9 @@ class Selection:
             return "its number of rows depends on data"
         if 0 in layer.sizes:
             return "it is empty"
-        columns = self._columns[_origin(layer.x)]
-        gains = 1 / rows + 1 / columns + 1 / depth <= 1 / MIN_INTENSITY and 2 * rows * columns * depth >= MIN_FLOPS
-        return "" if gains or self._options.force else "it is too small to gain"
+        joint = self._columns[_origin(layer.x)]
+        gains = 1 / rows + 1 / joint + 1 / depth <= 1 / MIN_INTENSITY and 2 * rows * joint * depth >= MIN_FLOPS
+        return "" if (gains and columns >= MIN_COLUMNS) or self._options.force else "it is too small to gain"
 
     def _is_head_or_router(self, layer: Layer) -> bool:
         """Its results are scores to decide by; or they are returned, and are no hidden states."""

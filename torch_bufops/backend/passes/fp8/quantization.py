@@ -19,7 +19,7 @@ from ....toolchain.inductor import inline
 from ....toolchain.sizes import hint_of
 from ...options import Options
 from ..epilogues.regions.growth import same_value
-from ..epilogues.regions.nodes import base_of, example, first_input, inductor_fuses, shape_of
+from ..epilogues.regions.nodes import aten, base_of, example, first_input, inductor_fuses, shape_of
 from ..epilogues.regions.region import GraphFacts
 
 Tensor = torch.Tensor
@@ -33,7 +33,7 @@ def open_quantization(graph: Graph, options: Options) -> None:
         used: set[Any] = {item.args[1] for item in node.users if item.users}
         matrix = first_input(node)
         flips = hint_of(example(matrix).stride(0)) == 1 and shape_of(matrix)[0] % ALIGNMENT == 0
-        is_stored = not inductor_fuses(base_of(matrix))
+        is_stored = not inductor_fuses(base := base_of(matrix)) or base.target is aten.cat.default
         inline(node, partial(_quantize, bool(used & {0, 1}), bool(used & {2, 3}), flips, is_stored))
     graph.eliminate_dead_code()
 
