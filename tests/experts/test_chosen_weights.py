@@ -18,8 +18,9 @@ def copies_a_weight(graph):
 
 @pytest.mark.parametrize(
     ("family", "tokens"),
-    [("qwen3_moe", 1), *(pytest.param(*case, marks=slow) for case in [("gpt_oss", 1), ("mixtral", 3), ("gpt_oss", 3)])],
+    [("qwen3_moe", 1), ("gpt_oss", 1), ("mixtral", 3), ("gpt_oss", 3)],
 )
+@slow
 def test_a_layer_decodes_in_two_kernels(device, family, tokens):
     layer, args = hugging_face(family, device, tokens=tokens, implementation="batched_mm")
     up, down = [each for each in check_fused(layer, args) if "indexed_mm" in each]
