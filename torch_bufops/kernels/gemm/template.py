@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
@@ -18,17 +18,17 @@ from .plan import Operands, configure, fused_plan, library_plan
 from .problem import Problem
 from .source import kernel_name
 
+T = TypeVar("T")
+
 MAX_CANDIDATES = 3
 LONG_K = 16384
 LIBRARY = Choice(None)
 
 
-@dataclass(frozen=True)
-class GemmTemplate(Template[Choice]):
+class ProductTemplate(Template[T]):
+    """A template for one spec."""
+
     problem: Problem
-    policy: Policy
-    unfused_bytes: int | None = None  # that the epilogue would move as kernels of its own, if the caller has those
-    stays_cached: bool = False  # all the caller's matmuls together fit in L2, so no operand is cold
 
     @property
     def device(self) -> torch.device:
@@ -37,6 +37,14 @@ class GemmTemplate(Template[Choice]):
     @property
     def subject(self) -> str:
         return f"{kernel_name(self.problem.spec)} at {self.problem.sizes}"
+
+
+@dataclass(frozen=True)
+class GemmTemplate(ProductTemplate[Choice]):
+    problem: Problem
+    policy: Policy
+    unfused_bytes: int | None = None  # that the epilogue would move as kernels of its own, if the caller has those
+    stays_cached: bool = False  # all the caller's matmuls together fit in L2, so no operand is cold
 
     @cached_property
     def key(self) -> object:

@@ -30,12 +30,8 @@ class GroupWork(NamedTuple):
     limit: Any  # and the end of its group
 
 
-class RaggedRowsScheduler(TileScheduler):
-    """Rasterizes the row tiles of all groups as those of one matrix."""
-
-    @gluon.jit
-    def extent(self, work: GroupWork) -> Extent:
-        return Extent(work.limit, self.schedule.columns)
+class TableScheduler(TileScheduler):
+    """All that it knows of a unit comes from `work`."""
 
     @gluon.jit
     def origin(self, tile: gl.tensor, CONFIG: gl.constexpr) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
@@ -44,6 +40,14 @@ class RaggedRowsScheduler(TileScheduler):
     @gluon.jit
     def steps(self, unit: gl.tensor, CONFIG: gl.constexpr) -> gl.tensor:
         return self.work(unit, CONFIG).steps
+
+
+class RaggedRowsScheduler(TableScheduler):
+    """Rasterizes the row tiles of all groups as those of one matrix."""
+
+    @gluon.jit
+    def extent(self, work: GroupWork) -> Extent:
+        return Extent(work.limit, self.schedule.columns)
 
     @gluon.jit
     def work(self, unit: gl.tensor, CONFIG: gl.constexpr) -> GroupWork:
@@ -56,19 +60,11 @@ class RaggedRowsScheduler(TileScheduler):
         return GroupWork((gl.minimum(group, self.groups.count - 1), row, column), first_step, steps, row, limit)
 
 
-class RaggedDepthScheduler(TileScheduler):
+class RaggedDepthScheduler(TableScheduler):
     """A batch for each group, with as many K steps as the group needs. An empty group takes one step of zeros.
 
     The largest groups come first, and every other wave is dealt backwards, which evens out the blocks' loads.
     """
-
-    @gluon.jit
-    def origin(self, tile: gl.tensor, CONFIG: gl.constexpr) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
-        return self.work(tile, CONFIG).origin
-
-    @gluon.jit
-    def steps(self, unit: gl.tensor, CONFIG: gl.constexpr) -> gl.tensor:
-        return self.work(unit, CONFIG).steps
 
     @gluon.jit
     def work(self, unit: gl.tensor, CONFIG: gl.constexpr) -> GroupWork:

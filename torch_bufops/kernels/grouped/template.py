@@ -5,15 +5,12 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
 
-import torch
-
 from ...epilogue.text import to_text
 from ...runtime.plan import Plan
-from ...runtime.template import Baseline, Policy, Scratch, Template
+from ...runtime.template import Baseline, Policy, Scratch
 from ..gemm.config import Tiling
 from ..gemm.cost_model import cycles, shortlist, tilings_for
-from ..gemm.source import kernel_name
-from ..gemm.template import MAX_CANDIDATES, bucket_of
+from ..gemm.template import MAX_CANDIDATES, ProductTemplate, bucket_of
 from ..hopper import processors
 from . import trial
 from .operands import Operands
@@ -37,18 +34,10 @@ class Choice:
 
 
 @dataclass(frozen=True)
-class GroupedTemplate(Template[Choice]):
+class GroupedTemplate(ProductTemplate[Choice]):
     problem: GroupedProblem
     policy: Policy
     unfused_bytes: int | None = None  # that the epilogue would move as kernels of its own, if the caller has those
-
-    @property
-    def device(self) -> torch.device:
-        return self.problem.device
-
-    @property
-    def subject(self) -> str:
-        return f"{kernel_name(self.problem.spec)} at {self.problem.sizes}"
 
     @cached_property
     def key(self) -> object:

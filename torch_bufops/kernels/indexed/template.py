@@ -4,16 +4,14 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-import torch
-
 from ...epilogue.table import PAIRINGS
 from ...epilogue.text import to_text
 from ...runtime.launch import Launch, Pointer, Wide
 from ...runtime.plan import Plan
-from ...runtime.template import Policy, Scratch, Template
+from ...runtime.template import Policy, Scratch
 from ...runtime.views import View, ceil_div
 from ..gemm.source import joint_module, kernel_name
-from ..gemm.template import bucket_of
+from ..gemm.template import ProductTemplate, bucket_of
 from ..grouped import trial
 from ..grouped.problem import GroupedProblem
 from ..pointers import Extent
@@ -39,19 +37,11 @@ class Configs:
 
 
 @dataclass(frozen=True)
-class IndexedTemplate(Template[Tile]):
+class IndexedTemplate(ProductTemplate[Tile]):
     """It has no baseline: PyTorch would first copy each row's weight."""
 
     problem: GroupedProblem
     policy: Policy
-
-    @property
-    def device(self) -> torch.device:
-        return self.problem.device
-
-    @property
-    def subject(self) -> str:
-        return f"{kernel_name(self.problem.spec)} at {self.problem.sizes}"
 
     @cached_property
     def key(self) -> object:
