@@ -1,9 +1,11 @@
-"""Dropout in the operator's kernels."""
+"""Dropout in the operator, and as models write it."""
 
 import pytest
 import torch
-from attention_support import FORWARD, expect_kernels, qkv, written_out
+import torch.nn.functional as F
+from attention_support import FORWARD, expect_kernels, qkv, sdpa, written_out
 from support import judge
+from support.graphs import rewritten
 from support.kernels import check_values, kernels_run, random
 from torch.utils.checkpoint import checkpoint
 
@@ -51,7 +53,8 @@ def test_it_is_unbiased_and_independent(device):
     assert FORWARD in names
     torch.testing.assert_close(weights.unique().cpu(), torch.tensor([0, 4 / 3]), atol=0, rtol=2**-8)
     noise, later_noise = (((each > 0).float() - 0.75) / (0.75 * 0.25) ** 0.5 for each in (weights, later))
-    others = [1, later_noise, *(noise.roll(1, axis) for axis in range(4)), noise.roll((1, -1), (2, 3))]
+    others = [1, later_noise, noise.roll(1, 0), noise.roll(1, 1)]
+    others += [noise.roll((down, across), (2, 3)) for down in range(64) for across in range(not down, 64)]
     assert max((noise * other).mean().abs() for other in others) < 5 * (noise.numel() / 2) ** -0.5
 
 
@@ -60,11 +63,48 @@ def test_all_or_nothing(device):
     assert not kept_weights(device, 1.0).any() and (kept_weights(device, 0.0) == 1).all()
 
 
+def spelled_out(q, k, v, dropout_p):
+    return F.dropout((q @ k.mT / 8).softmax(-1, dtype=torch.float32).to(q.dtype), dropout_p) @ v
+
+
+def in_place(q, k, v, dropout_p):
+    return F.dropout((q @ k.mT / 8).softmax(-1).clone(), dropout_p, inplace=True) @ v
+
+
+def called(q, k, v, dropout_p):
+    return sdpa(q, k, v, dropout_p=dropout_p)
+
+
+@pytest.mark.parametrize("fn", [spelled_out, *(pytest.param(each, marks=slow) for each in (called, in_place))])
+def test_the_backend_drops_in_the_kernel(device, fn):
+    compiled = judge.compile_fresh(fn, "bufops")
+    with kernels_run(device) as names:
+        torch.manual_seed(0)
+        weights, later = (kept_weights(device, fn=compiled) for _ in range(2))
+        torch.manual_seed(0)
+        assert torch.equal(kept_weights(device, fn=compiled), weights) and not torch.equal(later, weights)
+    assert names == [FORWARD] * 3
+    torch.testing.assert_close(weights.unique().cpu(), torch.tensor([0, 4 / 3]), atol=0, rtol=2**-8)
+    assert abs(weights.mean() - 1) < 0.01
+
+
+@pytest.mark.parametrize("fn", [spelled_out, called, in_place])
+def test_no_mask_is_drawn_or_saved(fn):
+    _, graphs = rewritten(fn, *qkv("cpu", 200, grad=True), 0.1)
+    values = [node.meta.get("val") for module in graphs for node in module.graph.nodes if node.users]
+    assert not any(torch.is_tensor(each) and each.shape[-2:] == (200, 200) for each in values)
+
+
+def test_fallback_random_keeps_the_masks_of_eager():
+    report, graphs = rewritten(spelled_out, *qkv("cpu", 200), 0.1, fallback_random=True)
+    assert "fallback_random" in str(report) and "_fused_attention" not in graphs[0].code
+
+
 @slow
-@pytest.mark.parametrize("backend", [None, "bufops"])
-def test_a_checkpoint_drops_the_same_weights_again(device, backend):
+@pytest.mark.parametrize(("fn", "backend"), [(attention, None), (attention, "bufops"), (called, "bufops")])
+def test_a_checkpoint_drops_the_same_weights_again(device, fn, backend):
     def dropped(q, k, v):
-        return checkpoint(lambda *each: attention(*each, is_causal=True, dropout_p=0.5), q, k, v, use_reentrant=False)
+        return checkpoint(lambda *each: fn(*each, dropout_p=0.5), q, k, v, use_reentrant=False)
 
     q, k, v = qkv(device, 200, grad=True)
     with kernels_run(device) as names:
@@ -76,9 +116,10 @@ def test_a_checkpoint_drops_the_same_weights_again(device, backend):
 
 
 @slow
-def test_equal_calls_in_one_graph_differ(device):
+@pytest.mark.parametrize("fn", [attention, called])
+def test_equal_calls_in_one_graph_differ(device, fn):
     def twice(q, k, v, weight):
-        return [attention(q, k, v, is_causal=True, dropout_p=0.5) * weight for _ in range(2)]
+        return [fn(q, k, v, dropout_p=0.5) * weight for _ in range(2)]
 
     compiled, args = judge.compile_fresh(twice, "bufops"), (*qkv(device, 200), random(1, device=device, grad=True))
     with kernels_run(device) as names:
@@ -87,10 +128,12 @@ def test_equal_calls_in_one_graph_differ(device):
 
 
 @pytest.mark.gpu
-def test_replays_of_a_cuda_graph_differ():
-    kept_weights("cuda")
+@pytest.mark.parametrize("compiled", [False, True])
+def test_replays_of_a_cuda_graph_differ(compiled):
+    fn = torch.compile(called, backend="bufops", options={"bufops.force": True}) if compiled else attention
+    kept_weights("cuda", fn=fn)
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        weights = kept_weights("cuda")
+        weights = kept_weights("cuda", fn=fn)
     graph.replay()
     first = weights.clone()
     graph.replay()

@@ -213,7 +213,7 @@ def test_sliced_gradient(device, dropout):
         return torch.cat([torch.ones_like(result[..., :3]), result], -1)
 
     args = qkv(device, dtype=torch.float16, grad=True)
-    check_compiled(sliced, args) if not dropout else judge.check("bufops", sliced, args)
+    check_compiled(sliced, args)
 
 
 @pytest.fixture
@@ -271,8 +271,8 @@ def test_a_masked_call_has_the_layouts_of_pytorchs_other_kernels(device, cudnn_b
     torch.testing.assert_close(got, expected, check_stride=True, atol=0.06, rtol=0.06)
 
 
-def with_dropout(q, k, v, bias):
-    return F.dropout((q @ k.mT).softmax(-1), 0.5) @ v
+def dropped_twice(q, k, v, bias):
+    return F.dropout(F.dropout((q @ k.mT).softmax(-1), 0.5), 0.5) @ v
 
 
 def weights_returned(q, k, v, bias):
@@ -300,7 +300,7 @@ def kernel_named(q, k, v, bias):
 @pytest.mark.parametrize(
     ("fn", "reason"),
     [
-        (with_dropout, "no dropout"),
+        (dropped_twice, "between the softmax and the second product"),
         (weights_returned, "used elsewhere"),
         (learned_bias, "no gradient for a bias"),
         (weights_scaled, "between the softmax and the second product"),

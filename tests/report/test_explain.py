@@ -133,10 +133,11 @@ def test_it_opens_with_graph_breaks_and_what_to_change(explain):
 
 def test_dynamic_shapes_list_each_site_once(explain):
     def attend(q, scale):
-        return F.scaled_dot_product_attention(q, q, q, dropout_p=scale)
+        with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.FLASH_ATTENTION):
+            return F.scaled_dot_product_attention(q, q, q, scale=scale)
 
     report = explain(attend, random(2, 2, 8, 16), 0.25, dynamic=True)
-    assert len(report.sites) == 2 and "attention dropout to 0" in str(report)
+    assert len(report.sites) == 2 and "Drop sdpa_kernel" in str(report)
 
 
 @pytest.mark.parametrize("how", ["wrapped", "in place", "forward", "a part"])

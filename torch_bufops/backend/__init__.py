@@ -1,6 +1,7 @@
 """The `torch.compile` backend: Inductor, with our rewrites in front of it and inside it."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from torch.fx import Graph, GraphModule
@@ -50,6 +51,7 @@ def bufops(
     ours, theirs = split_options(options or {})
     check_skips(ours)
     patches = inductor.patches_for(mode, theirs)
+    ours = replace(ours, fallback_random=inductor.setting("fallback_random", patches))
     for stage, hook in ((Stage.JOINT, inductor.JOINT_HOOK), (Stage.POST_GRAD, inductor.PASS_HOOK)):
         patches[hook] = _Rewrites(stage, ours, inductor.setting(hook, patches), module.code)
     if any(getattr(each, "is_cuda", False) for each in inputs):

@@ -25,6 +25,7 @@ class Options:
     discard_logits: bool = False
     precision: str = "same"
     fp8_exclude: tuple[str, ...] = ()
+    fallback_random: bool = False  # Inductor's setting: random numbers must be eager's
 
     def runs_kernels_on(self, device: torch.device) -> bool:
         return is_hopper(device) or (self.simulate and device.type == "cpu")

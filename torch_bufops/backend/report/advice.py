@@ -8,7 +8,7 @@ _FIXES = {
     "float32 matmul": USE_16_BITS,
     "need both products in bfloat16": USE_16_BITS,
     "need a Hopper GPU": USE_HOPPER,
-    "takes no dropout": "Set the attention dropout to 0 if the model can do without, or call model.eval().",
+    "fallback_random asks": "Turn off Inductor's fallback_random.",
     "sdpa_kernel names": "Drop sdpa_kernel and torch.backends.cuda.enable_*_sdp; the backend times both kernels.",
     "separate matmuls: the result of": "Do not return or keep the attention weights: pass output_attentions=False.",
     "keeps its logits: the result of": "If nothing reads the logits in training, set the option bufops.discard_logits.",

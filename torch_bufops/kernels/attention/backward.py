@@ -15,7 +15,7 @@ from triton.experimental.gluon import language as gl
 
 from ... import language as bl
 from ...language.attention_parts import chained_mma, mma_finish, operand_layout
-from .dropout import survivors
+from .dropout import dropped, survivors
 from .pacing import await_turn, pass_turn, skip, turns_for
 from .schedule import BAND, Schedule, clear_blocks, reach, sees_few_keys, tile_origin, waves
 from .sinks import load_sinks
@@ -247,7 +247,7 @@ def _step(
         operands += (gradient,)
     if CONFIG.wants_values:
         if CONFIG.dropout:
-            weights = gl.where(survives, weights, 0.0)
+            weights = dropped(weights, survives, band[7])
         weights = as_operand(weights, slot[0].dtype, CONFIG)
         operands += (weights,)
     if CONFIG.by_keys:

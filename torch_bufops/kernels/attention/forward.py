@@ -5,7 +5,7 @@ from triton.experimental.gluon import language as gl
 
 from ... import language as bl
 from ...language.attention_parts import chained_mma, filled, mma_finish, operand_layout
-from .dropout import survivors
+from .dropout import dropped, survivors
 from .pacing import await_turn, pass_turn, skip, turns_for
 from .schedule import BAND, Schedule, is_edge, reach, tile_origin, waves
 from .sinks import load_sinks, with_sinks
@@ -48,7 +48,7 @@ def _weigh(
         scores = apply_masks(scores, mask, schedule, origin, CONFIG)[0]
     weights, sums, top, shrink = online_softmax(scores, top, rates)
     if CONFIG.dropout:
-        weights = gl.where(survivors(dropout, origin, CONFIG), weights, 0.0)
+        weights = dropped(weights, survivors(dropout, origin, CONFIG), dropout)
     return weights, sums, top, shrink
 
 

@@ -1,6 +1,6 @@
 """Scratch tensors for attention, the check against the reference, and PyTorch's own attention as the baseline.
 
-The user's tensors and random state are never touched.
+The user's tensors are never touched. Only the baseline's dropout draws from PyTorch's generator, which Dynamo restores.
 """
 
 import math
@@ -62,6 +62,7 @@ def sdpa_calls(problem: Problem, sets: Sequence[Tensors]) -> list[Call]:
     sdpa = partial(
         torch.nn.functional.scaled_dot_product_attention,
         attn_mask=mask,
+        dropout_p=recipe.dropout,
         is_causal=is_causal,
         enable_gqa=problem.group > 1,
     )

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from ....kernels.attention.dropout import draw_seeds
 from ....kernels.attention.problem import Problem
 from ....kernels.attention.recipe import Recipe
 from ....kernels.attention.summarize import allocate_summary
@@ -53,7 +54,8 @@ class Contest:
         if masks and self.recipe.summary_rule(masks[0].dtype):
             masks.append(allocate_summary(masks[0], q.shape[2], k.shape[2]))
         sinks = None if self.sinks is None else _meta(self.sinks)
-        tensors = forward_operands(q, k, v, masks, list(map(_meta, self.inputs)), self.heads_inner, sinks)
+        seeds = draw_seeds(q) if self.recipe.dropout else None
+        tensors = forward_operands(q, k, v, masks, list(map(_meta, self.inputs)), self.heads_inner, sinks, seeds)
         if backward:
             tensors = backward_operands(tensors, torch.empty_like(tensors.out), self.heads_inner)
         return replace(Problem.of(self.recipe, tensors), device=self.attending[0].device)

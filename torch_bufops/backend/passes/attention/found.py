@@ -1,7 +1,7 @@
 """One attention in a graph, whether it was a call or written out."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -47,6 +47,7 @@ class Found:
     mask: Mask | None = None
     sinks: Side | None = None  # one more score in each row's softmax
     zero_empty_rows: bool = False  # or else a row whose keys all score -inf gives NaN
+    dropout: float = 0.0  # the probability that a weight is dropped
 
     @property
     def dtype(self) -> torch.dtype:
@@ -84,8 +85,6 @@ def number(argument: Any) -> Any:
 def from_call(editor: Editor, call: Step) -> Found:
     """A call of `scaled_dot_product_attention`."""
     rewrite, given = editor.join([call], call.result), call["attn_mask"]
-    if call["dropout_p"]:
-        raise Unsupported("the rewrite takes no dropout")
     if call.context.modes.names_sdpa_kernels:
         raise Unsupported("sdpa_kernel names the kernels to use")
     if call["is_causal"] and given:
@@ -94,6 +93,5 @@ def from_call(editor: Editor, call: Step) -> Found:
     q, k, v = (Oriented.plain(each, call.result.rank) for each in call.operands[:3])
     mask = given and Mask(Side(given), -math.inf if given.dtype == torch.bool else None)
     window, axes = CAUSAL if call["is_causal"] else ALL_TRUE, tuple(range(call.result.rank))
-    return Found(
-        rewrite, call.result, (q, k, v), axes, call.result, scale, window=window, mask=mask, zero_empty_rows=True
-    )
+    found = Found(rewrite, call.result, (q, k, v), axes, call.result, scale, window=window, mask=mask)
+    return replace(found, zero_empty_rows=True, dropout=number(call["dropout_p"]))

@@ -82,6 +82,10 @@ def _describe(found: Found, prover: Prover, options: Options) -> Decision:
         raise Unsupported(f"kernels need a Hopper GPU, and this is on {result.example.device}")
     if found.dtype not in MATMUL_DTYPES:
         raise Unsupported(SAME_DTYPES)
+    if found.dropout and options.fallback_random:
+        raise Unsupported("fallback_random asks for the dropout masks that eager draws")
+    if not 0 <= found.dropout <= 1:
+        raise Unsupported("its dropout has no probability from 0 to 1")
     found = operands.ungrouped(found)
     q, k, v = attending = operands.attending(found)
     if not all(0 < (fixed(each.example.shape[3]) or 0) <= MAX_HEAD_SIZE for each in (q, v)):
@@ -97,6 +101,7 @@ def _describe(found: Found, prover: Prover, options: Options) -> Decision:
     fill = -math.inf if found.mask is None or found.mask.fill is None else found.mask.fill
     window, mask_dtype = (found.window.left, found.window.right), mask.dtype if mask else None
     recipe = Recipe.of(build, score, found.dtype, window, mask_dtype, fill, found.zero_empty_rows)
+    recipe = replace(recipe, dropout=float(found.dropout))
     if result.requires_grad:
         if found.is_call and calls.kernel_for(found.rewrite, found.rewrite.anchor) is Kernel.MATH:
             recipe = replace(recipe, exact_deltas=True)

@@ -8,6 +8,7 @@ import torch
 
 from ....epilogue.builder import Unsupported
 from ....epilogue.spec import MATMUL_DTYPES
+from ....kernels.attention.dropout import draw_seeds
 from ....kernels.attention.source import BACKWARD_KERNEL, FORWARD_KERNEL
 from ....kernels.decode.attention_plan import DECODING_KERNEL, Splitting
 from ....ops.attention_fused import fused_attention, summarize_mask
@@ -57,10 +58,11 @@ def _attend(decision: Decision) -> Value:
     rewrite, recipe, mask, (q, k, v) = decision.found.rewrite, decision.recipe, decision.mask, decision.attending
     if decision.objection:
         options = {"is_causal": decision.found.window == CAUSAL, "enable_gqa": q.shape[1] != k.shape[1]}
-        return rewrite(torch.ops.aten.scaled_dot_product_attention.default, q, k, v, scale=recipe.scale, **options)
+        sdpa = torch.ops.aten.scaled_dot_product_attention.default
+        return rewrite(sdpa, q, k, v, dropout_p=recipe.dropout, scale=recipe.scale, **options)
     rule = recipe.summary_rule(mask.dtype) if mask else None
     summary = rule and rewrite.once(summarize_mask, mask, q.example.shape[2], k.example.shape[2], *rule)
-    sides = mask, summary, decision.sinks, None, decision.inputs
+    sides = mask, summary, decision.sinks, rewrite(draw_seeds, q) if recipe.dropout else None, decision.inputs
     return rewrite(fused_attention, q, k, v, *sides, str(recipe), decision.heads_inner)[0]
 
 

@@ -6,6 +6,7 @@ from ....epilogue.builder import Unsupported
 from ....epilogue.calls import COPIES
 from ...dynamo import Editor, Step, Value
 from ...dynamo.steps import steps_behind
+from .dropouts import dropout_at
 from .found import SAME_DTYPES, Found, Side, number
 from .products import as_product
 from .softmaxes import RESHAPES, SCORE_DTYPES, Softmax, gate_after
@@ -37,16 +38,16 @@ def from_products(editor: Editor, softmax: Softmax, first: Step, last: Step) -> 
     assert opening and closing
     before, after = _steps_between(first.result, [softmax.scores]), _steps_between(softmax.weights, closing.operands)
     gate = None if softmax.sinks else gate_after(softmax, last.result)
-    joined = dict.fromkeys([first, *before, *softmax.steps, *after, last, *(gate.steps if gate else ())])
+    dropout = next(filter(None, map(dropout_at, after)), None)
+    dropping = dropout.steps if dropout else ()
+    joined = dict.fromkeys([first, *before, *softmax.steps, *after, *dropping, last, *(gate.steps if gate else ())])
     result_value = gate.result if gate else last.result
     rewrite = editor.join(sorted(joined, key=lambda step: step.position), result_value, cancelling=softmax.shift)
     scores = {first.result, softmax.weights, *(each for step in (*before, *after) for each in step.results)}
     sources = [index for index, operand in enumerate(closing.operands) if operand in scores]
-    steps = [step for step in (*before, *after) if not _only_passes_on(step, scores)]
-    if any("dropout" in step.name or any("bernoulli" in each.step.name for each in step.inputs) for step in steps):
-        raise Unsupported("the rewrite takes no dropout")
+    steps = [step for step in (*before, *after) if step not in dropping and not _only_passes_on(step, scores)]
     if len(sources) != 1 or not set(after).isdisjoint(steps) or last.name == "baddbmm":
-        raise Unsupported("something other than a cast stands between the softmax and the second product")
+        raise Unsupported("something other than a cast or dropout stands between the softmax and the second product")
     if softmax.obstacle:
         raise Unsupported(softmax.obstacle)
     if first.result.dtype != last.result.dtype:
@@ -69,6 +70,8 @@ def from_products(editor: Editor, softmax: Softmax, first: Step, last: Step) -> 
 
     sinks = gate.column(rewrite) if gate else softmax.sinks
     found = Found(rewrite, first.result, (q, k, v), axes, first.result, steps=tuple(before))
+    if dropout:
+        found = replace(found, dropout=dropout.probability)
     if sinks:
         found = replace(found, sinks=Side(sinks, softmax.scores.rank == 3), zero_empty_rows=not gate)
     if first.name == "baddbmm":
