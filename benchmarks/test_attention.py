@@ -1,14 +1,17 @@
-"""Our attention kernels against cuDNN, and capped attention in plain PyTorch against FlexAttention."""
+"""Our attention kernels against cuDNN, FlexAttention, `varlen_attn`, and Inductor."""
 
+import itertools
 from functools import partial
 
 import pytest
 import torch
+import torch._functorch.config
 from compiling import compiled, ours, random, with_backward
 from support import judge
 from support.kernels import kernels_run
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+from torch.nn.attention.varlen import varlen_attn
 
 from torch_bufops.ops.attention import standard_recipe
 from torch_bufops.ops.attention_fused import fused_attention, fused_attention_backward
@@ -89,3 +92,121 @@ def test_softcap_attention(contest, training, target):
     calls = [ours(softcap_attention, *args), compiled(flex, *args)]
     mine, theirs = map(with_backward, calls) if training else calls
     contest(mine, {"flex": theirs}, target)
+
+
+def checked_against(peer, fn, *args):
+    """`fn` under our backend. Its result and gradients must be close to those of `peer`, a call that is fused too."""
+    call = compiled(fn, *args, backend="bufops")
+    judge.execute(call.func, args)
+    with kernels_run("cuda") as names:
+        results = judge.execute(call.func, args).results
+    assert "bufops_attention" in names and ("bufops_attention_backward" in names) == args[0].requires_grad
+    for name, theirs in judge.execute(peer.func, args).results.items():
+        assert torch.dist(results[name].float(), theirs.float()) <= 0.01 * theirs.float().norm(), name
+    return call
+
+
+def race_phase(contest, phase, mine, peers, target):
+    """Backward is timed alone, as many passes over one graph. That takes the plain clock, not a CUDA graph's."""
+    if phase == "forward":
+        return contest(mine, peers, target)
+
+    def backward_of(call):
+        result = call()
+        return partial(torch.autograd.grad, result, call.args[:3], torch.randn_like(result), retain_graph=True)
+
+    return contest.race({name: backward_of(call) for name, call in {"bufops": mine, **peers}.items()}, target)
+
+
+@pytest.fixture
+def repeatable_backward():
+    with torch._functorch.config.patch(donated_buffer=False):
+        yield
+
+
+def document_lengths(total, mean=1500):
+    cuts = (torch.rand(total, generator=torch.Generator().manual_seed(0)) < 1 / mean).nonzero().flatten().tolist()
+    return [stop - start for start, stop in itertools.pairwise([0, *cuts, total])]
+
+
+def flex_case(name, batch, heads, length):
+    """The score_mod and the mask_mod."""
+    document = torch.repeat_interleave(torch.tensor(document_lengths(batch * length), device="cuda")).view(batch, -1)
+    prefix = torch.linspace(length / 8, length / 2, batch, device="cuda").long()
+    slopes = torch.exp2(-8 * torch.arange(1, heads + 1, device="cuda") / heads)
+    return {
+        "document": (None, lambda b, h, i, j: (j <= i) & (document[b, i] == document[b, j])),
+        "window": (None, lambda b, h, i, j: (j <= i) & (i - j < 1024)),
+        "prefix": (None, lambda b, h, i, j: (j <= i) | (j < prefix[b])),
+        "alibi": (lambda score, b, h, i, j: score + slopes[h] * (j - i), lambda b, h, i, j: j <= i),
+    }[name]
+
+
+@pytest.mark.usefixtures("repeatable_backward")
+@pytest.mark.parametrize(("phase", "target"), [("forward", 2.0), ("backward", 1.8)], ids=["forward", "backward"])
+@pytest.mark.parametrize("name", ["document", "window", "prefix", "alibi"])
+def test_flex_attention(contest, name, phase, target):
+    batch, heads, length, size = 2, 16, 8192, 128
+    args = [random(batch, heads, length, size, grad=phase == "backward") for _ in range(3)]
+    score_mod, mask_mod = flex_case(name, batch, heads, length)
+    blocks = create_block_mask(mask_mod, batch, None, length, length)
+
+    def flex(q, k, v):
+        return flex_attention(q, k, v, score_mod, blocks)
+
+    peer = compiled(flex, *args)
+    race_phase(contest, phase, checked_against(peer, flex, *args), {"flex": peer}, target)
+
+
+@pytest.mark.parametrize("training", [False, True], ids=["forward", "training"])
+def test_varlen_attention(contest, training):
+    lengths = document_lengths(32768)
+    ends = torch.tensor([0, *itertools.accumulate(lengths)], device="cuda", dtype=torch.int32)
+    args, longest = [random(32768, 8, 128, grad=training) for _ in range(3)], max(lengths)
+
+    def packed(q, k, v):
+        return varlen_attn(q, k, v, ends, ends, longest, longest, window_size=(-1, 0))
+
+    calls = [checked_against(partial(packed, *args), packed, *args), partial(packed, *args)]
+    mine, theirs = map(with_backward, calls) if training else calls
+    contest(mine, {"varlen_attn": theirs}, 1.5)
+
+
+@pytest.mark.parametrize(("batch", "length", "is_causal"), [(16, 1024, True), (32, 512, False)], ids=["gpt2", "bert"])
+def test_attention_dropout(contest, batch, length, is_causal):
+    """Forward and backward. The tests judge the values."""
+    args = [random(batch, length, 12, 64).transpose(1, 2).requires_grad_() for _ in range(3)]
+    mine, theirs = (with_backward(partial(fn, *args, is_causal=is_causal, dropout_p=0.1)) for fn in (attention, cudnn))
+    with kernels_run("cuda") as names:
+        mine()
+    assert "bufops_attention_backward" in names
+    contest(mine, {"cudnn": theirs}, 1.25)
+
+
+@pytest.mark.parametrize("training", [False, True], ids=["forward", "training"])
+def test_gpt_oss_layer(contest, training):
+    """The stock layer with its projections, at 4096 tokens under a causal mask."""
+    from transformers.models.gpt_oss import modeling_gpt_oss as gpt_oss
+
+    config = gpt_oss.GptOssConfig(attn_implementation="eager")
+    with torch.device("cuda"):
+        layer, rotary = gpt_oss.GptOssAttention(config, 1).bfloat16(), gpt_oss.GptOssRotaryEmbedding(config)
+    torch.nn.init.normal_(layer.requires_grad_(training).sinks)
+
+    def attend(x):
+        position = torch.arange(x.shape[1], device=x.device)
+        mask = torch.where(position <= position[:, None], 0, torch.finfo(x.dtype).min).to(x.dtype)
+        return layer(x, rotary(x, position[None]), mask[None, None])[0]
+
+    x = random(1, 4096, config.hidden_size, grad=training)
+    peer = compiled(attend, x)
+    calls = [checked_against(peer, attend, x), peer]
+    mine, theirs = map(with_backward, calls) if training else calls
+
+    def peak_mb(call):
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        call()
+        return round((torch.cuda.max_memory_allocated() - before) / 2**20)
+
+    contest(mine, {"inductor": theirs}, 3.0, repeats=1, details={"peak_mb": [peak_mb(mine), peak_mb(theirs)]})

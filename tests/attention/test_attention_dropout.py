@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from attention_support import FORWARD, expect_kernels, qkv, sdpa, written_out
 from support import judge
-from support.graphs import rewritten
+from support.graphs import kernels_by_definition, rewritten
 from support.kernels import check_values, kernels_run, random
 from torch.utils.checkpoint import checkpoint
 
@@ -90,7 +90,8 @@ def test_the_backend_drops_in_the_kernel(device, fn):
 
 @pytest.mark.parametrize("fn", [spelled_out, called, in_place])
 def test_no_mask_is_drawn_or_saved(fn):
-    _, graphs = rewritten(fn, *qkv("cpu", 200, grad=True), 0.1)
+    with kernels_by_definition():
+        _, graphs = rewritten(fn, *qkv("cpu", 200, grad=True), 0.1)
     values = [node.meta.get("val") for module in graphs for node in module.graph.nodes if node.users]
     assert not any(torch.is_tensor(each) and each.shape[-2:] == (200, 200) for each in values)
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from .options import Options
 from .passes import patches_as_matmuls
-from .passes.attention import fuse_attention
+from .passes.attention import fuse_attention, fuse_flex_attention, fuse_varlen_attention
 from .passes.concatenations import move_concatenations
 from .passes.decoding import fold_around_few_rows, join_counters, store_decoding_masks
 from .passes.dropout import make_seeds_early
@@ -95,6 +95,8 @@ PASSES = (
     Pass("save_inputs_whole", Stage.JOINT, save_inputs_whole, required=True),
     Pass("inline_ops", Stage.POST_GRAD, inline_ops, required=True),
     Pass("open_quantization", Stage.POST_GRAD, open_quantization, required=True),
+    Pass("fuse_flex_attention", Stage.POST_GRAD, fuse_flex_attention),
+    Pass("fuse_varlen_attention", Stage.POST_GRAD, fuse_varlen_attention),
     Pass("account_for_losses", Stage.POST_GRAD, account_for_losses, required=True),
     Pass("sum_losses_in_turn", Stage.POST_GRAD, sum_losses_in_turn, required=True),
     Pass("patches_as_matmuls", Stage.POST_GRAD, patches_as_matmuls.rewrite, _EPILOGUES),

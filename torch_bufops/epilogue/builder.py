@@ -9,7 +9,7 @@ import numpy
 import torch
 
 from .fp8 import Fp8
-from .spec import Instruction, Number, Operand, Output, Spec, fits, spans_for
+from .spec import LOOKUP, Instruction, Number, Operand, Output, Spec, fits, spans_for
 from .table import DTYPE_NAMES, INDICES, NORMAL_PEAK, OPERATIONS
 
 
@@ -46,6 +46,12 @@ class Builder:
         working = working_dtype(dtype)
         self.inputs.append(Operand(dtype, axes))
         return self.cast(self._append(Instruction("input", dtype, literal=len(self.inputs) - 1)), working)
+
+    def look_up(self, table: int, offset: Value) -> Value:
+        """The element of the input with this number, in its working type."""
+        dtype = self.inputs[table].dtype
+        raw = self._append(Instruction(f"{LOOKUP}{table}", dtype, (self.cast(offset, torch.int32).index,)))
+        return self.cast(raw, working_dtype(dtype))
 
     def index(self, name: str) -> Value:
         """One of INDICES."""

@@ -57,6 +57,8 @@ def _expression(step: Instruction, spec: Spec) -> str:
         case "const":
             finite = math.isfinite(step.literal or 0)
             return f"gl.cast({step.literal if finite else f'float({str(step.literal)!r})'}, {dtype})"
+    if step.table is not None:
+        return f"functions.look_up(inputs[{step.table}], {operands[0]})" + " != 0" * (step.dtype == torch.bool)
     if reduction := REDUCTIONS.get(step.op):
         present = f"gl.where(place[{3 + reduction.along_row}], {operands[0]}, float({str(reduction.identity)!r}))"
         if reduction.along_row:

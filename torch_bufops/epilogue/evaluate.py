@@ -26,6 +26,9 @@ def evaluate(
             values.append(sources[step.op][int(step.literal or 0)])
         elif step.op in ("const", "number"):
             values.append(torch.tensor(step.literal, dtype=step.dtype, device=accumulators[0].device))
+        elif step.table is not None:
+            table = inputs[step.table].flatten()
+            values.append(table[(operands[0].long() % 2**32).clamp(max=len(table) - 1)])
         elif step.op == "cast":
             values.append(operands[0].to(step.dtype))
         elif step.op == "bitcast":

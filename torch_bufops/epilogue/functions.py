@@ -123,3 +123,9 @@ def normal_pdf(x: gl.tensor) -> gl.tensor:
 def erf(x: gl.tensor) -> gl.tensor:
     # Near zero the subtraction cancels, and the first term of the series is better.
     return gl.where(gl.abs(x) < 0.0078125, x * 1.1283791671, 2.0 * normal_cdf(x * 1.41421356237) - 1.0)
+
+
+@gluon.jit
+def look_up(table: gl.tuple, offsets: gl.tensor) -> gl.tensor:
+    """`table` is a pointer and its last offset, which stands in for any that is out of range."""
+    return gl.load(table[0] + gl.minimum(offsets.to(gl.uint32), table[1].to(gl.uint32)))

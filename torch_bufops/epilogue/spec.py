@@ -16,6 +16,7 @@ from .table import DTYPE_NAMES, GROUP_ROWS, INDICES, OPERATIONS, PAIRINGS, REDUC
 MATMUL_DTYPES = (torch.bfloat16, torch.float16)
 
 SOURCES = ("acc", "input", "const", "number", "index")  # a number is a float that a launch passes as an argument
+LOOKUP = "lookup_"
 SPANS = (64, 128, 256)
 
 Number = bool | int | float
@@ -63,12 +64,20 @@ class Output(Operand):
 
 @dataclass(frozen=True, eq=False)
 class Instruction:
-    """`op` is in one of the tables, or "cast" or "bitcast", or one of the SOURCES, which `literal` specifies."""
+    """`op` is in one of the tables, or "cast" or "bitcast", or one of the SOURCES, which `literal` specifies.
+
+    In attention it may be "lookup_3" and so on, which reads that input, a table, at an int32 offset.
+    """
 
     op: str
     dtype: torch.dtype
     operands: tuple[int, ...] = ()  # earlier instructions
     literal: Number | None = None
+
+    @property
+    def table(self) -> int | None:
+        """The input that a lookup reads."""
+        return int(self.op.removeprefix(LOOKUP)) if self.op.startswith(LOOKUP) else None
 
     def __eq__(self, other: object) -> bool:
         return repr(self) == repr(other)  # unlike == on floats, this tells 0.0 from -0.0 and finds NaN
@@ -246,6 +255,8 @@ class Spec:
             return fits(literal, dtype) and (op == "const" or dtype == torch.float32)
         if op == "index":
             return type(literal) is int and 0 <= literal < len(INDICES) and dtype == torch.int32
+        if (table := instruction.table) is not None:
+            return types == [torch.int32] and table < len(self.inputs) and dtype == self.inputs[table].dtype
         if op == "cast":
             return len(types) == 1 and dtype in DTYPE_NAMES
         if op == "bitcast":

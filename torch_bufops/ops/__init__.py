@@ -3,6 +3,7 @@
 from . import (
     attention,
     attention_fused,
+    attention_sparse,
     flops,
     fused,
     gemm,
@@ -15,6 +16,7 @@ from . import (
 __all__ = [
     "attention",
     "attention_fused",
+    "attention_sparse",
     "flops",
     "fused",
     "gemm",

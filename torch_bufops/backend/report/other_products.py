@@ -7,7 +7,7 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
-from ...toolchain.origin import is_reported
+from ...toolchain.origin import is_reported, note_on
 from ..options import Options
 from .sites import NotFused, attention_sizes, current_record, phase_of, site_of
 
@@ -35,27 +35,33 @@ _KINDS = {
     "varlen_attn": "varlen_attn",
     "_scaled_dot_product_": "attention inside another function, on a tensor subclass, or from Inductor's patterns",
 }
+_PASSES = {"_scaled_dot_product_": "fuse_attention", "flex": "fuse_flex_attention", "varlen": "fuse_varlen_attention"}
 
 
 def account_for_other_products(graph: Graph, options: Options) -> None:
     phase = phase_of(graph)
     for node in graph.nodes:
-        name = getattr(node.target, "__name__", "").partition(".")[0]
+        name = _name(node)
         kernel = _OURS.get(name) if getattr(node.target, "namespace", None) == "bufops" else None
         kind = next((kind for part, kind in _KINDS.items() if part in name), None)
         if is_reported(node) or not (kernel or kind):
             continue
-        arguments: Any = map_arg(node.args, lambda each: each.meta.get("val"))
-        reason = "" if kernel else f"{kind} stays with PyTorch"
-        sizes = _sizes(name, arguments, node.meta["val"])
+        reason = "" if kernel else ": ".join(filter(None, [f"{kind} stays with PyTorch", note_on(node)]))
+        sizes = product_sizes(node)
         sites = [site_of(node, phase, each, bool(kernel), reason, kernel=kernel or "") for each in sizes]
         current_record().sites += sites
         if options.strict and reason and _is_narrow(node) and not _is_skipped(name, options):
             raise NotFused(sites[0], reason)
 
 
-def _sizes(name: str, arguments: list[Any], result: Any) -> list[tuple[Any, ...]]:
+def _name(node: Node) -> str:
+    return getattr(node.target, "__name__", "").partition(".")[0]
+
+
+def product_sizes(node: Node) -> list[tuple[Any, ...]]:
     """Of the matmuls that would do its arithmetic. Attention counts hidden positions too, as PyTorch does."""
+    arguments: Any = map_arg(node.args, lambda each: each.meta.get("val"))
+    name, result = _name(node), node.meta["val"]
     is_backward = name.endswith("backward")
     if "convolution" in name:
         x, weight = arguments[is_backward : is_backward + 2]
@@ -86,4 +92,4 @@ def _is_narrow(node: Node) -> bool:
 
 
 def _is_skipped(name: str, options: Options) -> bool:
-    return ("fuse_attention" if "_scaled_dot_product_" in name else "fuse_epilogues") in options.skip
+    return next((each for part, each in _PASSES.items() if part in name), "fuse_epilogues") in options.skip

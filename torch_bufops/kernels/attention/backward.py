@@ -15,20 +15,32 @@ from triton.experimental.gluon import language as gl
 
 from ... import language as bl
 from ...language.attention_parts import chained_mma, mma_finish, operand_layout
+from . import problem
+from .dealing import consume_tiles, load_tiles, tickets_for
 from .dropout import dropped, survivors
+from .lists import first_column
 from .pacing import await_turn, pass_turn, skip, turns_for
-from .schedule import BAND, Schedule, clear_blocks, reach, sees_few_keys, tile_origin, waves
+from .schedule import BAND, Schedule, clear_blocks, reach, sees_few_keys
 from .sinks import load_sinks
-from .tiles import apply_masks, as_operand, load_inputs, own_operand, result_queue, store_result
+from .tiles import apply_masks, as_operand, load_inputs, mask_listed_block, own_operand, result_queue, store_result
 
-ROW_TERMS = gl.constexpr(3)  # for each query: the exponent's offset, the delta, and the largest score
+ROW_TERMS = gl.constexpr(problem.ROW_TERMS)
 
 
 @gluon.jit
 def bufops_attention_prepare_rows(
-    tensors: gl.tuple, statistics: gl.tensor, terms: gl.tensor, rate: gl.tensor, sizes: gl.tuple, CONFIG: gl.constexpr
+    tensors: gl.tuple,
+    statistics: gl.tensor,
+    of_totals: gl.tuple,
+    terms: gl.tensor,
+    rate: gl.tensor,
+    sizes: gl.tuple,
+    CONFIG: gl.constexpr,
 ) -> None:
-    """Fill `terms`, whose rows are padded to whole bands. `tensors` are out and dout, each with three strides."""
+    """Fill `terms`, whose rows are padded to whole bands. `tensors` are out and dout, each with three strides.
+
+    `of_totals` may hold the gradients of the rows' log-sum-exps. Each adds weight * itself to a score's gradient.
+    """
     heads, queries, size = sizes
     bands = gl.cdiv(queries, BAND)
     flat_head, band = (gl.program_id(0) // bands).to(gl.int64), gl.program_id(0) % bands
@@ -47,7 +59,10 @@ def bufops_attention_prepare_rows(
     top, offset = gl.load(saved, rows < queries, 0.0), -gl.log2(gl.load(saved + queries, rows < queries, 1.0))
     pointers = terms + flat_head * ROW_TERMS * bands * BAND + rows
     gl.store(pointers, offset - top * rate if CONFIG.moderate else offset)
-    gl.store(pointers + bands * BAND, gl.sum(products, 1))
+    deltas = gl.sum(products, 1)
+    if len(of_totals):
+        deltas -= gl.load(of_totals[0] + flat_head * queries + rows, rows < queries, 0.0)
+    gl.store(pointers + bands * BAND, deltas)
     gl.store(pointers + 2 * bands * BAND, top)
 
 
@@ -62,37 +77,39 @@ def _query_heads(schedule: Schedule, head: gl.tensor, CONFIG: gl.constexpr) -> t
 
 @gluon.jit
 def _load(
+    position: gl.tensor,
+    wave: gl.tensor,
+    origin: gl.tuple,
     rings: gl.tuple,
     tensors: gl.tuple,
     terms: gl.base_value,
     summary: gl.tuple,
     schedule: Schedule,
     CONFIG: gl.constexpr,
-) -> None:
+) -> gl.tensor:
     owned, streamed = rings
-    position = 0
-    bl.follow_previous_kernel()
-    for wave in range(waves(schedule)):
-        batch, head, row = tile_origin(schedule, wave, CONFIG)
-        own = owned.acquire(wave)
-        for band in gl.static_range(CONFIG.tiling.consumers):
+    batch, head, row = origin
+    own = owned.acquire(wave)
+    for band in gl.static_range(CONFIG.tiling.consumers):
+        for index in gl.static_range(2):
+            own.load(tensors[index], (batch, head, gl.maximum(row + band * BAND, 0), 0), own.buffers[index][band])
+    first_head, last_head = _query_heads(schedule, head, CONFIG)
+    for query_head in range(first_head, last_head):
+        loaded, _, clear = reach(schedule, summary, (batch, query_head, row), 0, CONFIG)
+        start, stop = loaded
+        other_head = query_head if CONFIG.by_keys else head // schedule.group
+        end = stop
+        if CONFIG.few_keys:
+            end += gl.where(sees_few_keys(schedule, summary, (batch, head, row), CONFIG), stop - start, 0)
+        for visit in range(start, end):
+            block = gl.where(visit < stop, visit, visit - stop + start) if CONFIG.few_keys else visit
+            column, slot = first_column(block, clear, CONFIG), streamed.acquire(position)
             for index in gl.static_range(2):
-                own.load(tensors[index], (batch, head, gl.maximum(row + band * BAND, 0), 0), own.buffers[index][band])
-        first_head, last_head = _query_heads(schedule, head, CONFIG)
-        for query_head in range(first_head, last_head):
-            start, stop = reach(schedule, summary, (batch, query_head, row), 0, CONFIG)[0]
-            other_head = query_head if CONFIG.by_keys else head // schedule.group
-            end = stop
-            if CONFIG.few_keys:
-                end += gl.where(sees_few_keys(schedule, summary, (batch, head, row), CONFIG), stop - start, 0)
-            for visit in range(start, end):
-                block = gl.where(visit < stop, visit, visit - stop + start) if CONFIG.few_keys else visit
-                slot, column = streamed.acquire(position), block * CONFIG.tiling.block
-                for index in gl.static_range(2):
-                    slot.load(tensors[2 + index], (batch, other_head, column, 0), slot.buffers[index])
-                for index in gl.static_range(2, len(slot.buffers)):
-                    slot.load(terms, (batch, query_head, index - 2, column), slot.buffers[index])
-                position += 1
+                slot.load(tensors[2 + index], (batch, other_head, column, 0), slot.buffers[index])
+            for index in gl.static_range(2, len(slot.buffers)):
+                slot.load(terms, (batch, query_head, index - 2, column), slot.buffers[index])
+            position += 1
+    return position
 
 
 @gluon.jit
@@ -144,11 +161,12 @@ def _recompute(
     streamed: bl.Ring,
     step: gl.tensor,
     origin: gl.tuple,
+    is_partial: gl.tensor,
     band: gl.tuple,
     terms: gl.tuple,
     EDGE: gl.constexpr,
     CONFIG: gl.constexpr,
-    SCORE: gl.constexpr,
+    PROGRAMS: gl.tuple,
 ) -> gl.tuple:
     """A block's buffers, its weights, its products (the scores', then the weights' gradients), and what they used."""
     schedule, inputs, mask, rate, turns, who, own, dropout = band
@@ -158,7 +176,7 @@ def _recompute(
     due = (chained_mma(own_operand(own[0], who, step, CONFIG), slot[0], bl.accumulator(BAND, BLOCK), False, True),)
     if CONFIG.wants_scores:
         due += (chained_mma(own_operand(own[1], who, step, CONFIG), slot[1], bl.accumulator(BAND, BLOCK), False, True),)
-    sides = load_inputs(inputs, schedule, origin, CONFIG)
+    sides = load_inputs(inputs, schedule, origin, BLOCK, CONFIG)
     products = mma_finish(due)
     pass_turn(turns, step, who, CONFIG)
     if EDGE:
@@ -166,12 +184,16 @@ def _recompute(
         streamed.wait(step)
     for index in gl.static_range(2, len(slot)):
         terms += (bl.to_tensor(slot[index], bl.accumulator_layout(BLOCK)),)
-    scores, kept = SCORE((products[0],), sides, ())[0], ()
-    if EDGE:
+    scores, kept = PROGRAMS[0]((products[0],), *sides)[0], ()
+    if EDGE and CONFIG.listed:
+        scores = mask_listed_block(scores, is_partial, inputs, schedule, origin, CONFIG, PROGRAMS[-1])
+        kept = scores != float("-inf")
+    elif EDGE:
         scores, kept = apply_masks(scores, mask, schedule, origin, CONFIG)
     if not CONFIG.moderate:
         scores -= terms[2]
-    weights, survives = gl.exp2(scores * rate + terms[0]), ()
+    exponents = scores * rate + terms[0]
+    weights, survives = gl.exp2(gl.minimum(exponents, 0.0) if CONFIG.capped else exponents), ()
     if CONFIG.dropout:
         survives = survivors(dropout, origin, CONFIG)
         if CONFIG.wants_scores:
@@ -191,7 +213,7 @@ def _refine_deltas(
     sink_weights: gl.base_value,
     WHO: gl.constexpr,
     CONFIG: gl.constexpr,
-    SCORE: gl.constexpr,
+    PROGRAMS: gl.tuple,
 ) -> gl.tuple:
     """Correct the band's deltas, in `terms` too. Returns the ring's next position and the band's terms.
 
@@ -207,7 +229,8 @@ def _refine_deltas(
         skip((streamed,), turns, position, base + used[0], WHO, CONFIG)
         for block in range(used[0], used[1]):
             origin = (batch, head, row, block * CONFIG.tiling.block)
-            weights, products = _recompute(streamed, base + block, origin, band, own_terms, True, CONFIG, SCORE)[1:3]
+            recomputed = _recompute(streamed, base + block, origin, False, band, own_terms, True, CONFIG, PROGRAMS)
+            weights, products = recomputed[1:3]
             streamed.release(base + block)
             errors += gl.sum(weights * (products[1] - own_terms[1]), 1)
         if CONFIG.sinks:
@@ -226,21 +249,22 @@ def _step(
     streamed: bl.Ring,
     base: gl.tensor,
     block: gl.tensor,
+    clear: gl.tuple,
     origin: gl.tuple,
     band: gl.tuple,
     terms: gl.tuple,
     EDGE: gl.constexpr,
     CONFIG: gl.constexpr,
-    SCORE: gl.constexpr,
-    GRADIENT: gl.constexpr,
+    PROGRAMS: gl.tuple,
 ) -> gl.tuple:
     """Add one block to the totals: the gradient of the band's first operand, then that of the values."""
-    step, origin = base + block, (origin[0], origin[1], origin[2], block * CONFIG.tiling.block)
-    slot, weights, products, used = _recompute(streamed, step, origin, band, terms, EDGE, CONFIG, SCORE)
+    step, origin = base + block, (origin[0], origin[1], origin[2], first_column(block, clear, CONFIG))
+    is_partial = block * CONFIG.tiling.block < clear[0]
+    slot, weights, products, used = _recompute(streamed, step, origin, is_partial, band, terms, EDGE, CONFIG, PROGRAMS)
     deltas, sides, kept, survives = used
     operands, due = (), ()
     if CONFIG.wants_scores:
-        gradient = GRADIENT((products[0], weights * (products[1] - deltas)), sides, ())[0]
+        gradient = PROGRAMS[1]((products[0], weights * (products[1] - deltas)), *sides)[0]
         if EDGE and not CONFIG.plain:
             gradient = gl.where(kept, gradient, 0.0)
         gradient = as_operand(gradient, slot[0].dtype, CONFIG)
@@ -263,9 +287,13 @@ def _step(
 
 @gluon.jit
 def _consume(
+    position: gl.tensor,
+    stored: gl.tensor,
+    wave: gl.tensor,
+    tile: gl.tuple,
+    queue: bl.StoreQueue,
     rings: gl.tuple,
     turns: bl.Turns,
-    queue: bl.StoreQueue,
     outputs: gl.tuple,
     terms: gl.base_value,
     sides: gl.tuple,
@@ -273,70 +301,61 @@ def _consume(
     schedule: Schedule,
     WHO: gl.constexpr,
     CONFIG: gl.constexpr,
-    SCORE: gl.constexpr,
-    GRADIENT: gl.constexpr,
-) -> None:
+    PROGRAMS: gl.tuple,
+) -> gl.tuple:
     owned, streamed = rings
     inputs, mask, summary, sinks, dropout = sides
     rate, scale = factors
-    position, stored = 0, 0
-    bl.follow_previous_kernel()
-    for wave in range(waves(schedule)):
-        batch, head, tile_row = tile_origin(schedule, wave, CONFIG)
-        row = tile_row + WHO * BAND
-        own_terms, own, totals = (), (), ()
-        if not CONFIG.by_keys:
-            own_terms = _terms_of_band(terms, schedule, (batch, head, row), CONFIG)
-        stacks = owned.wait(wave)
-        for index in gl.static_range(2):
-            if CONFIG.tiling.in_registers:
-                own += (bl.to_tensor(stacks[index][WHO], operand_layout(CONFIG.tiling.block)),)
-            else:
-                own += (stacks[index],)
+    batch, head, tile_row = tile
+    row = tile_row + WHO * BAND
+    own_terms, own, totals = (), (), ()
+    if not CONFIG.by_keys:
+        own_terms = _terms_of_band(terms, schedule, (batch, head, row), CONFIG)
+    stacks = owned.wait(wave)
+    for index in gl.static_range(2):
         if CONFIG.tiling.in_registers:
-            bl.fence_async_shared()  # orders the reads before the TMA write that refills the slot
-            owned.release(wave)
-        for _ in gl.static_range(len(outputs)):
-            totals += (gl.zeros([BAND, CONFIG.width], gl.float32, bl.accumulator_layout(CONFIG.width)),)
-        band = (schedule, inputs, mask, rate, turns, WHO, own, dropout)
-        sink_weights = ()
-        if CONFIG.sinks:
-            sink_weights = _sink_weights(sinks[0], own_terms, rate, schedule, (batch, head, row), CONFIG)
-        if CONFIG.few_keys:
-            tile = (batch, head, tile_row)
-            position, own_terms = _refine_deltas(
-                streamed, position, terms, summary, tile, band, own_terms, sink_weights, WHO, CONFIG, SCORE
-            )
-        if CONFIG.sinks:
-            _store_sink_gradients(sinks[1], sink_weights, own_terms, schedule, (batch, head, row), CONFIG)
-        first_head, last_head = _query_heads(schedule, head, CONFIG)
-        for query_head in range(first_head, last_head):
-            loaded, used, clear = reach(schedule, summary, (batch, query_head, tile_row), WHO, CONFIG)
-            base = position - loaded[0]
-            skip((streamed,), turns, position, base + used[0], WHO, CONFIG)
-            # Loops of their own: with one loop and a branch, the two kinds of step would share MMA descriptors.
-            clear_first, clear_last = clear_blocks(used, clear, CONFIG)
-            origin = (batch, query_head, row)
-            for side in range(2):
-                for block in range(used[0] if side == 0 else clear_last, clear_first if side == 0 else used[1]):
-                    totals = _step(
-                        totals, streamed, base, block, origin, band, own_terms, True, CONFIG, SCORE, GRADIENT
-                    )
-                for block in range(clear_first, clear_last if side == 0 else clear_first):
-                    totals = _step(
-                        totals, streamed, base, block, origin, band, own_terms, False, CONFIG, SCORE, GRADIENT
-                    )
-            position = base + loaded[1]
-            skip((streamed,), turns, base + used[1], position, WHO, CONFIG)
-        if not CONFIG.tiling.in_registers:
-            owned.release(wave)
-        if (row >= 0) & (row < schedule.rows):
-            for index in gl.static_range(len(outputs)):
-                total = totals[index] * scale if index == 0 and CONFIG.wants_scores else totals[index]
-                if CONFIG.dropout and CONFIG.wants_values and index == len(outputs) - 1:
-                    total *= dropout[4]
-                stored = store_result(queue, stored, total, outputs[index], (batch, head, row))
-    queue.drain()
+            own += (bl.to_tensor(stacks[index][WHO], operand_layout(CONFIG.tiling.block)),)
+        else:
+            own += (stacks[index],)
+    if CONFIG.tiling.in_registers:
+        bl.fence_async_shared()  # orders the reads before the TMA write that refills the slot
+        owned.release(wave)
+    for _ in gl.static_range(len(outputs)):
+        totals += (gl.zeros([BAND, CONFIG.width], gl.float32, bl.accumulator_layout(CONFIG.width)),)
+    band = (schedule, inputs, mask, rate, turns, WHO, own, dropout)
+    sink_weights = ()
+    if CONFIG.sinks:
+        sink_weights = _sink_weights(sinks[0], own_terms, rate, schedule, (batch, head, row), CONFIG)
+    if CONFIG.few_keys:
+        position, own_terms = _refine_deltas(
+            streamed, position, terms, summary, tile, band, own_terms, sink_weights, WHO, CONFIG, PROGRAMS
+        )
+    if CONFIG.sinks:
+        _store_sink_gradients(sinks[1], sink_weights, own_terms, schedule, (batch, head, row), CONFIG)
+    first_head, last_head = _query_heads(schedule, head, CONFIG)
+    for query_head in range(first_head, last_head):
+        loaded, used, clear = reach(schedule, summary, (batch, query_head, tile_row), WHO, CONFIG)
+        base = position - loaded[0]
+        skip((streamed,), turns, position, base + used[0], WHO, CONFIG)
+        # Loops of their own: with one loop and a branch, the two kinds of step would share MMA descriptors.
+        clear_first, clear_last = clear_blocks(used, clear, CONFIG)
+        origin = (batch, query_head, row)
+        for side in range(2):
+            for block in range(used[0] if side == 0 else clear_last, clear_first if side == 0 else used[1]):
+                totals = _step(totals, streamed, base, block, clear, origin, band, own_terms, True, CONFIG, PROGRAMS)
+            for block in range(clear_first, clear_last if side == 0 else clear_first):
+                totals = _step(totals, streamed, base, block, clear, origin, band, own_terms, False, CONFIG, PROGRAMS)
+        position = base + loaded[1]
+        skip((streamed,), turns, base + used[1], position, WHO, CONFIG)
+    if not CONFIG.tiling.in_registers:
+        owned.release(wave)
+    if (row >= 0) & (row < schedule.rows):
+        for index in gl.static_range(len(outputs)):
+            total = totals[index] * scale if index == 0 and CONFIG.wants_scores else totals[index]
+            if CONFIG.dropout and CONFIG.wants_values and index == len(outputs) - 1:
+                total *= dropout[4]
+            stored = store_result(queue, stored, total, outputs[index], (batch, head, row))
+    return position, stored
 
 
 @gluon.jit
@@ -348,10 +367,12 @@ def backward(
     factors: gl.tuple,
     schedule: Schedule,
     CONFIG: gl.constexpr,
-    SCORE: gl.constexpr,
-    GRADIENT: gl.constexpr,
+    PROGRAMS: gl.tuple,
 ) -> None:
-    """`tensors` are the two owned operands, then the two others. `terms` is a descriptor where keys are owned."""
+    """`tensors` are the two owned operands, then the two others. `terms` is a descriptor where keys are owned.
+
+    `PROGRAMS` are the score program and its derivative, and then any mask program.
+    """
     DTYPE: gl.constexpr = tensors[0].dtype
     CONSUMERS: gl.constexpr = CONFIG.tiling.consumers
     STAGES: gl.constexpr = CONFIG.tiling.stages
@@ -363,17 +384,16 @@ def backward(
         for _ in gl.static_range(ROW_TERMS - CONFIG.moderate):
             blocks += (bl.alloc(gl.float32, (STAGES, 1, CONFIG.tiling.block)),)
     rings = (bl.ring(bands, CONSUMERS), bl.ring(blocks, CONSUMERS))
-    turns = turns_for(CONFIG)
+    turns, tickets = turns_for(CONFIG), tickets_for(CONFIG)
     roles = ()
     for who in gl.static_range(CONSUMERS):
         queue = result_queue(DTYPE, CONFIG)
+        own = (rings, turns, outputs, terms, sides, factors, schedule)
         roles += (
             bl.role(
-                _consume,
-                (rings, turns, queue, outputs, terms, sides, factors, schedule, who, CONFIG, SCORE, GRADIENT),
-                4,
-                CONFIG.registers[0],
+                consume_tiles, (_consume, own, tickets, queue, schedule, who, CONFIG, PROGRAMS), 4, CONFIG.registers[0]
             ),
         )
-    roles += (bl.role(_load, (rings, tensors, terms, sides[2], schedule, CONFIG), 1, CONFIG.registers[1]),)
+    own = (rings, tensors, terms, sides[2], schedule)
+    roles += (bl.role(load_tiles, (_load, own, tickets, sides[2], schedule, CONFIG), 1, CONFIG.registers[1]),)
     bl.specialize(roles)

@@ -1,23 +1,31 @@
 """Run attention on tensors of any sizes, strides and alignment."""
 
 from functools import lru_cache, partial
+from typing import Any
 
 import torch
 
 from ...runtime import tuning
 from ...runtime.dispatch import Dispatcher
 from ...runtime.plan import Plan, Tensors
-from ...runtime.template import Policy
+from ...runtime.template import Policy, Template
 from ...runtime.views import View
 from ..decode.attention_template import attention_template
 from .problem import Operands, Problem
 from .recipe import parse_recipe
+from .template import AttentionTemplate
 
 
 def attend(recipe: str, tensors: Operands[torch.Tensor]) -> None:
     """Fill the result and its statistics or, if `tensors` has gradients, those of q, k, v and any sinks."""
     timed = not torch.are_deterministic_algorithms_enabled()
     _dispatcher(recipe, timed, tensors.counts())(*tensors.flat())
+
+
+def template_for(problem: Problem, policy: Policy, against_sdpa: bool = False) -> Template[Any]:
+    """The kernel for a few queries knows neither block lists nor positions."""
+    is_general = problem.views.lists or problem.recipe.reads_positions
+    return (AttentionTemplate if is_general else attention_template)(problem, policy, against_sdpa)
 
 
 @lru_cache(maxsize=4096)
@@ -27,7 +35,7 @@ def _dispatcher(recipe: str, timed: bool, counts: tuple[int, ...]) -> Dispatcher
         if not (operands.out.span and operands.k.shape[2]):
             results = operands.results() if operands.gradients else (operands.out, operands.statistics)
             return Plan(afterwards=tuple(partial(_zero, view) for view in results))
-        template = attention_template(Problem(parse_recipe(recipe), operands, device), Policy(timed=timed))
+        template = template_for(Problem(parse_recipe(recipe), operands, device), Policy(timed=timed))
         return template.plan(tuning.choose(template))
 
     return Dispatcher(plan)

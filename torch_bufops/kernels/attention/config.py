@@ -6,6 +6,7 @@ from ..access import Access
 from ..hopper import BAND_ROWS
 
 CHUNK = 64  # columns of a result that are stored at a time
+LIST_BLOCK = 128  # the rows and the columns of one entry in block lists
 _REGISTERS = {2: (168, 240, 24), 3: (128, 160, 32)}  # at launch, of a consumer and of the producer
 
 
@@ -34,6 +35,7 @@ class Config:
     mask: Access | None = None
     fill: float | None = None  # the score where a boolean mask is false; None for a mask that is added
     summarized: bool = False
+    listed: bool = False  # block lists say which columns a tile visits
     bounded_below: bool = True  # the window may hide a row's first columns
     zero_empty_rows: bool = True  # or else a row with no visible key is NaN
     sinks: bool = False
@@ -41,6 +43,7 @@ class Config:
     gradients: str = ""  # which of q, k and v a backward kernel finds
     plain: bool = True  # the score function is the identity
     moderate: bool = True  # a row's largest score and the logarithm of its total can share one float
+    capped: bool = False  # the rounding of a saved log-sum-exp could push a weight far above 1
     few_keys: int = 0  # a tile whose bands each reach at most this many keys refines its rows' deltas
 
     @property

@@ -5,46 +5,64 @@ from triton.experimental.gluon import language as gl
 
 from ... import language as bl
 from ...language.attention_parts import chained_mma, filled, mma_finish, operand_layout
+from .dealing import consume_tiles, load_tiles, tickets_for
 from .dropout import dropped, survivors
+from .lists import first_column
 from .pacing import await_turn, pass_turn, skip, turns_for
-from .schedule import BAND, Schedule, is_edge, reach, tile_origin, waves
+from .schedule import BAND, Schedule, is_edge, reach
 from .sinks import load_sinks, with_sinks
-from .tiles import apply_masks, as_operand, load_inputs, own_operand, result_queue, store_result
+from .tiles import apply_masks, as_operand, load_inputs, mask_listed_block, own_operand, result_queue, store_result
 
 LOWEST = gl.constexpr(-3.4028234663852886e38)  # as a row's first maximum, it spares the case of -inf - -inf
 EXACT_LIMIT = gl.constexpr(2.0**24)
 
 
 @gluon.jit
-def _load(rings: gl.tuple, tensors: gl.tuple, summary: gl.tuple, schedule: Schedule, CONFIG: gl.constexpr) -> None:
+def _load(
+    position: gl.tensor,
+    wave: gl.tensor,
+    origin: gl.tuple,
+    rings: gl.tuple,
+    tensors: gl.tuple,
+    summary: gl.tuple,
+    schedule: Schedule,
+    CONFIG: gl.constexpr,
+) -> gl.tensor:
     queries, keys, values = rings
     q, k, v = tensors
-    position = 0
-    bl.follow_previous_kernel()
-    for wave in range(waves(schedule)):
-        batch, head, row = tile_origin(schedule, wave, CONFIG)
-        start, stop = reach(schedule, summary, (batch, head, row), 0, CONFIG)[0]
-        key_head = head // schedule.group
-        slot = queries.acquire(wave)
-        for band in gl.static_range(CONFIG.tiling.consumers):
-            slot.load(q, (batch, head, gl.maximum(row + band * BAND, 0), 0), slot.buffers[0][band])
-        for block in range(start, stop):
-            at = (batch, key_head, block * CONFIG.tiling.block, 0)
-            key_slot = keys.acquire(position)
-            key_slot.load(k, at, key_slot.buffers[0])
-            value_slot = values.acquire(position)
-            value_slot.load(v, at, value_slot.buffers[0])
-            position += 1
+    batch, head, row = origin
+    loaded, _, clear = reach(schedule, summary, origin, 0, CONFIG)
+    key_head = head // schedule.group
+    slot = queries.acquire(wave)
+    for band in gl.static_range(CONFIG.tiling.consumers):
+        slot.load(q, (batch, head, gl.maximum(row + band * BAND, 0), 0), slot.buffers[0][band])
+    for block in range(loaded[0], loaded[1]):
+        at = (batch, key_head, first_column(block, clear, CONFIG), 0)
+        key_slot = keys.acquire(position)
+        key_slot.load(k, at, key_slot.buffers[0])
+        value_slot = values.acquire(position)
+        value_slot.load(v, at, value_slot.buffers[0])
+        position += 1
+    return position
 
 
 @gluon.jit
 def _weigh(
-    products: gl.tensor, top: gl.tensor, block: gl.tensor, band: gl.tuple, CONFIG: gl.constexpr, SCORE: gl.constexpr
+    products: gl.tensor,
+    top: gl.tensor,
+    block: gl.tensor,
+    column: gl.tensor,
+    band: gl.tuple,
+    CONFIG: gl.constexpr,
+    PROGRAMS: gl.tuple,
 ) -> gl.tuple:
     schedule, inputs, mask, rates, origin, clear, dropout = band
-    origin += (block * CONFIG.tiling.block,)
-    scores = SCORE((products,), load_inputs(inputs, schedule, origin, CONFIG), ())[0]
-    if is_edge(block, clear, CONFIG):
+    origin += (column,)
+    scores = PROGRAMS[0]((products,), *load_inputs(inputs, schedule, origin, CONFIG.tiling.block, CONFIG))[0]
+    if CONFIG.listed:
+        is_partial = block * CONFIG.tiling.block < clear[0]
+        scores = mask_listed_block(scores, is_partial, inputs, schedule, origin, CONFIG, PROGRAMS[-1])
+    elif is_edge(block, clear, CONFIG):
         scores = apply_masks(scores, mask, schedule, origin, CONFIG)[0]
     weights, sums, top, shrink = online_softmax(scores, top, rates)
     if CONFIG.dropout:
@@ -85,7 +103,7 @@ def _attend(
     band: gl.tuple,
     WHO: gl.constexpr,
     CONFIG: gl.constexpr,
-    SCORE: gl.constexpr,
+    PROGRAMS: gl.tuple,
 ) -> gl.tuple:
     """One band's weighted sum of values, and its rows' largest scores and total weights. Block b is step base + b."""
     queries, keys, values = rings
@@ -97,18 +115,20 @@ def _attend(
         q = bl.to_tensor(q[WHO], operand_layout(BLOCK))
         bl.fence_async_shared()  # orders the reads before the TMA write that refills the slot
         queries.release(wave)
+    column = first_column(first, band[5], CONFIG)
     k = keys.wait(base + first)[0]
     await_turn(turns, base + first, WHO, CONFIG)
     due = chained_mma(own_operand(q, WHO, base + first, CONFIG), k, bl.accumulator(BAND, BLOCK), False, True)
     pass_turn(turns, base + first, WHO, CONFIG)
     products = mma_finish((due,))[0]
     keys.release(base + first)
-    weights, sums, top, _ = _weigh(products, gl.full([BAND], LOWEST, gl.float32, ROWS), first, band, CONFIG, SCORE)
+    top = gl.full([BAND], LOWEST, gl.float32, ROWS)
+    weights, sums, top, _ = _weigh(products, top, first, column, band, CONFIG, PROGRAMS)
     operand = as_operand(weights, k.dtype, CONFIG)
     result = gl.zeros([BAND, CONFIG.width], gl.float32, bl.accumulator_layout(CONFIG.width))
     values.wait(base + first)
     for block in range(first + 1, last):
-        step = base + block
+        step, next_column = base + block, first_column(block, band[5], CONFIG)
         next_k = keys.wait(step)[0]
         await_turn(turns, step, WHO, CONFIG)
         products_due = chained_mma(own_operand(q, WHO, step, CONFIG), next_k, bl.accumulator(BAND, BLOCK), False, True)
@@ -116,7 +136,7 @@ def _attend(
         pass_turn(turns, step, WHO, CONFIG)
         next_products = mma_finish((products_due,), 1)[0]
         keys.release(step)
-        next_weights, next_sums, top, shrink = _weigh(next_products, top, block, band, CONFIG, SCORE)
+        next_weights, next_sums, top, shrink = _weigh(next_products, top, block, next_column, band, CONFIG, PROGRAMS)
         sums = sums * for_rows(shrink, sums) + next_sums
         # Needed only in the next step. Its branch keeps the assembler from waiting for the product before the softmax.
         values.wait(step)
@@ -135,52 +155,53 @@ def _attend(
 
 @gluon.jit
 def _consume(
+    position: gl.tensor,
+    stored: gl.tensor,
+    wave: gl.tensor,
+    origin: gl.tuple,
+    queue: bl.StoreQueue,
     rings: gl.tuple,
     turns: bl.Turns,
-    queue: bl.StoreQueue,
     outputs: gl.tuple,
     sides: gl.tuple,
     rates: gl.tuple,
     schedule: Schedule,
     WHO: gl.constexpr,
     CONFIG: gl.constexpr,
-    SCORE: gl.constexpr,
-) -> None:
+    PROGRAMS: gl.tuple,
+) -> gl.tuple:
     out, statistics = outputs
     inputs, mask, summary, sinks, dropout = sides
     ROWS: gl.constexpr = gl.SliceLayout(1, bl.accumulator_layout(CONFIG.tiling.block))
-    position, stored = 0, 0
-    bl.follow_previous_kernel()
-    for wave in range(waves(schedule)):
-        batch, head, tile_row = tile_origin(schedule, wave, CONFIG)
-        loaded, used, clear = reach(schedule, summary, (batch, head, tile_row), WHO, CONFIG)
-        row, flat_head, base = tile_row + WHO * BAND, batch * schedule.heads + head, position - loaded[0]
-        if used[0] < used[1]:
-            skip(rings[1:], turns, position, base + used[0], WHO, CONFIG)
-            band = (schedule, inputs, mask, rates, (batch, head, row), clear, dropout)
-            result, top, total = _attend(rings, turns, (wave, base, used[0], used[1]), band, WHO, CONFIG, SCORE)
-        else:
-            rings[0].wait(wave)
-            rings[0].release(wave)
-            result = gl.zeros([BAND, CONFIG.width], gl.float32, bl.accumulator_layout(CONFIG.width))
-            top, total = gl.zeros([BAND], gl.float32, ROWS), gl.zeros([BAND], gl.float32, ROWS)
-        position = base + loaded[1]
-        skip(rings[1:], turns, base + used[1], position, WHO, CONFIG)
-        if (row >= 0) & (row < schedule.rows):
-            factor = 1.0
-            if CONFIG.sinks:
-                queries = row + gl.arange(0, BAND, ROWS)
-                own_sinks = load_sinks(sinks, batch, head, queries, queries < schedule.rows)
-                top, total, factor = with_sinks(top, total, own_sinks, rates[0], CONFIG)
-            if CONFIG.dropout:
-                factor *= dropout[4]
-            divisor = row_divisor(total, CONFIG)
-            stored = store_result(queue, stored, result * for_rows(factor / divisor, result), out, (batch, head, row))
-            rows = row + gl.arange(0, BAND, ROWS)
-            pointers = statistics + flat_head.to(gl.int64) * 2 * schedule.rows + rows
-            gl.store(pointers, gl.where(total == 0, 0.0, top), rows < schedule.rows)
-            gl.store(pointers + schedule.rows, divisor, rows < schedule.rows)
-    queue.drain()
+    batch, head, tile_row = origin
+    loaded, used, clear = reach(schedule, summary, origin, WHO, CONFIG)
+    row, flat_head, base = tile_row + WHO * BAND, batch * schedule.heads + head, position - loaded[0]
+    if used[0] < used[1]:
+        skip(rings[1:], turns, position, base + used[0], WHO, CONFIG)
+        band = (schedule, inputs, mask, rates, (batch, head, row), clear, dropout)
+        result, top, total = _attend(rings, turns, (wave, base, used[0], used[1]), band, WHO, CONFIG, PROGRAMS)
+    else:
+        rings[0].wait(wave)
+        rings[0].release(wave)
+        result = gl.zeros([BAND, CONFIG.width], gl.float32, bl.accumulator_layout(CONFIG.width))
+        top, total = gl.zeros([BAND], gl.float32, ROWS), gl.zeros([BAND], gl.float32, ROWS)
+    position = base + loaded[1]
+    skip(rings[1:], turns, base + used[1], position, WHO, CONFIG)
+    if (row >= 0) & (row < schedule.rows):
+        factor = 1.0
+        if CONFIG.sinks:
+            queries = row + gl.arange(0, BAND, ROWS)
+            own_sinks = load_sinks(sinks, batch, head, queries, queries < schedule.rows)
+            top, total, factor = with_sinks(top, total, own_sinks, rates[0], CONFIG)
+        if CONFIG.dropout:
+            factor *= dropout[4]
+        divisor = row_divisor(total, CONFIG)
+        stored = store_result(queue, stored, result * for_rows(factor / divisor, result), out, (batch, head, row))
+        rows = row + gl.arange(0, BAND, ROWS)
+        pointers = statistics + flat_head.to(gl.int64) * 2 * schedule.rows + rows
+        gl.store(pointers, gl.where(total == 0, 0.0, top), rows < schedule.rows)
+        gl.store(pointers + schedule.rows, divisor, rows < schedule.rows)
+    return position, stored
 
 
 @gluon.jit
@@ -191,11 +212,12 @@ def forward(
     rates: gl.tuple,
     schedule: Schedule,
     CONFIG: gl.constexpr,
-    SCORE: gl.constexpr,
+    PROGRAMS: gl.tuple,
 ) -> None:
     """`tensors` are q, k and v; `outputs` the result and its rows' statistics; `sides` is `Problem.sides`.
 
-    A weight is exp2(rate * score). `rates` holds that rate, and a power of two next to it that is at most 1.
+    A weight is exp2(rate * score). `rates` holds that rate, and a power of two next to it that is at most 1. `PROGRAMS`
+    are the score program, and then any mask program.
     """
     DTYPE: gl.constexpr = tensors[0].dtype
     CONSUMERS: gl.constexpr = CONFIG.tiling.consumers
@@ -203,17 +225,16 @@ def forward(
     for _ in gl.static_range(2):
         blocks = bl.alloc(DTYPE, (CONFIG.tiling.stages, CONFIG.tiling.block, CONFIG.width))
         rings += (bl.ring((blocks,), CONSUMERS),)
-    turns = turns_for(CONFIG)
+    turns, tickets = turns_for(CONFIG), tickets_for(CONFIG)
     roles = ()
     for who in gl.static_range(CONSUMERS):
         queue = result_queue(DTYPE, CONFIG)
+        own = (rings, turns, outputs, sides, rates, schedule)
         roles += (
             bl.role(
-                _consume,
-                (rings, turns, queue, outputs, sides, rates, schedule, who, CONFIG, SCORE),
-                4,
-                CONFIG.registers[0],
+                consume_tiles, (_consume, own, tickets, queue, schedule, who, CONFIG, PROGRAMS), 4, CONFIG.registers[0]
             ),
         )
-    roles += (bl.role(_load, (rings, tensors, sides[2], schedule, CONFIG), 1, CONFIG.registers[1]),)
+    own = (rings, tensors, sides[2], schedule)
+    roles += (bl.role(load_tiles, (_load, own, tickets, sides[2], schedule, CONFIG), 1, CONFIG.registers[1]),)
     bl.specialize(roles)

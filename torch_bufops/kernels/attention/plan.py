@@ -10,29 +10,37 @@ import torch
 
 from ...runtime.launch import Launch, Pointer, Tiles, Wide
 from ...runtime.plan import Plan, Tensors
-from ...runtime.views import View, ceil_div, round_up
+from ...runtime.views import View, ceil_div
 from ..hopper import BAND_ROWS, processors
 from . import backward
 from .config import CHUNK, Config, Tiling
 from .problem import Problem, broadcast_strides
-from .programs import derivative
 from .recipe import Recipe
 from .schedule import Schedule
-from .source import backward_module, forward_module
+from .source import main_module
 
 LOG2_E = math.log2(math.e)
 TILE_OVERHEAD = 192  # starting and storing a tile takes about as long as this many columns
 PARKED_BYTES = 128  # reading a mask parks a few scalars on the stack, which costs less than a narrower block
+CACHED_BYTES = 32 << 20  # of L2, for the operands that concurrent tiles step through
+MASKING_BYTES = 384  # a mask program parks more while it runs, which is only in partial blocks
 BALANCE = 1.01  # a section this close to the most even one counts as even
 
 
 def plan_for(given: Problem, tilings: Sequence[Tiling]) -> Plan:
     """One tiling for each of the problem's passes."""
     problem, copies = given.padded()
-    launches = [main_launch(problem, *pair) for pair in zip(problem.passes, tilings, strict=True)]
-    if not problem.views.gradients:
-        return with_copies(launches, 0, given, copies)
-    return with_copies([_prepare_rows(problem, launches[0].config), *launches], 4 * _terms(problem).span, given, copies)
+    launches, words = [], problem.terms.span
+    for gradients, tiling in zip(problem.passes, tilings, strict=True):
+        launch = main_launch(problem, gradients, tiling)
+        if gradients == "q":
+            launches.append(_prepare_rows(problem, launch.config))
+        if launch.config.listed:
+            listing = problem.listing(launch.config)
+            launches.append(listing.launch(launch.config))
+            words = max(words, listing.end)
+        launches.append(launch)
+    return with_copies(launches, 4 * words, given, copies)
 
 
 def with_copies(
@@ -56,28 +64,26 @@ def main_launch(problem: Problem, gradients: str, tiling: Tiling) -> Launch:
     grid = (min(schedule.all_heads * schedule.tiles, processors(problem.device)), 1, 1)
     band, block, chunk = (BAND_ROWS, config.width), (tiling.block, config.width), (BAND_ROWS, CHUNK)
     rates = exponent_rates(recipe)
+    kernel = main_module(problem.programs, bool(gradients)).kernel
+    limits = config.launch_registers, MASKING_BYTES if config.listed else PARKED_BYTES
     arguments: tuple[Any, ...]
     if not gradients:
         outputs = (*_tiles([views.out], chunk), Pointer(views.statistics, False))
         tensors = _tiles([views.q], band) + _tiles([views.k, views.v], block)
         arguments = (tensors, outputs, problem.sides(config), rates, schedule)
-        return Launch(
-            forward_module(*problem.programs).kernel, grid, arguments, config, config.launch_registers, PARKED_BYTES
-        )
+        return Launch(kernel, grid, arguments, config, *limits)
     owned, streamed = [views.q, views.gradients[0]], [views.k, views.v]
     if config.by_keys:
         owned, streamed = streamed, owned
     arguments = (
         _tiles(owned, band) + _tiles(streamed, block),
         _tiles([views.gradients[" qkv".index(name)] for name in gradients], chunk),
-        Tiles(_terms(problem), (1, tiling.block)) if config.by_keys else Pointer(_terms(problem), True),
+        Tiles(problem.terms, (1, tiling.block)) if config.by_keys else Pointer(problem.terms, True),
         problem.sides(config),
-        (rates[0], recipe.scale * derivative(recipe.score)[1]),
+        (rates[0], recipe.derivative[1]),
         schedule,
     )
-    return Launch(
-        backward_module(*problem.programs).kernel, grid, arguments, config, config.launch_registers, PARKED_BYTES
-    )
+    return Launch(kernel, grid, arguments, config, *limits)
 
 
 def _copy_in(view: View, copy: View, tensors: Tensors) -> torch.Tensor:
@@ -95,18 +101,14 @@ def _tiles(views: Sequence[View], block: tuple[int, int]) -> tuple[Tiles, ...]:
     return tuple(Tiles(view.for_tma() or view, block) for view in views)
 
 
-def _terms(problem: Problem) -> View:
-    shape = (*problem.views.q.shape[:2], backward.ROW_TERMS.value, round_up(problem.queries, BAND_ROWS))
-    return View.dense(problem.workspace, torch.float32, shape)
-
-
 def _prepare_rows(problem: Problem, config: Config) -> Launch:
     views = problem.views
     batches, heads, queries, size = views.out.shape
     tensors = tuple(
         (Pointer(view, True), *map(Wide, broadcast_strides(view)[:3])) for view in (views.out, views.gradients[0])
     )
-    pointers = Pointer(views.statistics, False), Pointer(_terms(problem), True)
+    of_totals = tuple(Pointer(view, False) for view in views.of_totals)
+    pointers = Pointer(views.statistics, False), of_totals, Pointer(problem.terms, True)
     return Launch(
         backward.bufops_attention_prepare_rows,
         (batches * heads * ceil_div(queries, BAND_ROWS), 1, 1),
@@ -122,14 +124,23 @@ def _schedule(problem: Problem, config: Config) -> Schedule:
     batches, heads, _, _ = (problem.views.k if config.by_keys else problem.views.q).shape
     bands, consumers = ceil_div(rows, BAND_ROWS), config.tiling.consumers
     tiles = ceil_div(bands, consumers)
-    spare = 0 if config.by_keys else tiles * consumers - bands
+    spare = 0 if config.by_keys or config.listed else tiles * consumers - bands
     schedule = Schedule(rows, columns, before, after, heads, problem.group, batches * heads, tiles, spare, 1)
+    if config.listed:
+        return schedule._replace(section=_cached_section(schedule, config))
     if config.summarized and config.mask and config.mask.has_rows and config.mask.has_columns:
         # Most masks that differ from row to row are causal at heart.
         likely = schedule._replace(before=0) if config.by_keys else schedule._replace(after=0)
     else:
         likely = schedule
     return schedule._replace(section=_even_section(likely, consumers, config.by_keys, processors(problem.device)))
+
+
+def _cached_section(schedule: Schedule, config: Config) -> int:
+    """How many heads to interleave where blocks claim tiles: all that L2 serves, so that only short tiles are last."""
+    streams = max(CACHED_BYTES // (4 * schedule.columns * config.width), 1)
+    most = max(streams // schedule.group, 1) if config.by_keys else streams * schedule.group
+    return ceil_div(schedule.all_heads, ceil_div(schedule.all_heads, most))
 
 
 @lru_cache(maxsize=1024)

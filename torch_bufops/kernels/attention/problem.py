@@ -1,5 +1,6 @@
 """A recipe together with the geometry of one call."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -10,16 +11,18 @@ import torch
 from ...epilogue.spec import Spec
 from ...runtime.launch import Pointer, Wide
 from ...runtime.views import ALIGNED_COLUMNS, View, round_up
-from ..access import Passed, Reached
+from ..access import Access, Passed, Reached
 from ..hopper import BAND_ROWS
 from .config import Config, Tiling
 from .dropout import threshold_and_factor
-from .programs import generic_programs
+from .listing import LIST_TENSORS, Listing
 from .recipe import Recipe
 
 LENGTH_LIMIT = 2**30 - 2**10  # a position plus a window's reach must fit 32 bits
 FEW_KEYS = 64  # up to this many, the rounding of the result can show in the gradients
 NARROW_REACH = 96  # the keys that 64 queries reach together, as under a window of 33
+ROW_TERMS = 3  # that backward keeps for each query: the exponent's offset, the delta, and the largest score
+_TABLE = Access(0, False, False, False, False, gathered=True)
 
 T = TypeVar("T")
 
@@ -37,6 +40,8 @@ class Operands(NamedTuple, Generic[T]):
     inputs: tuple[T, ...]
     sinks: tuple[T, ...] = ()  # nothing, or one score for each row; then in backward each row's gradient of it
     seeds: tuple[T, ...] = ()  # nothing, or one for each head's dropout
+    lists: tuple[T, ...] = ()  # nothing, or block lists by queries; then in backward those by keys
+    of_totals: tuple[T, ...] = ()  # nothing, or in backward the gradient of each row's log-sum-exp, with one column
 
     @staticmethod
     def from_flat(items: Sequence[Any], counts: Sequence[int]) -> "Operands[Any]":
@@ -48,14 +53,14 @@ class Operands(NamedTuple, Generic[T]):
         return tuple(map(len, self[5:]))
 
     def flat(self) -> list[T]:
-        return [*self[:5], *self.gradients, *self.mask, *self.inputs, *self.sinks, *self.seeds]
+        return [*self[:5], *itertools.chain(*self[5:])]
 
     def results(self) -> tuple[T, ...]:
         """The gradients of q, k, v and any sinks, or in forward the result."""
         return (*self.gradients[1:], *self.sinks[1:]) or (self.out,)
 
     def of_forward(self) -> "Operands[T]":
-        return self._replace(gradients=(), sinks=self.sinks[:1])
+        return self._replace(gradients=(), sinks=self.sinks[:1], lists=self.lists[:LIST_TENSORS], of_totals=())
 
     def refilled(self, items: Sequence[Any]) -> "Operands[Any]":
         """The same structure, around another flat list."""
@@ -100,11 +105,11 @@ class Problem:
 
     @property
     def programs(self) -> tuple[Spec, ...]:
-        return generic_programs(self.recipe.score, bool(self.views.gradients))[0]
+        return self.recipe.generic_programs(bool(self.views.gradients))[0]
 
     @property
     def numbers(self) -> list[Passed]:
-        return list(map(Passed, generic_programs(self.recipe.score, bool(self.views.gradients))[1]))
+        return list(map(Passed, self.recipe.generic_programs(bool(self.views.gradients))[1]))
 
     @property
     def queries(self) -> int:
@@ -131,6 +136,19 @@ class Problem:
         return max(len(views), *(view.source + 1 for view in views))
 
     @property
+    def terms(self) -> View:
+        """The start of backward's workspace, with rows that are padded to whole bands."""
+        shape = (*self.views.q.shape[:2], ROW_TERMS, round_up(self.queries, BAND_ROWS) * bool(self.views.gradients))
+        return View.dense(self.workspace, torch.float32, shape)
+
+    def listing(self, config: Config) -> Listing:
+        """Each launch's lists take the place of the last one's."""
+        given = self.views.lists[config.by_keys * LIST_TENSORS :][:LIST_TENSORS]
+        way = -1 if config.by_keys else 1
+        rows, columns = (self.queries, self.keys)[::way]
+        return Listing(given, self.recipe.block_size[::way], rows, columns, self.workspace, self.terms.span)
+
+    @property
     def width(self) -> int:
         return max(64, 1 << (max(self.views.q.shape[3], self.views.v.shape[3]) - 1).bit_length())
 
@@ -143,23 +161,30 @@ class Problem:
 
     def config(self, gradients: str, tiling: Tiling) -> Config:
         recipe, config = self.recipe, Config(tiling, self.width, gradients=gradients)
-        sides = [self._side(view, config) for view in (*self.views.inputs, *self.views.mask[:1])]
+        inputs = [
+            _TABLE if index in recipe.tables else self._side(view, config).access
+            for index, view in enumerate(self.views.inputs)
+        ]
         fill = recipe.fill if self.views.mask and self.views.mask[0].dtype == torch.bool else None
         hides_for_certain = not self.views.mask or fill == -math.inf
         last_step = recipe.score.program[recipe.score.stored[0]].op
+        is_bounded = not gradients or (hides_for_certain and last_step in ("acc", "tanh"))
         return replace(
             config,
-            inputs=(*(side.access for side in sides[: len(self.views.inputs)]), *(Passed.access for _ in self.numbers)),
-            mask=sides[-1].access if self.views.mask else None,
+            inputs=(*inputs, *(Passed.access for _ in self.numbers)),
+            mask=self._side(self.views.mask[0], config).access if self.views.mask else None,
             fill=fill,
             summarized=len(self.views.mask) == 2,
+            listed=bool(self.views.lists),
             bounded_below=config.by_keys or recipe.left is not None,
             zero_empty_rows=recipe.zero_empty_rows or bool(gradients),
             sinks=bool(self.views.sinks) and not config.by_keys,
             dropout=bool(self.views.seeds),
             plain=not gradients or (recipe.plain and fill in (None, -math.inf) and recipe.zero_empty_rows),
-            moderate=not gradients or (hides_for_certain and last_step in ("acc", "tanh")),
-            few_keys=self._few_keys() if gradients == "q" else 0,
+            # A recipe that brings its gradient follows a forward pass that has kept only the log-sum-exp.
+            moderate=is_bounded or bool(recipe.gradient),
+            capped=not is_bounded and bool(recipe.gradient),
+            few_keys=self._few_keys() if gradients == "q" and not (recipe.gradient or self.views.lists) else 0,
         )
 
     def _few_keys(self) -> int:
@@ -172,8 +197,11 @@ class Problem:
         return NARROW_REACH if is_narrow or self.keys <= FEW_KEYS or len(self.views.mask) == 2 else 0
 
     def sides(self, config: Config) -> tuple[Any, ...]:
-        """The kernels' argument: inputs, mask, summary, sinks and dropout."""
-        inputs = tuple(self._strided(view, config) for view in self.views.inputs)
+        """The kernels' argument: inputs, mask, summary or lists, sinks and dropout."""
+        inputs = tuple(
+            (Pointer(view, False), view.span - 1) if access.gathered else self._strided(view, config)
+            for view, access in zip(self.views.inputs, config.inputs, strict=False)
+        )
         inputs += tuple(each.by_pointer() for each in self.numbers)
         mask = self._strided(self.views.mask[0], config) if self.views.mask else ()
         return inputs, mask, self._summary(config), self.sinks(config), self._dropout()
@@ -197,6 +225,8 @@ class Problem:
         return (sinks, Pointer(gradients[0], False)) if gradients else sinks
 
     def _summary(self, config: Config) -> tuple[Any, ...]:
+        if config.listed:
+            return self.listing(config).lists
         if not config.summarized:
             return ()
         summary = self.views.mask[1]

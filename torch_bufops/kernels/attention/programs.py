@@ -10,7 +10,7 @@ from ...epilogue.aten import Term
 from ...epilogue.builder import Builder, Unsupported, Value
 from ...epilogue.calls import translate_call
 from ...epilogue.spec import Instruction, Spec
-from ...epilogue.table import OPERATIONS
+from ...epilogue.table import INDICES, OPERATIONS
 from ...toolchain.gradients import trace_gradients
 
 
@@ -64,13 +64,6 @@ def derivative(score: Spec) -> tuple[Spec, float]:
     return factored(build.finish(score.name, score.dtype, [(torch.float32, "bmn", [result])], 2), keep_factor=False)
 
 
-def generic_programs(score: Spec, backward: bool) -> tuple[tuple[Spec, ...], tuple[float, ...]]:
-    """The score program, and for backward its derivative, with the numbers that they share as their last inputs."""
-    programs = (score, derivative(score)[0]) if backward else (score,)
-    numbers = tuple(dict.fromkeys(number for each in programs for number in each.numbers))
-    return tuple(each.generic(numbers) for each in programs), numbers
-
-
 def _gradients(build: Builder, op: str, operands: list[Value], result: Value, upstream: Value) -> list[Value | None]:
     """Of an operation's operands: autograd's own formula, traced from the operation's meaning in PyTorch."""
     if op == "cast":
@@ -107,4 +100,6 @@ def _copy(build: Builder, step: Instruction, operands: list[Value], inputs: list
             return build.constant(step.literal, step.dtype)
         case "cast":
             return build.cast(operands[0], step.dtype)
-    return build(step.op, *operands)
+        case "index":
+            return build.index(INDICES[int(step.literal or 0)])
+    return build(step.op, *operands) if step.table is None else build.look_up(step.table, operands[0])

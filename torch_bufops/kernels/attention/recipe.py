@@ -2,14 +2,14 @@
 
 import math
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 
 import torch
 
 from ...epilogue.builder import Builder, Value
-from ...epilogue.spec import Spec
+from ...epilogue.spec import Instruction, Spec
 from ...epilogue.text import parse, to_text
-from .programs import factored
+from .programs import derivative, factored
 
 MAX_HEAD_SIZE = 256
 MAX_BOUNDED_SCALE = 1024.0
@@ -23,6 +23,8 @@ class Recipe:
     """softmax(mask(scale * score(q @ k.mT, inputs))) @ v, over the keys from `left` before a query to `right` after.
 
     Where a call has sinks, each row's joins its softmax as it is, without scale or mask.
+
+    A program's three indices are batch * heads + head, the query and the key. All programs take the same inputs.
     """
 
     score: Spec
@@ -33,6 +35,9 @@ class Recipe:
     zero_empty_rows: bool = True  # or else a row whose keys all score -inf gives NaN, even beside a sink
     exact_deltas: bool = False  # backward passes over the keys once more, to match a peer that computes in float32
     dropout: float = 0.0  # the probability that a weight is dropped, in a call that has seeds
+    block_size: tuple[int, int] = (0, 0)  # the queries and keys of an entry, in a call that has block lists
+    mask_program: Spec | None = None  # from a score to itself or -inf, in the blocks that are listed as partial
+    gradient: Spec | None = None  # from the products and the scores' gradient to the products', if not `derivative`'s
 
     @classmethod
     def of(
@@ -57,6 +62,33 @@ class Recipe:
     def plain(self) -> bool:
         return len(self.score.program) == 1
 
+    @cached_property
+    def derivative(self) -> tuple[Spec, float]:
+        """A program from the products and the scores' gradient, and the factor that makes it the products' gradient."""
+        if self.gradient:
+            return factored(self.gradient, keep_factor=False)
+        program, factor = derivative(self.score)
+        return program, factor * self.scale
+
+    @cached_property
+    def tables(self) -> frozenset[int]:
+        """The inputs that are looked up."""
+        return frozenset(step.table for step in self._steps if step.table is not None)
+
+    @cached_property
+    def reads_positions(self) -> bool:
+        return bool(self.tables) or any(step.op == "index" for step in self._steps)
+
+    @property
+    def _steps(self) -> list[Instruction]:
+        return [step for each in (self.score, self.mask_program, self.gradient) if each for step in each.program]
+
+    def generic_programs(self, backward: bool) -> tuple[tuple[Spec, ...], tuple[float, ...]]:
+        """The score program, for backward its derivative, and any mask program; and their last inputs, the numbers."""
+        programs = list(filter(None, (self.score, self.derivative[0] if backward else None, self.mask_program)))
+        numbers = tuple(dict.fromkeys(number for each in programs for number in each.numbers))
+        return tuple(each.generic(numbers) for each in programs), numbers
+
     @property
     def has_window(self) -> bool:
         return (self.left, self.right) != (None, None)
@@ -73,12 +105,18 @@ class Recipe:
 
     def __str__(self) -> str:
         flags = f"{self.zero_empty_rows:d}{self.exact_deltas:d}"
-        return f"{self.scale!r} {self.left} {self.right} {self.fill!r} {flags} {self.dropout!r} {to_text(self.score)}"
+        numbers = self.scale, self.left, self.right, self.fill, flags, self.dropout, *self.block_size
+        programs = (to_text(each) if each else "" for each in (self.score, self.mask_program, self.gradient))
+        return f"{' '.join(map(str, numbers))} {'|'.join(programs)}"
 
 
 @lru_cache(maxsize=4096)
 def parse_recipe(text: str) -> Recipe:
-    scale, *window, fill, flags, dropout, score = text.split(" ", 6)
+    scale, *window, fill, flags, dropout, queries, keys, programs = text.split(" ", 8)
     left, right = (None if side == "None" else int(side) for side in window)
     zero_empty_rows, exact_deltas = (flag == "1" for flag in flags)
-    return Recipe(parse(score), float(scale), left, right, float(fill), zero_empty_rows, exact_deltas, float(dropout))
+    score, *others = programs.split("|")
+    numbers = float(scale), left, right, float(fill), zero_empty_rows, exact_deltas, float(dropout)
+    return Recipe(
+        parse(score), *numbers, (int(queries), int(keys)), *(parse(each) if each else None for each in others)
+    )

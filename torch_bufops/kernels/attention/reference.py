@@ -1,13 +1,14 @@
 """Run a recipe with PyTorch's own operators. This defines what the kernels must compute."""
 
 import math
+from functools import partial
 
 import torch
 
 from ...epilogue.evaluate import evaluate
 from .dropout import reference_factors
+from .listing import listed_positions
 from .problem import Operands
-from .programs import derivative
 from .recipe import Recipe
 
 Tensor = torch.Tensor
@@ -33,8 +34,18 @@ def reference(recipe: Recipe, tensors: Operands[Tensor]) -> list[Tensor]:
     q, group = tensors.q.float(), tensors.q.shape[1] // tensors.k.shape[1]
     k, v = (each.float().repeat_interleave(group, 1) for each in (tensors.k, tensors.v))
     products = q @ k.mT
-    scores = evaluate(recipe.score, [products], tensors.inputs)[0] * recipe.scale
+    ranges = (torch.arange(size, device=q.device) for size in products.shape)
+    batch, head, query, key = torch.meshgrid(*ranges, indexing="ij")
+    run = partial(evaluate, inputs=tensors.inputs, indices=(batch * q.shape[1] + head, query, key))
+    scores = run(recipe.score, [products])[0] * recipe.scale
     kept = inside = window_mask(q.shape[2], k.shape[2], recipe.left, recipe.right, q.device)
+    if recipe.mask_program:
+        masked = run(recipe.mask_program, [products])[0] != -math.inf
+        in_partial, in_full = (
+            listed_positions(tensors.lists[at], tensors.lists[at + 1], recipe.block_size, products.shape)
+            for at in (0, 2)
+        )
+        kept = inside = (in_partial & masked) | in_full
     for mask in tensors.mask[:1]:
         if mask.dtype == torch.bool:
             scores, kept = torch.where(mask, scores, recipe.fill), inside & mask
@@ -49,11 +60,10 @@ def reference(recipe: Recipe, tensors: Operands[Tensor]) -> list[Tensor]:
         return [(weights * factors) @ v]
     of_result = tensors.gradients[0].float()
     of_weights = (of_result @ v.mT) * factors
-    deltas = (weights * of_weights).sum(-1, keepdim=True)
+    deltas = (weights * of_weights).sum(-1, keepdim=True) - sum(tensors.of_totals)
     of_scores = weights * (of_weights - deltas)
-    program, factor = derivative(recipe.score)
-    of_products = torch.where(kept, evaluate(program, [products, of_scores], tensors.inputs)[0], 0)
-    of_products *= factor * recipe.scale
+    program, factor = recipe.derivative
+    of_products = torch.where(kept, run(program, [products, of_scores])[0], 0) * factor
     repeated = (of_products.mT @ q, (weights * factors).mT @ of_result)
     of_sinks = [-sink_weights * deltas] if tensors.sinks else []
     return [of_products @ k, *(each.unflatten(1, (-1, group)).sum(2) for each in repeated), *of_sinks]

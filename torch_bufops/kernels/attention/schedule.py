@@ -6,6 +6,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from ..hopper import BAND_ROWS
+from .lists import listed_reach
 
 BAND = gl.constexpr(BAND_ROWS)
 SUMMARY_FIELDS = gl.constexpr(4)
@@ -47,12 +48,19 @@ def _divide(number: gl.tensor, divisor: gl.tensor) -> tuple[gl.tensor, gl.tensor
 
 
 @gluon.jit
-def tile_origin(schedule: Schedule, wave: gl.tensor, CONFIG: gl.constexpr) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
-    """The batch, head and first row of a tile. Spare bands have negative rows."""
-    section, within = _divide(_unit(wave), schedule.section * schedule.tiles)
+def place_of(schedule: Schedule, unit: gl.tensor) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
+    """The batch and head of one of all tiles, and its rank by length within that head."""
+    section, within = _divide(unit, schedule.section * schedule.tiles)
     first_head = section * schedule.section
     rank, member = _divide(within, gl.minimum(schedule.section, schedule.all_heads - first_head))
     batch, head = _divide(first_head + member, schedule.heads)
+    return batch, head, rank
+
+
+@gluon.jit
+def tile_origin(schedule: Schedule, wave: gl.tensor, CONFIG: gl.constexpr) -> tuple[gl.tensor, gl.tensor, gl.tensor]:
+    """The batch, head and first row of a tile. Spare bands have negative rows."""
+    batch, head, rank = place_of(schedule, _unit(wave))
     tile = rank if CONFIG.by_keys else schedule.tiles - 1 - rank
     return batch, head, (tile * CONFIG.tiling.consumers - schedule.spare_bands) * BAND
 
@@ -79,6 +87,16 @@ def _band_reach(schedule: Schedule, summary: gl.tuple, origin: gl.tuple, CONFIG:
 @gluon.jit
 def reach(schedule: Schedule, summary: gl.tuple, origin: gl.tuple, WHO: gl.constexpr, CONFIG: gl.constexpr) -> gl.tuple:
     """The blocks that a tile loads, those among them that band WHO uses, and that band's clear columns."""
+    if CONFIG.listed:
+        return listed_reach(summary, origin, CONFIG)
+    else:
+        return _ranged_reach(schedule, summary, origin, WHO, CONFIG)
+
+
+@gluon.jit
+def _ranged_reach(
+    schedule: Schedule, summary: gl.tuple, origin: gl.tuple, WHO: gl.constexpr, CONFIG: gl.constexpr
+) -> gl.tuple:
     batch, head, row = origin
     BLOCK: gl.constexpr = CONFIG.tiling.block
     start, stop = schedule.columns, 0

@@ -1,4 +1,4 @@
-"""The generated module of a score program: the program, its derivative, and the kernels' entry points."""
+"""The generated module of a recipe: its programs, and the kernels' entry points."""
 
 from functools import cache
 from types import ModuleType
@@ -18,7 +18,7 @@ from {forward.__name__} import forward
 @gluon.jit
 def {FORWARD_KERNEL}(tensors, outputs, sides, rates, schedule, CONFIG: gl.constexpr):
     bl.prefetch_descriptors((tensors, outputs))
-    forward(tensors, outputs, sides, rates, schedule, CONFIG, score)
+    forward(tensors, outputs, sides, rates, schedule, CONFIG, ({{}},))
 
 
 kernel = {FORWARD_KERNEL}
@@ -31,7 +31,7 @@ from {backward.__name__} import backward
 @gluon.jit
 def {BACKWARD_KERNEL}(tensors, outputs, terms, sides, factors, schedule, CONFIG: gl.constexpr):
     bl.prefetch_descriptors((tensors, outputs, terms))
-    backward(tensors, outputs, terms, sides, factors, schedule, CONFIG, score, gradient)
+    backward(tensors, outputs, terms, sides, factors, schedule, CONFIG, ({{}},))
 
 
 kernel = {BACKWARD_KERNEL}
@@ -39,13 +39,10 @@ kernel = {BACKWARD_KERNEL}
 
 
 @cache
-def forward_module(score: Spec) -> ModuleType:
-    return score_module(_FORWARD, score=score)
-
-
-@cache
-def backward_module(score: Spec, gradient: Spec) -> ModuleType:
-    return score_module(_BACKWARD, score=score, gradient=gradient)
+def main_module(programs: tuple[Spec, ...], is_backward: bool) -> ModuleType:
+    names = ("score", "gradient", "mask") if is_backward else ("score", "mask")
+    named = dict(zip(names, programs, strict=False))
+    return score_module((_BACKWARD if is_backward else _FORWARD).format(", ".join(named)), **named)
 
 
 def score_module(entry_point: str, **programs: Spec) -> ModuleType:

@@ -30,6 +30,11 @@ TILINGS = {
     ("k", 256): [Tiling(2, 32, 2)],
     ("v", 256): [Tiling(2, 32, 2)],
 }
+# Under block lists a tile has two bands. Lengths depend on the data, so nothing is timed: the first that fits serves.
+LISTED_TILINGS = {
+    ("", 64): [Tiling(2, 128, 4, turns=False, in_registers=True)],
+    ("q", 64): [Tiling(2, 64, 4, turns=False, in_registers=True)],
+}
 SMALLEST_BLOCK = 16
 
 
@@ -64,10 +69,10 @@ class AttentionTemplate(Template[Tilings]):
         bucket = [(count - 1).bit_length() for count in (batches * heads, queries, problem.keys, problem.group)]
         configs = list(map(problem.config, problem.passes, self.candidates()[0].each))
         without_numbers = replace(problem.recipe, score=problem.programs[0], scale=1.0, dropout=0.0)
-        return str(without_numbers), bucket, size, configs
+        return str(without_numbers), bucket, size, configs, len(problem.views.of_totals)
 
     def candidates(self) -> list[Tilings]:
-        by_pass = (TILINGS[name, self.problem.width] for name in self.problem.passes)
+        by_pass = map(self._tilings, self.problem.passes)
         return list(map(Tilings, itertools.product(*by_pass)))
 
     def fallbacks(self) -> Iterator[Tilings]:
@@ -106,9 +111,13 @@ class AttentionTemplate(Template[Tilings]):
             return ()
         return tuning.choose(AttentionTemplate(self.problem.forward(), self.policy)).each
 
+    def _tilings(self, name: str) -> list[Tiling]:
+        key = name, self.problem.width
+        return LISTED_TILINGS.get(key, TILINGS[key]) if self.problem.views.lists else TILINGS[key]
+
     def _fitting(self, name: str) -> Iterator[Tiling]:
         """The usual tilings of one pass, and then ever narrower ones."""
-        options = TILINGS[name, self.problem.width][: None if self.policy.timed else 1]
+        options = self._tilings(name)[: None if self.policy.timed else 1]
         narrower = replace(options[0], consumers=2, in_registers=False)
         while narrower.block >= SMALLEST_BLOCK:
             options.append(narrower)

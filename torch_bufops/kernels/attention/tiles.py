@@ -9,6 +9,7 @@ from . import config
 from .schedule import BAND, Schedule
 
 CHUNK = gl.constexpr(config.CHUNK)
+MASK_CHUNK = gl.constexpr(32)  # columns that a mask program gets at a time: what it loads for more would spill
 
 
 @gluon.jit
@@ -45,15 +46,58 @@ def _load_side(
 
 
 @gluon.jit
-def load_inputs(inputs: gl.tuple, schedule: Schedule, origin: gl.tuple, CONFIG: gl.constexpr) -> gl.tuple:
-    """`origin` is the batch, the query head, the first row and the first column."""
+def load_inputs(
+    inputs: gl.tuple, schedule: Schedule, origin: gl.tuple, COLUMNS: gl.constexpr, CONFIG: gl.constexpr
+) -> gl.tuple:
+    """A program's inputs and place. `origin` is the batch, the query head, the first row and the first column."""
     tiles = ()
     for index in gl.static_range(len(inputs)):
         if CONFIG.inputs[index].by_value:
             tiles += (inputs[index][0],)
+        elif CONFIG.inputs[index].gathered:
+            tiles += (inputs[index],)
         else:
-            tiles += (_load_side(inputs[index], schedule, origin, CONFIG.tiling.block, CONFIG.inputs[index]),)
-    return tiles
+            tiles += (_load_side(inputs[index], schedule, origin, COLUMNS, CONFIG.inputs[index]),)
+    batch, head, row, column = origin
+    rows = row + gl.arange(0, BAND, gl.SliceLayout(1, bl.accumulator_layout(COLUMNS)))[:, None]
+    lane, fixed = _columns(COLUMNS)
+    if CONFIG.by_keys:
+        return tiles, (batch * schedule.heads * schedule.group + head, column + lane + fixed, rows)
+    else:
+        return tiles, (batch * schedule.heads + head, rows, column + lane + fixed)
+
+
+@gluon.jit
+def _run_mask_program(
+    scores: gl.tensor, inputs: gl.tuple, schedule: Schedule, origin: gl.tuple, CONFIG: gl.constexpr, MASK: gl.constexpr
+) -> gl.tensor:
+    COLUMNS: gl.constexpr = scores.shape[1]
+    if COLUMNS > MASK_CHUNK:
+        low, high = bl.split_columns(scores, COLUMNS // 2)
+        middle = (origin[0], origin[1], origin[2], origin[3] + COLUMNS // 2)
+        low = _run_mask_program(low, inputs, schedule, origin, CONFIG, MASK)
+        return bl.join_columns((low, _run_mask_program(high, inputs, schedule, middle, CONFIG, MASK)))
+    else:
+        return MASK((scores,), *load_inputs(inputs, schedule, origin, COLUMNS, CONFIG))[0]
+
+
+@gluon.jit
+def mask_listed_block(
+    scores: gl.tensor,
+    is_partial: gl.tensor,
+    inputs: gl.tuple,
+    schedule: Schedule,
+    origin: gl.tuple,
+    CONFIG: gl.constexpr,
+    MASK: gl.constexpr,
+) -> gl.tensor:
+    """The scores under the mask program, if the block is listed as partial, and under the end of the columns."""
+    if is_partial:
+        scores = _run_mask_program(scores, inputs, schedule, origin, CONFIG, MASK)
+    if origin[3] + CONFIG.tiling.block > schedule.columns:
+        lane, fixed = _columns(CONFIG.tiling.block)
+        scores = gl.where(fixed < schedule.columns - origin[3] - lane, scores, float("-inf"))
+    return scores
 
 
 @gluon.jit

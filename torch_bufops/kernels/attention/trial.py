@@ -13,8 +13,9 @@ import torch
 from ...runtime.launch import new_route
 from ...runtime.plan import Plan, Tensors
 from ...runtime.timing import Call
-from ...runtime.views import View
+from ...runtime.views import View, ceil_div
 from .config import Tiling
+from .listing import lists_of
 from .plan import plan_for
 from .problem import Operands, Problem
 from .recipe import Recipe
@@ -37,7 +38,7 @@ def scratch(problem: Problem, forward_tilings: Sequence[Tiling] = (), filled: fl
         distinct = mask[tuple(slice(None if stride else 1) for stride in mask.stride())]
         distinct[..., : distinct.shape[-1] * 7 // 8 + 1] = True
         distinct[..., math.ceil(distinct.shape[-1] * filled) :] = False
-    tensors = _summarized(problem.recipe, tensors)
+    tensors = _listed(problem.recipe, _summarized(problem.recipe, tensors))
     if forward_tilings:
         _run(problem.recipe, tensors.of_forward(), partial(plan_for, tilings=forward_tilings))
     return tensors
@@ -103,11 +104,13 @@ def _cut_down(problem: Problem) -> Problem:
     heads = key_heads * problem.group
     like_q, like_k, like_scores = (heads, queries, 256), (key_heads, keys, 256), (heads, queries, keys)
     limits = [like_q, like_k, like_k, like_q, like_q, *[like_q, like_q, like_k, like_k][: len(views.gradients)]]
-    limits += [like_scores] * (len(views.mask) + len(views.inputs) + len(views.sinks) + len(views.seeds))
+    limits += [like_scores] * (len(views.flat()) - len(limits))
     small = views.refilled([cut(view, *limit) for view, limit in zip(views.flat(), limits, strict=True)])
     statistics = View.dense(views.statistics.source, torch.float32, (*small.q.shape[:2], 2, queries))
     of_sinks = (View.dense(view.source, view.dtype, view.shape) for view in small.sinks[1:])
-    return replace(problem, views=small._replace(statistics=statistics, sinks=(*small.sinks[:1], *of_sinks)))
+    of_totals = tuple(View.dense(view.source, view.dtype, view.shape) for view in small.of_totals)
+    small = small._replace(statistics=statistics, sinks=(*small.sinks[:1], *of_sinks), of_totals=of_totals)
+    return replace(problem, views=small)
 
 
 def _summarized(recipe: Recipe, tensors: Operands[torch.Tensor]) -> Operands[torch.Tensor]:
@@ -116,6 +119,16 @@ def _summarized(recipe: Recipe, tensors: Operands[torch.Tensor]) -> Operands[tor
         return tensors
     mask = tensors.mask[0]
     return tensors._replace(mask=(mask, summarize(mask, tensors.q.shape[2], tensors.k.shape[2], *rule)))
+
+
+def _listed(recipe: Recipe, tensors: Operands[torch.Tensor]) -> Operands[torch.Tensor]:
+    """Lists in which partial, full and hidden blocks alternate. Their sizes may differ from the problem's."""
+    if not tensors.lists:
+        return tensors
+    blocks = map(ceil_div, (tensors.q.shape[2], tensors.k.shape[2]), recipe.block_size)
+    ranges = (torch.arange(size, device=tensors.q.device) for size in (*tensors.lists[0].shape[:2], *blocks))
+    kinds = torch.stack(torch.meshgrid(*ranges, indexing="ij")).sum(0) % 3
+    return tensors._replace(lists=tuple(lists_of(kinds == 0, kinds == 1))[: len(tensors.lists)])
 
 
 def _random(view: View, device: torch.device, generator: torch.Generator) -> torch.Tensor:

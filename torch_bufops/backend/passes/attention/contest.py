@@ -5,14 +5,13 @@ from typing import Any
 
 import torch
 
+from ....kernels.attention.call import template_for
 from ....kernels.attention.dropout import draw_seeds
-from ....kernels.attention.problem import Problem
-from ....kernels.attention.recipe import Recipe
+from ....kernels.attention.problem import Operands, Problem
+from ....kernels.attention.recipe import Recipe, parse_recipe
 from ....kernels.attention.summarize import allocate_summary
-from ....kernels.decode.attention_template import attention_template
 from ....ops.attention_fused import backward_operands, forward_operands
 from ....runtime import tuning
-from ....runtime.template import Template
 from ....toolchain.sizes import hint_of
 from ....toolchain.torch_private import real_tensors
 from ...workers import compile_in_workers
@@ -34,19 +33,17 @@ class Contest:
 
     def tilings(self, timed: bool) -> list[Any]:
         """Of forward, and of backward if there is one. Raises NoKernel if one is wrong, or fits no GPU."""
-        templates = self._templates(tuning.Policy(timed=timed), against_sdpa=False)
-        compile_in_workers(launch for template in templates for launch in tuning.launches_needed(template))
-        return [tuning.choose(template) for template in templates]
+        return choose_tilings(self._problems(), timed)
 
     def times(self) -> list[float] | None:
         """Microseconds of our kernels and of `scaled_dot_product_attention`, with backward if there is one."""
-        times = [tuning.time_against_baseline(each) for each in self._templates(tuning.Policy(), against_sdpa=True)]
+        templates = [template_for(problem, tuning.Policy(), against_sdpa=True) for problem in self._problems()]
+        times = list(map(tuning.time_against_baseline, templates))
         return list(map(sum, zip(*filter(None, times), strict=True))) if all(times) else None
 
-    def _templates(self, policy: tuning.Policy, against_sdpa: bool) -> list[Template[Any]]:
+    def _problems(self) -> list[Problem]:
         with real_tensors(self.attending[0].device):
-            problems = [self._problem(backward) for backward in range(1 + self.differentiated)]
-        return [attention_template(problem, policy, against_sdpa) for problem in problems]
+            return [self._problem(backward) for backward in range(1 + self.differentiated)]
 
     def _problem(self, backward: int) -> Problem:
         q, k, v = map(_meta, self.attending)
@@ -59,6 +56,18 @@ class Contest:
         if backward:
             tensors = backward_operands(tensors, torch.empty_like(tensors.out), self.heads_inner)
         return replace(Problem.of(self.recipe, tensors), device=self.attending[0].device)
+
+
+def choose_tilings(problems: list[Problem], timed: bool) -> list[Any]:
+    templates = [template_for(problem, tuning.Policy(timed=timed)) for problem in problems]
+    compile_in_workers(launch for template in templates for launch in tuning.launches_needed(template))
+    return [tuning.choose(template) for template in templates]
+
+
+def problem_like(recipe: str, examples: Operands[Tensor]) -> Problem:
+    with real_tensors(examples.q.device):
+        tensors = examples.refilled(list(map(_meta, examples.flat())))
+        return replace(Problem.of(parse_recipe(recipe), tensors), device=examples.q.device)
 
 
 def _meta(tensor: Tensor) -> Tensor:
