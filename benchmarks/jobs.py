@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field, replace
 
+import packed
 import timing
 import torch
 import transformers
@@ -88,6 +89,13 @@ class DenoisingStep(Step):
     def build(self):
         self.model = diffusion.build(self.job.family, DEVICE, **self.job.config)
         self.inputs = diffusion.inputs_for(self.job.family, self.model, self.job.batch, self.job.length)
+
+
+class PackedStep(Step):
+    def build(self):
+        torch.manual_seed(0)
+        self.model = packed.Model(self.job.attention, self.job.length, DEVICE, **self.job.config)
+        self.inputs = {"x": torch.randn(self.job.length, packed.WIDTH, device=DEVICE, dtype=torch.bfloat16)}
 
 
 class DecodingStep(GraphedStep):
@@ -198,6 +206,7 @@ JOBS = {
     **_infer_and_train(_BODIES),
     **{f"{name}:padded": replace(_MAIN_MODELS[name], padded=True) for name in ("bert", "llama1b")},
     **{f"{name}:infer": Job(name, 1 + (name == "sd3"), 4096, step=DenoisingStep) for name in diffusion.FAMILIES},
+    "packed:train": Job("packed", 1, 32768, trains=True, attention="flex", step=PackedStep),
     "gemma2:infer": _GEMMA2,
     "gemma2:prefill": replace(_GEMMA2, output="last_logits"),
     "llama1b:finetune": _FINE_TUNING,

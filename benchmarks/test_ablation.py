@@ -28,6 +28,9 @@ WORKLOADS = {
     "llama:fp8_train": JOBS["llama1b:train"].resized(**LLAMA),
     "gpt2:train": JOBS["gpt2:train"].resized(**GPT2),
     "gpt2:loss": replace(JOBS["gpt2:train"].resized(**GPT2), output="loss"),
+    **{
+        f"packed:{name}": replace(JOBS["packed:train"].resized(layers=1), attention=name) for name in ("flex", "varlen")
+    },
     "phi3:infer": Job("phi3", 4, 2048, PACKED_QKV),
     "gpt2:late_dropout": replace(JOBS["gpt2:train"], config=ONE_BLOCK, output="hidden"),
     "gpt2:logits_in_graph": JOBS["gpt2:train"].resized(**GPT2),
@@ -52,6 +55,7 @@ ACTS_ON = {
     **{name: ["moe:train"] for name in ("gather_for_scatters", "move_row_scales", "gather_again_in_backward")},
     **{name: ["gpt_oss:train"] for name in ("save_interleaved_whole", "pack_interleaved", "sum_groups_by_matmul")},
     "read_chosen_weights": ["moe:step1"],
+    **{f"fuse_{name}_attention": [f"packed:{name}"] for name in ("flex", "varlen")},
     "fuse_losses": ["gpt2:loss"],
     **{name: ["llama:step1", "llama:step32"] for name in DECODING_PASSES},
     **{name: ["flux:infer"] for name in ("move_concatenations", "store_in_concatenations")},

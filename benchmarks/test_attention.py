@@ -1,17 +1,16 @@
 """Our attention kernels against cuDNN, FlexAttention, `varlen_attn`, and Inductor."""
 
-import itertools
 from functools import partial
 
 import pytest
 import torch
 import torch._functorch.config
 from compiling import compiled, ours, random, with_backward
+from packed import document_lengths, through_varlen
 from support import judge
 from support.kernels import kernels_run
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
-from torch.nn.attention.varlen import varlen_attn
 
 from torch_bufops.ops.attention import standard_recipe
 from torch_bufops.ops.attention_fused import fused_attention, fused_attention_backward
@@ -124,11 +123,6 @@ def repeatable_backward():
         yield
 
 
-def document_lengths(total, mean=1500):
-    cuts = (torch.rand(total, generator=torch.Generator().manual_seed(0)) < 1 / mean).nonzero().flatten().tolist()
-    return [stop - start for start, stop in itertools.pairwise([0, *cuts, total])]
-
-
 def flex_case(name, batch, heads, length):
     """The score_mod and the mask_mod."""
     document = torch.repeat_interleave(torch.tensor(document_lengths(batch * length), device="cuda")).view(batch, -1)
@@ -160,12 +154,10 @@ def test_flex_attention(contest, name, phase, target):
 
 @pytest.mark.parametrize("training", [False, True], ids=["forward", "training"])
 def test_varlen_attention(contest, training):
-    lengths = document_lengths(32768)
-    ends = torch.tensor([0, *itertools.accumulate(lengths)], device="cuda", dtype=torch.int32)
-    args, longest = [random(32768, 8, 128, grad=training) for _ in range(3)], max(lengths)
+    attend, args = through_varlen(32768, "cuda"), [random(32768, 8, 128, grad=training) for _ in range(3)]
 
     def packed(q, k, v):
-        return varlen_attn(q, k, v, ends, ends, longest, longest, window_size=(-1, 0))
+        return attend(q, k, v)
 
     calls = [checked_against(partial(packed, *args), packed, *args), partial(packed, *args)]
     mine, theirs = map(with_backward, calls) if training else calls

@@ -14,6 +14,7 @@ TARGETS = {
     **{name: {"unmasked": 1.0} for name in JOBS if "_body" in name},
     **{name: {"inductor": 1.12} for name, job in JOBS.items() if job.step is DenoisingStep},
     "flux:infer": {"inductor": 1.11},
+    "packed:train": {"inductor": 1.3},
     "llama8b_body:infer": {"unmasked": 1.08},
     "llama8b_body:train": {"unmasked": 1.06},
     "moe_body:infer": {"unmasked": 1.4},
