@@ -50,6 +50,7 @@ def check_flex(args, score_mod=None, mask_mod=None, blocks=None, dynamic=False, 
     compiled = judge.compile_fresh(attend, "bufops", dynamic)
     names = check_values(compiled, lambda *each: written_out(*each, score_mod, mask_mod, **options), args)
     assert FORWARD in names and (BACKWARD in names) == q.requires_grad and (LISTS in names) == bool(blocks)
+    return names
 
 
 def causal(b, h, i, j):

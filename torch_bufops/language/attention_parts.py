@@ -19,10 +19,15 @@ def operand_layout(columns: int) -> Any:
 
 
 @builtin
-def chained_mma(a: gl.tensor | buffer, b: buffer, total: Any, add: Any = True, transpose_b: bool = False) -> Any:
+def chained_mma(
+    a: Any, b: buffer, total: Any, add: Any = True, transpose_b: bool = False, transpose_a: bool = False
+) -> Any:
     """`mma`, with `a` in a buffer or in `operand_layout`. Pass registers to `mma_finish` too, to keep them intact."""
     right = emit(tile_of(b).permute, (1, 0)) if transpose_b else tile_of(b)
-    return emit(warpgroup_mma, tile_of(a) if isinstance(a, buffer) else a, right, total, use_acc=add, is_async=True)
+    left = tile_of(a) if isinstance(a, buffer) else a
+    return emit(
+        warpgroup_mma, emit(left.permute, (1, 0)) if transpose_a else left, right, total, use_acc=add, is_async=True
+    )
 
 
 @builtin

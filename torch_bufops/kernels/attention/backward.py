@@ -1,7 +1,8 @@
-"""Attention backward, without atomics: one launch owns bands of queries, and another owns bands of keys.
+"""Attention backward: one launch owns bands of queries, and another owns bands of keys.
 
 Both run the same loop. A band keeps its own two operands, (q, dout) or (k, v), and steps through blocks of the other
-two. It recomputes the scores and the weights' gradients, and adds up the gradients of its own rows.
+two. It recomputes the scores and the weights' gradients, and adds up the gradients of its own rows. That takes
+seven products and no atomics. With five, the second launch does the work of the first too: see query_sums.py.
 
 A score's gradient is weight * (weight's gradient - delta), where a row's delta is dout . out. That inherits the
 rounding of out, which outweighs the difference when a row has few keys. Such a band of queries steps through its keys
@@ -20,6 +21,7 @@ from .dealing import consume_tiles, load_tiles, tickets_for
 from .dropout import dropped, survivors
 from .lists import first_column
 from .pacing import await_turn, pass_turn, skip, turns_for
+from .query_sums import add_piece, clear_band, exchanges_for, multiply_keys
 from .schedule import BAND, Schedule, clear_blocks, reach, sees_few_keys
 from .sinks import load_sinks
 from .tiles import apply_masks, as_operand, load_inputs, mask_listed_block, own_operand, result_queue, store_result
@@ -32,6 +34,7 @@ def bufops_attention_prepare_rows(
     tensors: gl.tuple,
     statistics: gl.tensor,
     of_totals: gl.tuple,
+    sums: gl.tuple,
     terms: gl.tensor,
     rate: gl.tensor,
     sizes: gl.tuple,
@@ -40,6 +43,7 @@ def bufops_attention_prepare_rows(
     """Fill `terms`, whose rows are padded to whole bands. `tensors` are out and dout, each with three strides.
 
     `of_totals` may hold the gradients of the rows' log-sum-exps. Each adds weight * itself to a score's gradient.
+    `sums` may hold those of the queries' gradients, to be cleared.
     """
     heads, queries, size = sizes
     bands = gl.cdiv(queries, BAND)
@@ -50,6 +54,8 @@ def bufops_attention_prepare_rows(
     # Rounding to multiples of 8 changes nothing, but proves the alignment to the compiler.
     inside = (rows < queries)[:, None] & (columns < size // 8 * 8)
     bl.follow_previous_kernel()
+    if len(sums):
+        clear_band(sums[0], CONFIG)
     products = 1.0
     for index in gl.static_range(2):
         pointer, batch_stride, head_stride, row_stride = tensors[index]
@@ -87,7 +93,7 @@ def _load(
     schedule: Schedule,
     CONFIG: gl.constexpr,
 ) -> gl.tensor:
-    owned, streamed = rings
+    owned, streamed, _exchanges = rings
     batch, head, row = origin
     own = owned.acquire(wave)
     for band in gl.static_range(CONFIG.tiling.consumers):
@@ -132,7 +138,7 @@ def _terms_of_band(terms: gl.tensor, schedule: Schedule, origin: gl.tuple, CONFI
 
 
 @gluon.jit
-def _band_queries(row: gl.tensor, CONFIG: gl.constexpr) -> gl.tensor:
+def _band_rows(row: gl.tensor, CONFIG: gl.constexpr) -> gl.tensor:
     return row + gl.arange(0, BAND, gl.SliceLayout(1, bl.accumulator_layout(CONFIG.tiling.block)))[:, None]
 
 
@@ -140,7 +146,7 @@ def _band_queries(row: gl.tensor, CONFIG: gl.constexpr) -> gl.tensor:
 def _sink_weights(
     sinks: gl.tuple, terms: gl.tuple, rate: gl.tensor, schedule: Schedule, origin: gl.tuple, CONFIG: gl.constexpr
 ) -> gl.tensor:
-    queries = _band_queries(origin[2], CONFIG)
+    queries = _band_rows(origin[2], CONFIG)
     scores = load_sinks(sinks, origin[0], origin[1], queries, (queries >= 0) & (queries < schedule.rows))
     if not CONFIG.moderate:
         scores -= terms[2]
@@ -151,7 +157,7 @@ def _sink_weights(
 def _store_sink_gradients(
     pointer: gl.tensor, weights: gl.tensor, terms: gl.tuple, schedule: Schedule, origin: gl.tuple, CONFIG: gl.constexpr
 ) -> None:
-    queries = _band_queries(origin[2], CONFIG)
+    queries = _band_rows(origin[2], CONFIG)
     pointers = pointer + (origin[0] * schedule.heads + origin[1]).to(gl.int64) * schedule.rows + queries
     gl.store(pointers, -weights * terms[1], (queries >= 0) & (queries < schedule.rows))
 
@@ -169,7 +175,7 @@ def _recompute(
     PROGRAMS: gl.tuple,
 ) -> gl.tuple:
     """A block's buffers, its weights, its products (the scores', then the weights' gradients), and what they used."""
-    schedule, inputs, mask, rate, turns, who, own, dropout = band
+    schedule, inputs, mask, rate, turns, who, own, dropout, _exchanges, _sums = band
     BLOCK: gl.constexpr = CONFIG.tiling.block
     slot = streamed.wait(step)
     await_turn(turns, step, who, CONFIG)
@@ -254,6 +260,7 @@ def _step(
     band: gl.tuple,
     terms: gl.tuple,
     EDGE: gl.constexpr,
+    WHO: gl.constexpr,
     CONFIG: gl.constexpr,
     PROGRAMS: gl.tuple,
 ) -> gl.tuple:
@@ -267,6 +274,8 @@ def _step(
         gradient = PROGRAMS[1]((products[0], weights * (products[1] - deltas)), *sides)[0]
         if EDGE and not CONFIG.plain:
             gradient = gl.where(kept, gradient, 0.0)
+        if EDGE and CONFIG.tiling.adds_queries:
+            gradient = gl.where(_band_rows(origin[2], CONFIG) < band[0].rows, gradient, 0.0)
         gradient = as_operand(gradient, slot[0].dtype, CONFIG)
         operands += (gradient,)
     if CONFIG.wants_values:
@@ -274,14 +283,25 @@ def _step(
             weights = dropped(weights, survives, band[7])
         weights = as_operand(weights, slot[0].dtype, CONFIG)
         operands += (weights,)
-    if CONFIG.by_keys:
+    if CONFIG.by_keys and not CONFIG.tiling.adds_queries:  # the exchange has a fence of its own
         bl.fence_async_shared()  # orders the reads before the TMA write that refills the slot
     if CONFIG.wants_scores:
         due += (chained_mma(gradient, slot[0], totals[0]),)
     if CONFIG.wants_values:
         due += (chained_mma(weights, slot[1], totals[len(totals) - 1]),)
-    finished = mma_finish(due + operands)
-    streamed.release(step)
+    if CONFIG.tiling.adds_queries:
+        schedule, keys, exchanges, sums = band[0], band[6][0], band[8], band[9][0]
+        piece = multiply_keys(exchanges, gradient, keys, step, WHO)
+        finished = mma_finish(due + operands, 2)
+        streamed.release(step)
+        piece = mma_finish((piece,))[0]
+        exchanges[1 - WHO].release(step)
+        flat_head = (origin[0] * schedule.heads * schedule.group + origin[1]).to(gl.int64)
+        sums += flat_head * gl.cdiv(schedule.columns, BAND) * (BAND * CONFIG.width)
+        add_piece(piece, sums, schedule.columns, origin[3], WHO, CONFIG)
+    else:
+        finished = mma_finish(due + operands)
+        streamed.release(step)
     return finished[: len(totals)]
 
 
@@ -296,6 +316,7 @@ def _consume(
     turns: bl.Turns,
     outputs: gl.tuple,
     terms: gl.base_value,
+    sums: gl.tuple,
     sides: gl.tuple,
     factors: gl.tuple,
     schedule: Schedule,
@@ -303,7 +324,7 @@ def _consume(
     CONFIG: gl.constexpr,
     PROGRAMS: gl.tuple,
 ) -> gl.tuple:
-    owned, streamed = rings
+    owned, streamed, exchanges = rings
     inputs, mask, summary, sinks, dropout = sides
     rate, scale = factors
     batch, head, tile_row = tile
@@ -322,7 +343,7 @@ def _consume(
         owned.release(wave)
     for _ in gl.static_range(len(outputs)):
         totals += (gl.zeros([BAND, CONFIG.width], gl.float32, bl.accumulator_layout(CONFIG.width)),)
-    band = (schedule, inputs, mask, rate, turns, WHO, own, dropout)
+    band = (schedule, inputs, mask, rate, turns, WHO, own, dropout, exchanges, sums)
     sink_weights = ()
     if CONFIG.sinks:
         sink_weights = _sink_weights(sinks[0], own_terms, rate, schedule, (batch, head, row), CONFIG)
@@ -336,15 +357,23 @@ def _consume(
     for query_head in range(first_head, last_head):
         loaded, used, clear = reach(schedule, summary, (batch, query_head, tile_row), WHO, CONFIG)
         base = position - loaded[0]
+        if CONFIG.tiling.adds_queries:
+            used = loaded  # the other band waits for this one's gradients
         skip((streamed,), turns, position, base + used[0], WHO, CONFIG)
         # Loops of their own: with one loop and a branch, the two kinds of step would share MMA descriptors.
         clear_first, clear_last = clear_blocks(used, clear, CONFIG)
+        if CONFIG.tiling.adds_queries:  # keys past the end must add nothing
+            clear_last = gl.where(row + BAND > schedule.rows, clear_first, clear_last)
         origin = (batch, query_head, row)
         for side in range(2):
             for block in range(used[0] if side == 0 else clear_last, clear_first if side == 0 else used[1]):
-                totals = _step(totals, streamed, base, block, clear, origin, band, own_terms, True, CONFIG, PROGRAMS)
+                totals = _step(
+                    totals, streamed, base, block, clear, origin, band, own_terms, True, WHO, CONFIG, PROGRAMS
+                )
             for block in range(clear_first, clear_last if side == 0 else clear_first):
-                totals = _step(totals, streamed, base, block, clear, origin, band, own_terms, False, CONFIG, PROGRAMS)
+                totals = _step(
+                    totals, streamed, base, block, clear, origin, band, own_terms, False, WHO, CONFIG, PROGRAMS
+                )
         position = base + loaded[1]
         skip((streamed,), turns, base + used[1], position, WHO, CONFIG)
     if not CONFIG.tiling.in_registers:
@@ -363,6 +392,7 @@ def backward(
     tensors: gl.tuple,
     outputs: gl.tuple,
     terms: gl.base_value,
+    sums: gl.tuple,
     sides: gl.tuple,
     factors: gl.tuple,
     schedule: Schedule,
@@ -378,17 +408,17 @@ def backward(
     STAGES: gl.constexpr = CONFIG.tiling.stages
     bands, blocks = (), ()
     for _ in gl.static_range(2):
-        bands += (bl.alloc(DTYPE, (1, CONSUMERS, BAND, CONFIG.width)),)
+        bands += (bl.alloc(DTYPE, (1 + CONFIG.tiling.tiles_ahead, CONSUMERS, BAND, CONFIG.width)),)
         blocks += (bl.alloc(DTYPE, (STAGES, CONFIG.tiling.block, CONFIG.width)),)
     if CONFIG.by_keys:
         for _ in gl.static_range(ROW_TERMS - CONFIG.moderate):
             blocks += (bl.alloc(gl.float32, (STAGES, 1, CONFIG.tiling.block)),)
-    rings = (bl.ring(bands, CONSUMERS), bl.ring(blocks, CONSUMERS))
+    rings = (bl.ring(bands, CONSUMERS), bl.ring(blocks, CONSUMERS), exchanges_for(DTYPE, CONFIG))
     turns, tickets = turns_for(CONFIG), tickets_for(CONFIG)
     roles = ()
     for who in gl.static_range(CONSUMERS):
         queue = result_queue(DTYPE, CONFIG)
-        own = (rings, turns, outputs, terms, sides, factors, schedule)
+        own = (rings, turns, outputs, terms, sums, sides, factors, schedule)
         roles += (
             bl.role(
                 consume_tiles, (_consume, own, tickets, queue, schedule, who, CONFIG, PROGRAMS), 4, CONFIG.registers[0]

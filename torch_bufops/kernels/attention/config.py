@@ -19,9 +19,12 @@ class Tiling:
     stages: int
     turns: bool = True  # the consumers issue their products in turn, so that one's softmax hides behind another's
     in_registers: bool = False  # a band's own operands leave shared memory, which spares its bandwidth
+    adds_queries: bool = False  # one launch finds all three gradients, and adds up those of the queries by atomics
+    tiles_ahead: int = 0  # in backward, the next tiles whose own operands may be loaded early
 
     def __str__(self) -> str:
         extras = ", turns" * self.turns + ", operands in registers" * self.in_registers
+        extras += ", five products" * self.adds_queries
         return f"{self.consumers * BAND_ROWS}x{self.block}, {self.stages} stages{extras}"
 
 

@@ -15,6 +15,7 @@ from ..hopper import BAND_ROWS, processors
 from . import backward
 from .config import CHUNK, Config, Tiling
 from .problem import Problem, broadcast_strides
+from .query_sums import bufops_attention_round_queries
 from .recipe import Recipe
 from .schedule import Schedule
 from .source import main_module
@@ -23,23 +24,26 @@ LOG2_E = math.log2(math.e)
 TILE_OVERHEAD = 192  # starting and storing a tile takes about as long as this many columns
 PARKED_BYTES = 128  # reading a mask parks a few scalars on the stack, which costs less than a narrower block
 CACHED_BYTES = 32 << 20  # of L2, for the operands that concurrent tiles step through
-MASKING_BYTES = 384  # a mask program parks more while it runs, which is only in partial blocks
+CROWDED_BYTES = 384  # mask programs and the fifth product park more, outside the steps through full blocks
 BALANCE = 1.01  # a section this close to the most even one counts as even
 
 
 def plan_for(given: Problem, tilings: Sequence[Tiling]) -> Plan:
-    """One tiling for each of the problem's passes."""
+    """One tiling for each of the problem's passes, or a single one that adds up the queries' gradients too."""
     problem, copies = given.padded()
-    launches, words = [], problem.terms.span
-    for gradients, tiling in zip(problem.passes, tilings, strict=True):
+    sums = problem.query_sums(tilings[0])
+    launches, words = [], problem.terms.span + sums.span
+    for gradients, tiling in zip(("kv",) if sums.span else problem.passes, tilings, strict=True):
         launch = main_launch(problem, gradients, tiling)
-        if gradients == "q":
+        if gradients and not launches:
             launches.append(_prepare_rows(problem, launch.config))
         if launch.config.listed:
             listing = problem.listing(launch.config)
             launches.append(listing.launch(launch.config))
             words = max(words, listing.end)
         launches.append(launch)
+    if sums.span:
+        launches.append(_round_queries(problem, sums))
     return with_copies(launches, 4 * words, given, copies)
 
 
@@ -65,7 +69,7 @@ def main_launch(problem: Problem, gradients: str, tiling: Tiling) -> Launch:
     band, block, chunk = (BAND_ROWS, config.width), (tiling.block, config.width), (BAND_ROWS, CHUNK)
     rates = exponent_rates(recipe)
     kernel = main_module(problem.programs, bool(gradients)).kernel
-    limits = config.launch_registers, MASKING_BYTES if config.listed else PARKED_BYTES
+    limits = config.launch_registers, CROWDED_BYTES if config.listed or tiling.adds_queries else PARKED_BYTES
     arguments: tuple[Any, ...]
     if not gradients:
         outputs = (*_tiles([views.out], chunk), Pointer(views.statistics, False))
@@ -79,6 +83,7 @@ def main_launch(problem: Problem, gradients: str, tiling: Tiling) -> Launch:
         _tiles(owned, band) + _tiles(streamed, block),
         _tiles([views.gradients[" qkv".index(name)] for name in gradients], chunk),
         Tiles(problem.terms, (1, tiling.block)) if config.by_keys else Pointer(problem.terms, True),
+        _sums(problem, tiling),
         problem.sides(config),
         (rates[0], recipe.derivative[1]),
         schedule,
@@ -101,20 +106,31 @@ def _tiles(views: Sequence[View], block: tuple[int, int]) -> tuple[Tiles, ...]:
     return tuple(Tiles(view.for_tma() or view, block) for view in views)
 
 
+def _sums(problem: Problem, tiling: Tiling) -> tuple[Pointer, ...]:
+    return (Pointer(problem.query_sums(tiling), True),) * tiling.adds_queries
+
+
+def _by_rows(view: View) -> tuple[Any, ...]:
+    return Pointer(view, True), *map(Wide, broadcast_strides(view)[:3])
+
+
 def _prepare_rows(problem: Problem, config: Config) -> Launch:
-    views = problem.views
-    batches, heads, queries, size = views.out.shape
-    tensors = tuple(
-        (Pointer(view, True), *map(Wide, broadcast_strides(view)[:3])) for view in (views.out, views.gradients[0])
-    )
-    of_totals = tuple(Pointer(view, False) for view in views.of_totals)
-    pointers = Pointer(views.statistics, False), of_totals, Pointer(problem.terms, True)
-    return Launch(
-        backward.bufops_attention_prepare_rows,
-        (batches * heads * ceil_div(queries, BAND_ROWS), 1, 1),
-        (tensors, *pointers, problem.recipe.scale * LOG2_E, (heads, queries, size)),
-        Config(Tiling(2, BAND_ROWS, 1), config.width, moderate=config.moderate),
-    )
+    views, of_totals = problem.views, tuple(Pointer(view, False) for view in problem.views.of_totals)
+    tensors = _by_rows(views.out), _by_rows(views.gradients[0])
+    pointers = Pointer(views.statistics, False), of_totals, _sums(problem, config.tiling), Pointer(problem.terms, True)
+    arguments = tensors, *pointers, problem.recipe.scale * LOG2_E, views.out.shape[1:]
+    return _for_each_band(problem, backward.bufops_attention_prepare_rows, arguments, config.moderate)
+
+
+def _round_queries(problem: Problem, sums: View) -> Launch:
+    result = problem.views.gradients[1]
+    arguments = Pointer(sums, True), _by_rows(result), problem.recipe.derivative[1], result.shape[1:]
+    return _for_each_band(problem, bufops_attention_round_queries, arguments)
+
+
+def _for_each_band(problem: Problem, kernel: Any, arguments: tuple[Any, ...], moderate: bool = True) -> Launch:
+    grid = (math.prod(problem.views.q.shape[:2]) * ceil_div(problem.queries, BAND_ROWS), 1, 1)
+    return Launch(kernel, grid, arguments, Config(Tiling(2, BAND_ROWS, 1), problem.width, moderate=moderate))
 
 
 def _schedule(problem: Problem, config: Config) -> Schedule:

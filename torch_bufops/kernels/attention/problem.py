@@ -141,12 +141,18 @@ class Problem:
         shape = (*self.views.q.shape[:2], ROW_TERMS, round_up(self.queries, BAND_ROWS) * bool(self.views.gradients))
         return View.dense(self.workspace, torch.float32, shape)
 
+    def query_sums(self, tiling: Tiling) -> View:
+        """They follow the terms, and are empty unless `tiling` adds them up."""
+        shape = (*self.terms.shape[:2], self.terms.shape[3] * tiling.adds_queries, self.width)
+        return replace(View.dense(self.workspace, torch.float32, shape), offset=self.terms.span)
+
     def listing(self, config: Config) -> Listing:
         """Each launch's lists take the place of the last one's."""
         given = self.views.lists[config.by_keys * LIST_TENSORS :][:LIST_TENSORS]
         way = -1 if config.by_keys else 1
         rows, columns = (self.queries, self.keys)[::way]
-        return Listing(given, self.recipe.block_size[::way], rows, columns, self.workspace, self.terms.span)
+        start = self.terms.span + self.query_sums(config.tiling).span
+        return Listing(given, self.recipe.block_size[::way], rows, columns, self.workspace, start)
 
     @property
     def width(self) -> int:
@@ -158,6 +164,11 @@ class Problem:
         if not self.views.gradients:
             return ("",)
         return ("q", "kv") if self.width <= 128 else ("q", "k", "v")
+
+    @property
+    def needs_query_pass(self) -> bool:
+        """Whether backward has work that only a launch that owns queries does."""
+        return bool(self.views.sinks or self._few_keys())
 
     def config(self, gradients: str, tiling: Tiling) -> Config:
         recipe, config = self.recipe, Config(tiling, self.width, gradients=gradients)
@@ -184,12 +195,14 @@ class Problem:
             # A recipe that brings its gradient follows a forward pass that has kept only the log-sum-exp.
             moderate=is_bounded or bool(recipe.gradient),
             capped=not is_bounded and bool(recipe.gradient),
-            few_keys=self._few_keys() if gradients == "q" and not (recipe.gradient or self.views.lists) else 0,
+            few_keys=self._few_keys() if gradients == "q" else 0,
         )
 
     def _few_keys(self) -> int:
         """0 where no tile can have so few, which spares the kernel the code."""
         recipe = self.recipe
+        if recipe.gradient or self.views.lists:
+            return 0
         if recipe.exact_deltas:
             return LENGTH_LIMIT
         left = 0 if self.queries <= BAND_ROWS else recipe.left  # the first band has no keys before it

@@ -29,9 +29,9 @@ from {backward.__name__} import backward
 
 
 @gluon.jit
-def {BACKWARD_KERNEL}(tensors, outputs, terms, sides, factors, schedule, CONFIG: gl.constexpr):
+def {BACKWARD_KERNEL}(tensors, outputs, terms, sums, sides, factors, schedule, CONFIG: gl.constexpr):
     bl.prefetch_descriptors((tensors, outputs, terms))
-    backward(tensors, outputs, terms, sides, factors, schedule, CONFIG, ({{}},))
+    backward(tensors, outputs, terms, sums, sides, factors, schedule, CONFIG, ({{}},))
 
 
 kernel = {BACKWARD_KERNEL}

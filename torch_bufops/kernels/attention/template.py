@@ -30,17 +30,22 @@ TILINGS = {
     ("k", 256): [Tiling(2, 32, 2)],
     ("v", 256): [Tiling(2, 32, 2)],
 }
-# Under block lists a tile has two bands. Lengths depend on the data, so nothing is timed: the first that fits serves.
+# Under block lists a tile has two bands.
 LISTED_TILINGS = {
     ("", 64): [Tiling(2, 128, 4, turns=False, in_registers=True)],
     ("q", 64): [Tiling(2, 64, 4, turns=False, in_registers=True)],
+}
+# By padded head size: backward as one launch with five products. Its sums do not repeat bit for bit.
+FIVE_PRODUCTS = {
+    64: [Tiling(2, 128, 2, adds_queries=True, tiles_ahead=1)],
+    128: [Tiling(2, 64, 3, adds_queries=True)],
 }
 SMALLEST_BLOCK = 16
 
 
 @dataclass(frozen=True)
 class Tilings:
-    """One for each of a problem's passes."""
+    """What `plan_for` takes."""
 
     each: tuple[Tiling, ...]
 
@@ -73,7 +78,10 @@ class AttentionTemplate(Template[Tilings]):
 
     def candidates(self) -> list[Tilings]:
         by_pass = map(self._tilings, self.problem.passes)
-        return list(map(Tilings, itertools.product(*by_pass)))
+        choices = list(itertools.product(*by_pass))
+        if self.problem.views.gradients and self.policy.timed and not self.problem.needs_query_pass:
+            choices += [(each,) for each in FIVE_PRODUCTS.get(self.problem.width, ())]
+        return list(map(Tilings, choices))
 
     def fallbacks(self) -> Iterator[Tilings]:
         """For each pass, the first tiling that fits."""

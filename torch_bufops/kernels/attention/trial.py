@@ -14,7 +14,7 @@ from ...runtime.launch import new_route
 from ...runtime.plan import Plan, Tensors
 from ...runtime.timing import Call
 from ...runtime.views import View, ceil_div
-from .config import Tiling
+from .config import LIST_BLOCK, Tiling
 from .listing import lists_of
 from .plan import plan_for
 from .problem import Operands, Problem
@@ -23,6 +23,7 @@ from .reference import reference, window_mask
 from .summarize import summarize
 
 CHECKED_LENGTH = 640  # several laps of every ring
+LISTED_REACH = 8  # blocks on each side of the diagonal
 TOLERANCE = 0.02  # of the error's norm in a row, against the largest row's
 
 
@@ -35,10 +36,12 @@ def scratch(problem: Problem, forward_tilings: Sequence[Tiling] = (), filled: fl
     generator = torch.Generator(problem.device).manual_seed(0)
     tensors = problem.views.refilled([_random(view, problem.device, generator) for view in problem.views.flat()])
     if tensors.mask and (mask := tensors.mask[0]).dtype == torch.bool:
-        distinct = mask[tuple(slice(None if stride else 1) for stride in mask.stride())]
+        distinct = _distinct(mask)
         distinct[..., : distinct.shape[-1] * 7 // 8 + 1] = True
         distinct[..., math.ceil(distinct.shape[-1] * filled) :] = False
-    tensors = _listed(problem.recipe, _summarized(problem.recipe, tensors))
+    tensors = _summarized(problem.recipe, tensors)
+    if tensors.lists:
+        _fill_lists(problem.recipe, tensors)
     if forward_tilings:
         _run(problem.recipe, tensors.of_forward(), partial(plan_for, tilings=forward_tilings))
     return tensors
@@ -107,10 +110,17 @@ def _cut_down(problem: Problem) -> Problem:
     limits += [like_scores] * (len(views.flat()) - len(limits))
     small = views.refilled([cut(view, *limit) for view, limit in zip(views.flat(), limits, strict=True)])
     statistics = View.dense(views.statistics.source, torch.float32, (*small.q.shape[:2], 2, queries))
-    of_sinks = (View.dense(view.source, view.dtype, view.shape) for view in small.sinks[1:])
-    of_totals = tuple(View.dense(view.source, view.dtype, view.shape) for view in small.of_totals)
-    small = small._replace(statistics=statistics, sinks=(*small.sinks[:1], *of_sinks), of_totals=of_totals)
-    return replace(problem, views=small)
+    of_sinks, of_totals = (
+        [View.dense(view.source, view.dtype, view.shape) for view in each]
+        for each in (small.sinks[1:], small.of_totals)
+    )
+    blocks = ceil_div(max(queries, keys), LIST_BLOCK)
+    lists = (
+        View.dense(view.source, view.dtype, (*view.shape[:2], blocks, blocks if at % 2 else 1))
+        for at, view in enumerate(small.lists)
+    )
+    small = small._replace(sinks=(*small.sinks[:1], *of_sinks), of_totals=tuple(of_totals), lists=tuple(lists))
+    return replace(problem, views=small._replace(statistics=statistics))
 
 
 def _summarized(recipe: Recipe, tensors: Operands[torch.Tensor]) -> Operands[torch.Tensor]:
@@ -121,14 +131,19 @@ def _summarized(recipe: Recipe, tensors: Operands[torch.Tensor]) -> Operands[tor
     return tensors._replace(mask=(mask, summarize(mask, tensors.q.shape[2], tensors.k.shape[2], *rule)))
 
 
-def _listed(recipe: Recipe, tensors: Operands[torch.Tensor]) -> Operands[torch.Tensor]:
-    """Lists in which partial, full and hidden blocks alternate. Their sizes may differ from the problem's."""
-    if not tensors.lists:
-        return tensors
+def _fill_lists(recipe: Recipe, tensors: Operands[torch.Tensor]) -> None:
+    """Partial, full and hidden blocks alternate, in a window that differs by batch and head."""
     blocks = map(ceil_div, (tensors.q.shape[2], tensors.k.shape[2]), recipe.block_size)
     ranges = (torch.arange(size, device=tensors.q.device) for size in (*tensors.lists[0].shape[:2], *blocks))
-    kinds = torch.stack(torch.meshgrid(*ranges, indexing="ij")).sum(0) % 3
-    return tensors._replace(lists=tuple(lists_of(kinds == 0, kinds == 1))[: len(tensors.lists)])
+    batch, head, row, column = torch.meshgrid(*ranges, indexing="ij")
+    near, kinds = (row - column).abs() <= LISTED_REACH, (row - column + batch + head) % 6
+    for target, source in zip(tensors.lists, lists_of(near & (kinds == 0), near & (kinds % 3 != 0)), strict=False):
+        common = tuple(slice(min(sizes)) for sizes in zip(_distinct(target).shape, source.shape, strict=True))
+        target[common] = source[common]
+
+
+def _distinct(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor[tuple(slice(None if stride else 1) for stride in tensor.stride())]
 
 
 def _random(view: View, device: torch.device, generator: torch.Generator) -> torch.Tensor:
