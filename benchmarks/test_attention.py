@@ -65,7 +65,7 @@ def test_attention_backward(contest, size, is_causal):
     args, gradient = [each.detach() for each in leaves], random(*SHAPES[size])
     _, recipe = standard_recipe(torch.bfloat16, size**-0.5, None, (None, 0 if is_causal else None), None)
     options = (None, None, None, None, [], recipe, False)
-    backward = partial(fused_attention_backward, gradient, *args, *fused_attention(*args, *options), *options)
+    backward = partial(fused_attention_backward, gradient, *args, *fused_attention(*args, *options), *options, None)
     result, totals, *lengths, seed, offset, _ = aten._scaled_dot_product_cudnn_attention(
         *args, None, True, 0, is_causal
     )

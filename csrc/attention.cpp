@@ -87,14 +87,18 @@ std::tuple<Tensor, Tensor> fused_attention(const Tensor& query, const Tensor& /*
                            query.options().dtype(at::kFloat))};
 }
 
-// The last result holds each row's gradient of its sink, and is empty without sinks.
-std::tuple<Tensor, Tensor, Tensor, Tensor> fused_attention_backward(
+// The last results hold each row's gradient of its sink, and each score's of the learned input. Either may be empty.
+std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> fused_attention_backward(
     const Tensor& /*gradient*/, const Tensor& query, const Tensor& key, const Tensor& value, const Tensor& /*result*/,
     const Tensor& /*statistics*/, const MaybeTensor& /*mask*/, const MaybeTensor& /*summary*/, const MaybeTensor& sinks,
-    const MaybeTensor& /*seeds*/, at::TensorList /*inputs*/, std::string_view /*recipe*/, bool heads_inner) {
+    const MaybeTensor& /*seeds*/, at::TensorList inputs, std::string_view /*recipe*/, bool heads_inner,
+    std::optional<int64_t> learned) {
+  const auto wide = query.options().dtype(at::kFloat);
   auto gradient_of = [&](const Tensor& operand) { return allocate(operand, operand.sym_size(3), heads_inner); };
   return {gradient_of(query), gradient_of(key), gradient_of(value),
-          at::empty_symint(with_last_size(query, sinks ? 1 : 0), query.options().dtype(at::kFloat))};
+          at::empty_symint(with_last_size(query, sinks ? 1 : 0), wide),
+          learned ? at::empty_symint(with_last_size(query, key.sym_size(2)), inputs.at(*learned).options())
+                  : at::empty_symint(with_last_size(query, 0), wide)};
 }
 
 Tensor summarize_mask(const Tensor& mask, c10::SymInt queries, c10::SymInt keys, bool /*finite_hides*/,
@@ -122,7 +126,7 @@ TORCH_LIBRARY_FRAGMENT(bufops, library) {
   library.def(
       "_fused_attention_backward(Tensor gradient, Tensor query, Tensor key, Tensor value, Tensor result, "
       "Tensor statistics, Tensor? mask, Tensor? summary, Tensor? sinks, Tensor? seeds, Tensor[] inputs, "
-      "str recipe, bool heads_inner) -> (Tensor, Tensor, Tensor, Tensor)",
+      "str recipe, bool heads_inner, int? learned) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
       {at::Tag::pt2_compliant_tag});
   library.def(
       "_summarize_mask(Tensor mask, SymInt queries, SymInt keys, bool finite_hides, bool keep_empty_rows) -> Tensor",

@@ -280,8 +280,8 @@ def weights_returned(q, k, v, bias):
     return weights @ v, weights
 
 
-def learned_bias(q, k, v, bias):
-    return (q @ k.mT + bias).softmax(-1) @ v
+def two_learned_biases(q, k, v, bias):
+    return (q @ k.mT * bias.mT + bias).softmax(-1) @ v
 
 
 def weights_scaled(q, k, v, bias):
@@ -302,7 +302,7 @@ def kernel_named(q, k, v, bias):
     [
         (dropped_twice, "between the softmax and the second product"),
         (weights_returned, "used elsewhere"),
-        (learned_bias, "no gradient for a bias"),
+        (two_learned_biases, "no gradient for a bias beyond the first"),
         (weights_scaled, "between the softmax and the second product"),
         (scores_detached, "detach|gradient starts or stops"),
         (kernel_named, "sdpa_kernel"),

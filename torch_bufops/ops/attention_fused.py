@@ -1,13 +1,15 @@
 """`bufops::_fused_attention`: any recipe as one differentiable operator, for the backend and the public operator."""
 
 from collections.abc import Sequence
-from functools import partial
+from dataclasses import replace
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
 
 from ..kernels.attention.call import attend
 from ..kernels.attention.problem import Operands
+from ..kernels.attention.recipe import parse_recipe
 from ..kernels.attention.summarize import summarize
 from ..runtime.native import operators
 from ..toolchain.autograd import Derivative, needs_derivative, redispatch
@@ -57,6 +59,18 @@ def backward_operands(forward: Operands[Tensor], gradient: Tensor, heads_inner: 
     return forward._replace(gradients=(gradient, *results), sinks=(*forward.sinks, *of_sinks))
 
 
+def with_bias_gradient(tensors: Operands[Tensor], recipe: str, learned: int) -> tuple[str, Operands[Tensor]]:
+    """The recipe and operands of a backward pass that also finds the gradient of the input with this number."""
+    skips_blocks = parse_recipe(recipe).has_window or tensors.mask
+    new = tensors.inputs[learned].new_zeros if skips_blocks else tensors.inputs[learned].new_empty
+    return _learning(recipe, learned), tensors._replace(of_bias=(new((*tensors.q.shape[:3], tensors.k.shape[2])),))
+
+
+@lru_cache(maxsize=1024)
+def _learning(recipe: str, learned: int) -> str:
+    return str(replace(parse_recipe(recipe), learned=learned))
+
+
 def _given(*tensors: Tensor | None) -> tuple[Tensor, ...]:
     return tuple(each for each in tensors if each is not None)
 
@@ -69,16 +83,15 @@ def _forward(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tenso
 
 
 def _backward(gradient: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, statistics: Tensor, *rest: Any) -> Any:
-    *mask, sinks, seeds, inputs, recipe, heads_inner = rest
+    *mask, sinks, seeds, inputs, recipe, heads_inner, learned = rest
     sides = _given(*mask), tuple(inputs or ()), _given(sinks), _given(seeds)
     forward = Operands(q, k, v, out, statistics.contiguous(), (), *sides)
     tensors = backward_operands(forward, gradient, heads_inner)
+    if learned is not None:
+        recipe, tensors = with_bias_gradient(tensors, recipe, learned)
     attend(recipe, tensors)
-    return (
-        (*tensors.results(), q.new_empty((*q.shape[:3], 0), dtype=torch.float32))
-        if sinks is None
-        else tensors.results()
-    )
+    optional = tensors.sinks[1:], tensors.of_bias
+    return *tensors.gradients[1:], *(each[0] if each else statistics.new_empty((*q.shape[:3], 0)) for each in optional)
 
 
 class _Attention(Derivative):
@@ -96,21 +109,35 @@ class _Attention(Derivative):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
         wants_mask, _summary, wants_sinks, _seeds, *wants_inputs = ctx.needs_input_grad[4:]
-        if wants_mask or any(wants_inputs):  # only an outer level of torch.func can want this unnoticed
+        learned = [index for index, wanted in enumerate(wants_inputs) if wanted]
+        if wants_mask or len(learned) > 1:  # only an outer level of torch.func can want this unnoticed
             raise RuntimeError("bufops.attention: attn_mask has no gradient outside the innermost torch.func.grad")
         if gradient is None:
             return (None,) * len(ctx.needs_input_grad)
         q, k, v, result, statistics, mask, summary, sinks, seeds, *inputs = ctx.saved_tensors
-        *results, of_rows = fused_attention_backward(
-            gradient, q, k, v, result, statistics, mask, summary, sinks, seeds, inputs, *ctx.options
+        *results, of_rows, of_scores = fused_attention_backward(
+            gradient,
+            q,
+            k,
+            v,
+            result,
+            statistics,
+            mask,
+            summary,
+            sinks,
+            seeds,
+            inputs,
+            *ctx.options,
+            next(iter(learned), None),
         )
         of_sinks = of_rows.sum_to_size(sinks.shape).to(sinks.dtype) if wants_sinks else None
-        return None, *results, None, None, of_sinks, None, *(None for _ in inputs)
+        of_inputs = (of_scores.sum_to_size(each.shape) if at in learned else None for at, each in enumerate(inputs))
+        return None, *results, None, None, of_sinks, None, *of_inputs
 
 
 def _with_autograd(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Any:
     mask, summary, sinks, seeds, inputs, *options = rest
-    if needs_derivative(q, k, v, mask, sinks):
+    if needs_derivative(q, k, v, mask, sinks, *inputs):
         return _Attention.apply(tuple(options), q, k, v, mask, summary, sinks, seeds, *inputs)
     with below_autograd():
         return fused_attention(q, k, v, *rest)

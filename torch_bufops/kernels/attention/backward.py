@@ -16,6 +16,7 @@ from triton.experimental.gluon import language as gl
 
 from ... import language as bl
 from ...language.attention_parts import chained_mma, mma_finish, operand_layout
+from ..pointers import Extent, store_tile
 from . import problem
 from .dealing import consume_tiles, load_tiles, tickets_for
 from .dropout import dropped, survivors
@@ -163,6 +164,16 @@ def _store_sink_gradients(
 
 
 @gluon.jit
+def _store_bias_gradients(
+    tile: gl.tensor, target: gl.tuple, schedule: Schedule, origin: gl.tuple, CONFIG: gl.constexpr
+) -> None:
+    tensor, factor = target
+    corner = (origin[0] * schedule.heads + origin[1], origin[2], origin[3])
+    rounded = (tile * factor).to(tensor[0].dtype.element_ty)
+    store_tile(tensor, Extent(schedule.rows, schedule.columns), corner, rounded, CONFIG.of_bias)
+
+
+@gluon.jit
 def _recompute(
     streamed: bl.Ring,
     step: gl.tensor,
@@ -175,7 +186,7 @@ def _recompute(
     PROGRAMS: gl.tuple,
 ) -> gl.tuple:
     """A block's buffers, its weights, its products (the scores', then the weights' gradients), and what they used."""
-    schedule, inputs, mask, rate, turns, who, own, dropout, _exchanges, _sums = band
+    schedule, inputs, mask, rate, turns, who, own, dropout, _exchanges, _sums, _of_bias = band
     BLOCK: gl.constexpr = CONFIG.tiling.block
     slot = streamed.wait(step)
     await_turn(turns, step, who, CONFIG)
@@ -271,7 +282,11 @@ def _step(
     deltas, sides, kept, survives = used
     operands, due = (), ()
     if CONFIG.wants_scores:
-        gradient = PROGRAMS[1]((products[0], weights * (products[1] - deltas)), *sides)[0]
+        accumulators = (products[0], weights * (products[1] - deltas))
+        if CONFIG.of_bias is not None:
+            of_bias = PROGRAMS[2](accumulators, *sides)[0]
+            _store_bias_gradients(gl.where(kept, of_bias, 0.0) if EDGE else of_bias, band[10], band[0], origin, CONFIG)
+        gradient = PROGRAMS[1](accumulators, *sides)[0]
         if EDGE and not CONFIG.plain:
             gradient = gl.where(kept, gradient, 0.0)
         if EDGE and CONFIG.tiling.adds_queries:
@@ -325,7 +340,7 @@ def _consume(
     PROGRAMS: gl.tuple,
 ) -> gl.tuple:
     owned, streamed, exchanges = rings
-    inputs, mask, summary, sinks, dropout = sides
+    inputs, mask, summary, sinks, dropout, of_bias = sides
     rate, scale = factors
     batch, head, tile_row = tile
     row = tile_row + WHO * BAND
@@ -343,7 +358,7 @@ def _consume(
         owned.release(wave)
     for _ in gl.static_range(len(outputs)):
         totals += (gl.zeros([BAND, CONFIG.width], gl.float32, bl.accumulator_layout(CONFIG.width)),)
-    band = (schedule, inputs, mask, rate, turns, WHO, own, dropout, exchanges, sums)
+    band = (schedule, inputs, mask, rate, turns, WHO, own, dropout, exchanges, sums, of_bias)
     sink_weights = ()
     if CONFIG.sinks:
         sink_weights = _sink_weights(sinks[0], own_terms, rate, schedule, (batch, head, row), CONFIG)
@@ -401,7 +416,7 @@ def backward(
 ) -> None:
     """`tensors` are the two owned operands, then the two others. `terms` is a descriptor where keys are owned.
 
-    `PROGRAMS` are the score program and its derivative, and then any mask program.
+    `PROGRAMS` are the score program and its derivative, and then any mask program or derivative of a bias.
     """
     DTYPE: gl.constexpr = tensors[0].dtype
     CONSUMERS: gl.constexpr = CONFIG.tiling.consumers

@@ -43,6 +43,7 @@ class Config:
     zero_empty_rows: bool = True  # or else a row with no visible key is NaN
     sinks: bool = False
     dropout: bool = False
+    of_bias: Access | None = None  # where each score's gradient of a learned input goes
     gradients: str = ""  # which of q, k and v a backward kernel finds
     plain: bool = True  # the score function is the identity
     moderate: bool = True  # a row's largest score and the logarithm of its total can share one float

@@ -171,7 +171,7 @@ def _consume(
     PROGRAMS: gl.tuple,
 ) -> gl.tuple:
     out, statistics = outputs
-    inputs, mask, summary, sinks, dropout = sides
+    inputs, mask, summary, sinks, dropout, _of_bias = sides
     ROWS: gl.constexpr = gl.SliceLayout(1, bl.accumulator_layout(CONFIG.tiling.block))
     batch, head, tile_row = origin
     loaded, used, clear = reach(schedule, summary, origin, WHO, CONFIG)

@@ -42,6 +42,7 @@ class Operands(NamedTuple, Generic[T]):
     seeds: tuple[T, ...] = ()  # nothing, or one for each head's dropout
     lists: tuple[T, ...] = ()  # nothing, or block lists by queries; then in backward those by keys
     of_totals: tuple[T, ...] = ()  # nothing, or in backward the gradient of each row's log-sum-exp, with one column
+    of_bias: tuple[T, ...] = ()  # nothing, or in backward each score's gradient of the learned input. It is dense.
 
     @staticmethod
     def from_flat(items: Sequence[Any], counts: Sequence[int]) -> "Operands[Any]":
@@ -56,11 +57,13 @@ class Operands(NamedTuple, Generic[T]):
         return [*self[:5], *itertools.chain(*self[5:])]
 
     def results(self) -> tuple[T, ...]:
-        """The gradients of q, k, v and any sinks, or in forward the result."""
-        return (*self.gradients[1:], *self.sinks[1:]) or (self.out,)
+        """The gradients of q, k, v, any sinks and any bias, or in forward the result."""
+        return (*self.gradients[1:], *self.sinks[1:], *self.of_bias) or (self.out,)
 
     def of_forward(self) -> "Operands[T]":
-        return self._replace(gradients=(), sinks=self.sinks[:1], lists=self.lists[:LIST_TENSORS], of_totals=())
+        return self._replace(
+            gradients=(), sinks=self.sinks[:1], lists=self.lists[:LIST_TENSORS], of_totals=(), of_bias=()
+        )
 
     def refilled(self, items: Sequence[Any]) -> "Operands[Any]":
         """The same structure, around another flat list."""
@@ -168,7 +171,7 @@ class Problem:
     @property
     def needs_query_pass(self) -> bool:
         """Whether backward has work that only a launch that owns queries does."""
-        return bool(self.views.sinks or self._few_keys())
+        return bool(self.views.sinks or self.views.of_bias or self._few_keys())
 
     def config(self, gradients: str, tiling: Tiling) -> Config:
         recipe, config = self.recipe, Config(tiling, self.width, gradients=gradients)
@@ -191,6 +194,7 @@ class Problem:
             zero_empty_rows=recipe.zero_empty_rows or bool(gradients),
             sinks=bool(self.views.sinks) and not config.by_keys,
             dropout=bool(self.views.seeds),
+            of_bias=self._of_bias().access if self.views.of_bias and gradients == "q" else None,
             plain=not gradients or (recipe.plain and fill in (None, -math.inf) and recipe.zero_empty_rows),
             # A recipe that brings its gradient follows a forward pass that has kept only the log-sum-exp.
             moderate=is_bounded or bool(recipe.gradient),
@@ -210,14 +214,19 @@ class Problem:
         return NARROW_REACH if is_narrow or self.keys <= FEW_KEYS or len(self.views.mask) == 2 else 0
 
     def sides(self, config: Config) -> tuple[Any, ...]:
-        """The kernels' argument: inputs, mask, summary or lists, sinks and dropout."""
+        """The kernels' argument: inputs, mask, summary or lists, sinks, dropout, and a bias's gradient."""
         inputs = tuple(
             (Pointer(view, False), view.span - 1) if access.gathered else self._strided(view, config)
             for view, access in zip(self.views.inputs, config.inputs, strict=False)
         )
         inputs += tuple(each.by_pointer() for each in self.numbers)
         mask = self._strided(self.views.mask[0], config) if self.views.mask else ()
-        return inputs, mask, self._summary(config), self.sinks(config), self._dropout()
+        of_bias = (self._of_bias().by_pointer(), self.recipe.scale) if config.of_bias else ()
+        return inputs, mask, self._summary(config), self.sinks(config), self._dropout(), of_bias
+
+    def _of_bias(self) -> Reached:
+        (view,) = self.views.of_bias
+        return Reached(View.dense(view.source, view.dtype, (math.prod(view.shape[:2]), *view.shape[2:])), "bmn", True)
 
     def _dropout(self) -> tuple[Any, ...]:
         if not self.views.seeds:

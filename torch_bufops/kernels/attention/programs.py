@@ -33,18 +33,20 @@ def factored(spec: Spec, keep_factor: bool) -> tuple[Spec, float]:
 
 
 @lru_cache(maxsize=4096)
-def derivative(score: Spec) -> tuple[Spec, float]:
+def derivative(score: Spec, learned: int | None = None) -> tuple[Spec, float]:
     """A program from the products and the scores' gradient to the products' gradient, short of a constant factor.
 
+    With `learned`, it gives that input's gradient instead, for each score and with a factor of 1.
     Raises Unsupported where an operation's derivative cannot be written as a program.
     """
     build = Builder()
     inputs = [build.input(operand.dtype, operand.axes) for operand in score.inputs]
     values: list[Value] = []
     varying: set[int] = set()
+    source = ("acc", 0) if learned is None else ("input", learned)
     for index, step in enumerate(score.program):
         values.append(_copy(build, step, [values[operand] for operand in step.operands], inputs))
-        if step.op == "acc" or (step.dtype.is_floating_point and varying.intersection(step.operands)):
+        if (step.op, step.literal) == source or (step.dtype.is_floating_point and varying.intersection(step.operands)):
             varying.add(index)
     gradients = {score.stored[0]: build.accumulator(1)}
     result = None
@@ -52,7 +54,7 @@ def derivative(score: Spec) -> tuple[Spec, float]:
         step = score.program[index]
         if index not in gradients:
             continue
-        if step.op == "acc":
+        if (step.op, step.literal) == source:
             result = gradients[index]
             continue
         parts = _gradients(build, step.op, [values[at] for at in step.operands], values[index], gradients[index])
@@ -60,8 +62,8 @@ def derivative(score: Spec) -> tuple[Spec, float]:
             if part is not None and operand in varying:
                 gradients[operand] = build("add", gradients[operand], part) if operand in gradients else part
     if result is None:
-        raise Unsupported("no gradient reaches the queries and keys")
-    return factored(build.finish(score.name, score.dtype, [(torch.float32, "bmn", [result])], 2), keep_factor=False)
+        raise Unsupported(f"no gradient reaches {'the queries and keys' if learned is None else 'its bias'}")
+    return factored(build.finish(score.name, score.dtype, [(torch.float32, "bmn", [result])], 2), learned is not None)
 
 
 def _gradients(build: Builder, op: str, operands: list[Value], result: Value, upstream: Value) -> list[Value | None]:

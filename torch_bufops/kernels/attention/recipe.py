@@ -38,6 +38,7 @@ class Recipe:
     block_size: tuple[int, int] = (0, 0)  # the queries and keys of an entry, in a call that has block lists
     mask_program: Spec | None = None  # from a score to itself or -inf, in the blocks that are listed as partial
     gradient: Spec | None = None  # from the products and the scores' gradient to the products', if not `derivative`'s
+    learned: int | None = None  # the input whose gradient backward finds, in a call without block lists
 
     @classmethod
     def of(
@@ -71,6 +72,11 @@ class Recipe:
         return program, factor * self.scale
 
     @cached_property
+    def bias_derivative(self) -> Spec:
+        """A program from the products and the scores' gradient to the learned input's, short of the factor `scale`."""
+        return derivative(self.score, self.learned)[0]
+
+    @cached_property
     def tables(self) -> frozenset[int]:
         """The inputs that are looked up."""
         return frozenset(step.table for step in self._steps if step.table is not None)
@@ -84,8 +90,9 @@ class Recipe:
         return [step for each in (self.score, self.mask_program, self.gradient) if each for step in each.program]
 
     def generic_programs(self, backward: bool) -> tuple[tuple[Spec, ...], tuple[float, ...]]:
-        """The score program, for backward its derivative, and any mask program; and their last inputs, the numbers."""
-        programs = list(filter(None, (self.score, self.derivative[0] if backward else None, self.mask_program)))
+        """The score program, for backward its derivative, and any third; and their last inputs, the numbers."""
+        third = self.bias_derivative if backward and self.learned is not None else self.mask_program
+        programs = list(filter(None, (self.score, self.derivative[0] if backward else None, third)))
         numbers = tuple(dict.fromkeys(number for each in programs for number in each.numbers))
         return tuple(each.generic(numbers) for each in programs), numbers
 
@@ -105,18 +112,17 @@ class Recipe:
 
     def __str__(self) -> str:
         flags = f"{self.zero_empty_rows:d}{self.exact_deltas:d}"
-        numbers = self.scale, self.left, self.right, self.fill, flags, self.dropout, *self.block_size
+        numbers = self.scale, self.left, self.right, self.fill, flags, self.dropout, *self.block_size, self.learned
         programs = (to_text(each) if each else "" for each in (self.score, self.mask_program, self.gradient))
         return f"{' '.join(map(str, numbers))} {'|'.join(programs)}"
 
 
 @lru_cache(maxsize=4096)
 def parse_recipe(text: str) -> Recipe:
-    scale, *window, fill, flags, dropout, queries, keys, programs = text.split(" ", 8)
-    left, right = (None if side == "None" else int(side) for side in window)
+    scale, *window, fill, flags, dropout, queries, keys, learned, programs = text.split(" ", 9)
+    left, right, bias = (None if each == "None" else int(each) for each in (*window, learned))
     zero_empty_rows, exact_deltas = (flag == "1" for flag in flags)
     score, *others = programs.split("|")
+    mask_program, gradient = (parse(each) if each else None for each in others)
     numbers = float(scale), left, right, float(fill), zero_empty_rows, exact_deltas, float(dropout)
-    return Recipe(
-        parse(score), *numbers, (int(queries), int(keys)), *(parse(each) if each else None for each in others)
-    )
+    return Recipe(parse(score), *numbers, (int(queries), int(keys)), mask_program, gradient, bias)

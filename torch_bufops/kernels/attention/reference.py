@@ -64,6 +64,10 @@ def reference(recipe: Recipe, tensors: Operands[Tensor]) -> list[Tensor]:
     of_scores = weights * (of_weights - deltas)
     program, factor = recipe.derivative
     of_products = torch.where(kept, run(program, [products, of_scores])[0], 0) * factor
+    of_bias = [
+        torch.where(kept, run(recipe.bias_derivative, [products, of_scores])[0], 0) * recipe.scale
+        for _ in tensors.of_bias
+    ]
     repeated = (of_products.mT @ q, (weights * factors).mT @ of_result)
     of_sinks = [-sink_weights * deltas] if tensors.sinks else []
-    return [of_products @ k, *(each.unflatten(1, (-1, group)).sum(2) for each in repeated), *of_sinks]
+    return [of_products @ k, *(each.unflatten(1, (-1, group)).sum(2) for each in repeated), *of_sinks, *of_bias]

@@ -40,7 +40,7 @@ kernel = {BACKWARD_KERNEL}
 
 @cache
 def main_module(programs: tuple[Spec, ...], is_backward: bool) -> ModuleType:
-    names = ("score", "gradient", "mask") if is_backward else ("score", "mask")
+    names = ("score", "gradient", "mask_or_bias") if is_backward else ("score", "mask")
     named = dict(zip(names, programs, strict=False))
     return score_module((_BACKWARD if is_backward else _FORWARD).format(", ".join(named)), **named)
 

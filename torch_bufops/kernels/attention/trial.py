@@ -40,6 +40,8 @@ def scratch(problem: Problem, forward_tilings: Sequence[Tiling] = (), filled: fl
         distinct[..., : distinct.shape[-1] * 7 // 8 + 1] = True
         distinct[..., math.ceil(distinct.shape[-1] * filled) :] = False
     tensors = _summarized(problem.recipe, tensors)
+    for each in tensors.of_bias:
+        each.zero_()  # blocks that are skipped stay so
     if tensors.lists:
         _fill_lists(problem.recipe, tensors)
     if forward_tilings:
@@ -58,7 +60,7 @@ def sdpa_calls(problem: Problem, sets: Sequence[Tensors]) -> list[Call]:
     """PyTorch's forward, or its backward, on whichever backend the current `sdpa_kernel` settings give."""
     recipe, operands = problem.recipe, [problem.views.refilled(tensors) for tensors in sets]
     is_causal = (recipe.left, recipe.right) == (None, 0)
-    mask = next(iter(operands[0].mask), None)
+    mask = next(iter((*operands[0].mask, *operands[0].inputs)), None)  # the one input of a call is its learned mask
     if recipe.has_window and not is_causal:
         mask = window_mask(problem.queries, problem.keys, recipe.left, recipe.right, problem.device)
     if mask is not None:  # a graph converts a boolean mask once for all its layers, so that is not timed
@@ -75,7 +77,8 @@ def sdpa_calls(problem: Problem, sets: Sequence[Tensors]) -> list[Call]:
         # The hooks keep these tensors out of a checkpoint that the compilation may have started in.
         with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, torch.Tensor.detach):
             leaves = [each.detach().requires_grad_() for each in tensors[:3]]
-            return partial(_differentiate, sdpa(*leaves), leaves, tensors.gradients[0])
+            learned = {"attn_mask": each.detach().requires_grad_() for each in tensors.inputs}
+            return partial(_differentiate, sdpa(*leaves, **learned), [*leaves, *learned.values()], tensors.gradients[0])
 
     return [backward_of(each) if each.gradients else partial(sdpa, *each[:3]) for each in operands]
 
@@ -110,17 +113,17 @@ def _cut_down(problem: Problem) -> Problem:
     limits += [like_scores] * (len(views.flat()) - len(limits))
     small = views.refilled([cut(view, *limit) for view, limit in zip(views.flat(), limits, strict=True)])
     statistics = View.dense(views.statistics.source, torch.float32, (*small.q.shape[:2], 2, queries))
-    of_sinks, of_totals = (
-        [View.dense(view.source, view.dtype, view.shape) for view in each]
-        for each in (small.sinks[1:], small.of_totals)
+    of_sinks, of_totals, of_bias = (
+        tuple(View.dense(view.source, view.dtype, view.shape) for view in each)
+        for each in (small.sinks[1:], small.of_totals, small.of_bias)
     )
     blocks = ceil_div(max(queries, keys), LIST_BLOCK)
     lists = (
         View.dense(view.source, view.dtype, (*view.shape[:2], blocks, blocks if at % 2 else 1))
         for at, view in enumerate(small.lists)
     )
-    small = small._replace(sinks=(*small.sinks[:1], *of_sinks), of_totals=tuple(of_totals), lists=tuple(lists))
-    return replace(problem, views=small._replace(statistics=statistics))
+    small = small._replace(sinks=(*small.sinks[:1], *of_sinks), of_totals=of_totals, lists=tuple(lists))
+    return replace(problem, views=small._replace(statistics=statistics, of_bias=of_bias))
 
 
 def _summarized(recipe: Recipe, tensors: Operands[torch.Tensor]) -> Operands[torch.Tensor]:

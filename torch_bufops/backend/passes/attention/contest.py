@@ -10,7 +10,7 @@ from ....kernels.attention.dropout import draw_seeds
 from ....kernels.attention.problem import Operands, Problem
 from ....kernels.attention.recipe import Recipe, parse_recipe
 from ....kernels.attention.summarize import allocate_summary
-from ....ops.attention_fused import backward_operands, forward_operands
+from ....ops.attention_fused import backward_operands, forward_operands, with_bias_gradient
 from ....runtime import tuning
 from ....toolchain.sizes import hint_of
 from ....toolchain.torch_private import real_tensors
@@ -30,6 +30,7 @@ class Contest:
     inputs: list[Tensor]
     heads_inner: bool
     differentiated: bool
+    learned: int | None  # the input that needs a gradient
 
     def tilings(self, timed: bool) -> list[Any]:
         """Of forward, and of backward if there is one. Raises NoKernel if one is wrong, or fits no GPU."""
@@ -53,9 +54,12 @@ class Contest:
         sinks = None if self.sinks is None else _meta(self.sinks)
         seeds = draw_seeds(q) if self.recipe.dropout else None
         tensors = forward_operands(q, k, v, masks, list(map(_meta, self.inputs)), self.heads_inner, sinks, seeds)
+        recipe = str(self.recipe)
         if backward:
             tensors = backward_operands(tensors, torch.empty_like(tensors.out), self.heads_inner)
-        return replace(Problem.of(self.recipe, tensors), device=self.attending[0].device)
+            if self.learned is not None:
+                recipe, tensors = with_bias_gradient(tensors, recipe, self.learned)
+        return replace(Problem.of(parse_recipe(recipe), tensors), device=self.attending[0].device)
 
 
 def choose_tilings(problems: list[Problem], timed: bool) -> list[Any]:

@@ -23,11 +23,15 @@ def without_masks(found: Found, prover: Prover, q: Value, k: Value) -> Found:
     def window_of(mask: Mask) -> Window | None:
         return None if mask.side.value.requires_grad else prover.pattern(mask.side.value, q, k, mask.inverted).window
 
+    if found.is_call and found.mask and _is_learned(found, found.mask):
+        return replace(found, addend=found.mask.side, mask=None)
     if found.is_call:
         window = found.mask and window_of(found.mask)
         return replace(found, window=window, mask=None) if window else found
     while split := _last_mask(found, prover):
         inner, mask = split
+        if _is_learned(found, mask):
+            break
         window, values = window_of(mask), _values(mask, prover)
         if window and window.left is not None and not always(at_least(sizes_of(k)[2] + window.left, sizes_of(q)[2])):
             window = None  # an empty row's NaN reaches every key's gradient, even outside the window
@@ -38,6 +42,11 @@ def without_masks(found: Found, prover: Prover, q: Value, k: Value) -> Found:
         else:
             break
     return found
+
+
+def _is_learned(found: Found, mask: Mask) -> bool:
+    """Backward finds a gradient for an input of the score program, and none for the mask."""
+    return mask.side.value.requires_grad and found.result.requires_grad
 
 
 def _last_mask(found: Found, prover: Prover) -> tuple[Found, Mask] | None:

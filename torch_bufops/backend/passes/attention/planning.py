@@ -60,7 +60,8 @@ def decide(found: Found, prover: Prover, options: Options) -> Decision:
         return replace(decision, objection="deterministic mode times nothing, and PyTorch's kernel can serve")
     attending, inputs = ([each.example for each in group] for group in (decision.attending, decision.inputs))
     mask, sinks = (each.example if each else None for each in (decision.mask, decision.sinks))
-    contest = Contest(decision.recipe, attending, mask, sinks, inputs, decision.heads_inner, result.requires_grad)
+    gradients = result.requires_grad, next(iter(_learned(decision.inputs)), None)
+    contest = Contest(decision.recipe, attending, mask, sinks, inputs, decision.heads_inner, *gradients)
     try:
         tilings = contest.tilings(timed=not options.deterministic)
     except NoKernel as refusal:
@@ -94,7 +95,8 @@ def _describe(found: Found, prover: Prover, options: Options) -> Decision:
         raise Unsupported("it is empty")
     found = without_masks(found, prover, q, k)
     mask = operands.beside_scores(found, found.mask.side) if found.mask else None
-    if found.is_call and mask and mask.dtype not in (torch.bool, found.dtype):
+    given = found.mask.side if found.mask else found.addend
+    if found.is_call and given and given.value.dtype not in (torch.bool, found.dtype):
         raise Unsupported("PyTorch's kernels may round its mask, which decides what an empty row gives")
     build, score, sides = score_program(found, prover)
     inputs = [operands.beside_scores(found, side) for side in sides]
@@ -105,15 +107,20 @@ def _describe(found: Found, prover: Prover, options: Options) -> Decision:
     if result.requires_grad:
         if found.is_call and calls.kernel_for(found.rewrite, found.rewrite.anchor) is Kernel.MATH:
             recipe = replace(recipe, exact_deltas=True)
-        if any(each and each.requires_grad for each in (mask, *inputs)):
-            raise Unsupported("the kernel finds no gradient for a bias")
-        derivative(recipe.score)
+        if len(learned := _learned(inputs)) > 1:
+            raise Unsupported("the kernel finds no gradient for a bias beyond the first")
+        for each in (None, *learned):
+            derivative(recipe.score, each)
     if mask and found.mask and found.mask.inverted:
         mask = found.rewrite.once(torch.ops.aten.logical_not.default, mask)
     order = memory_order(q.example)
     heads_inner = order.index(2) < order.index(1)
     sinks = operands.beside_scores(found, found.sinks) if found.sinks else None
     return Decision(found, recipe, attending, mask, sinks, inputs, heads_inner, [])
+
+
+def _learned(inputs: list[Value]) -> list[int]:
+    return [index for index, each in enumerate(inputs) if each.requires_grad]
 
 
 def _pytorch_can_serve(decision: Decision) -> bool:

@@ -61,7 +61,7 @@ def score_program(found: Found, prover: Prover) -> tuple[Builder, builder.Value,
 
     score = build("mul", build.accumulator(), found.scale)
     if found.addend:
-        score = build("add", score, build("mul", side(found.addend.value, True), found.addend_scale))
+        score = build("add", score, build("mul", side(found.addend.value, found.addend.folded), found.addend_scale))
     scores = {found.products: score}
     for step in found.steps:
         known = {each: scores.get(each) or side(each, step.result.rank == 3) for each in step.inputs}
