@@ -31,7 +31,7 @@ class FlexCall:
         arguments: Any = node.args
         count, graphs = (7, 2) if "backward" in str(node.target) else (3, 1)
         score, *joint = map(module, arguments[count : count + graphs])
-        blocks, scale, options, of_score, of_mask = (*arguments[count + graphs :], (), ())[:5]
+        blocks, scale, options, of_score, of_mask = arguments[count + graphs :]
         programs = score, next(iter(joint), None), module(blocks[-1])
         # Newer releases put more entries between the lists and the block size.
         return cls(arguments[:count], *programs, blocks[2:10], blocks[-3:-1], scale, options, of_score, of_mask)

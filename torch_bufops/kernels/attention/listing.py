@@ -28,9 +28,8 @@ class Listing:
 
     @property
     def geometry(self) -> Geometry:
-        sizes = zip(self.block_size, (self.rows, self.columns), strict=True)
-        parts = (ceil_div(min(pair), LIST_BLOCK) for pair in sizes)
-        return Geometry(min(view.shape[2] for view in self.given), *parts, self.columns)
+        down, across = (ceil_div(size, LIST_BLOCK) for size in map(min, self.block_size, (self.rows, self.columns)))
+        return Geometry(min(view.shape[2] for view in self.given), down, across, self.columns)
 
     @property
     def shape(self) -> tuple[int, ...]:

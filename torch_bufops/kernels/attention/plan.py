@@ -32,7 +32,8 @@ def plan_for(given: Problem, tilings: Sequence[Tiling]) -> Plan:
     """One tiling for each of the problem's passes, or a single one that adds up the queries' gradients too."""
     problem, copies = given.padded()
     sums = problem.query_sums(tilings[0])
-    launches, words = [], problem.terms.span + sums.span
+    launches: list[Launch] = []
+    words = problem.terms.span + sums.span
     for gradients, tiling in zip(("kv",) if sums.span else problem.passes, tilings, strict=True):
         launch = main_launch(problem, gradients, tiling)
         if gradients and not launches:

@@ -103,7 +103,7 @@ def _replace(node: Node, replacement: Replacement, options: Options) -> None:
         return op(*arguments)
 
     # A first run on the examples shows the kernel's operands, so that a refusal leaves the graph as it is.
-    examples = [example(each) if isinstance(each, Node) else each for each in replacement.arguments]
+    examples: list[Any] = [example(each) if isinstance(each, Node) else each for each in replacement.arguments]
     with examples[0].fake_mode:
         replacement.function(run, *examples)
         tensors = (ops.operands_of_backward if is_backward else ops.operands_of_forward)(*calls[0])

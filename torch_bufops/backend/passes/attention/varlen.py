@@ -38,7 +38,7 @@ def _describe(node: Node, shared: dict[Any, list[Node]], options: Options) -> sp
         raise Unsupported(f"the kernels take no {given[0]}")
     q, k, v = attending = [call[name] for name in ("query", "key", "value")]
     with example(q).fake_mode:  # type: ignore[attr-defined]
-        sparse.check_operands(*(_unpacked(example(each)) for each in (q, k, v)), options)  # type: ignore[call-arg]
+        sparse.check_operands(_unpacked(example(q)), _unpacked(example(k)), _unpacked(example(v)), options)
     scale, size, *sides = map(
         number, map_arg((call["scale"], example(q).shape[2], *(call["window_size"] or (-1, -1))), example)
     )
