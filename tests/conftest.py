@@ -38,3 +38,11 @@ def unforced(clean_slate):
     """The backend decides for CPU tensors as it does by default on a GPU, and its kernels run in the simulator."""
     with default_decisions():
         yield
+
+
+@pytest.fixture
+def deterministic(monkeypatch):
+    monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    torch.use_deterministic_algorithms(True)
+    yield
+    torch.use_deterministic_algorithms(False)

@@ -144,7 +144,7 @@ LAYOUTS = {
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_layout_changes_no_bit(device, layout):
+def test_layout_changes_no_bit(device, layout, deterministic):
     def run(q, k, v, gradient):
         leaves = [each.detach().requires_grad_() for each in (q, k, v)]
         result = attention(*leaves, is_causal=True)
@@ -243,7 +243,7 @@ def test_autocast_and_flops(device):
 @slow
 @pytest.mark.gpu
 @pytest.mark.parametrize("size", [64, 128])
-def test_many_waves_repeat_bit_for_bit(size):
+def test_many_waves_repeat_bit_for_bit(size, deterministic):
     args = qkv("cuda", 1500, batch=4, heads=16, key_heads=4, size=size, grad=True)
     check_op(*args, is_causal=True)
     first, second = (judge.execute(lambda *each: attention(*each, is_causal=True), args).results for _ in range(2))

@@ -57,9 +57,5 @@ def test_under_block_lists(device, size):
 
 
 @slow
-def test_deterministic_mode_takes_seven(device):
-    torch.use_deterministic_algorithms(True, warn_only=True)
-    try:
-        assert ROUNDING not in check_op(*qkv(device, 200, grad=True), is_causal=True)
-    finally:
-        torch.use_deterministic_algorithms(False)
+def test_deterministic_mode_takes_seven(device, deterministic):
+    assert ROUNDING not in check_op(*qkv(device, 200, grad=True), is_causal=True)

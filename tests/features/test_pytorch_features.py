@@ -141,14 +141,6 @@ def test_inference_mode_and_then_training(device, make):
     assert all(names.count(name) == 2 for name in FORWARD[make])
 
 
-@pytest.fixture
-def deterministic(monkeypatch):
-    monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-    torch.use_deterministic_algorithms(True)
-    yield
-    torch.use_deterministic_algorithms(False)
-
-
 @MODELS
 def test_deterministic_mode_times_nothing_and_repeats(device, make, deterministic, monkeypatch):
     def timer(calls):

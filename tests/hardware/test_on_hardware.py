@@ -16,7 +16,9 @@ HERE = Path(__file__).parent
 
 
 @pytest.mark.parametrize("name", families("cpu"))
-def test_launches_beside_a_competing_stream_change_no_bit(device, name):
+def test_launches_beside_a_competing_stream_change_no_bit(device, name, request):
+    if "attention" in name:  # whose backward may otherwise add in any order
+        request.getfixturevalue("deterministic")
     call = families(device)[name]
     call()
     with kernels_run(device) as names:

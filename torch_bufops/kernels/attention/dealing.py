@@ -74,7 +74,7 @@ def consume_tiles(
     CONFIG: gl.constexpr,
     PROGRAMS: gl.tuple,
 ) -> None:
-    """A consumer: calls CONSUME for each of this block's tiles, which returns the next steps of the ring and the queue."""
+    """A consumer: calls CONSUME for each of this block's tiles, which returns the next steps of ring and queue."""
     position, stored = 0, 0
     bl.follow_previous_kernel()
     if CONFIG.listed:
