@@ -78,7 +78,7 @@ def sdpa_calls(problem: Problem, sets: Sequence[Tensors]) -> list[Call]:
         # The hooks keep these tensors out of a checkpoint that the compilation may have started in.
         with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, torch.Tensor.detach):
             leaves = [each.detach().requires_grad_() for each in tensors[:3]]
-            learned: Any = {"attn_mask": each.detach().requires_grad_() for each in tensors.inputs}
+            learned: Any = {"attn_mask": tensors.inputs[0].detach().requires_grad_()} if tensors.inputs else {}
             return partial(_differentiate, sdpa(*leaves, **learned), [*leaves, *learned.values()], tensors.gradients[0])
 
     return [backward_of(each) if each.gradients else partial(sdpa, *each[:3]) for each in operands]
