@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from attention_support import FORWARD, expect_kernels, qkv, sdpa, written_out
 from support import judge
-from support.graphs import kernels_by_definition, rewritten
+from support.graphs import kernels_by_definition, outline, rewritten
 from support.kernels import check_values, kernels_run, random
 from torch.utils.checkpoint import checkpoint
 
@@ -75,7 +75,8 @@ def called(q, k, v, dropout_p):
     return sdpa(q, k, v, dropout_p=dropout_p)
 
 
-@pytest.mark.parametrize("fn", [spelled_out, *(pytest.param(each, marks=slow) for each in (called, in_place))])
+@slow
+@pytest.mark.parametrize("fn", [spelled_out, called, in_place])
 def test_the_backend_drops_in_the_kernel(device, fn):
     compiled = judge.compile_fresh(fn, "bufops")
     with kernels_run(device) as names:
@@ -98,7 +99,7 @@ def test_no_mask_is_drawn_or_saved(fn):
 
 def test_fallback_random_keeps_the_masks_of_eager():
     report, graphs = rewritten(spelled_out, *qkv("cpu", 200), 0.1, fallback_random=True)
-    assert "fallback_random" in str(report) and "_fused_attention" not in graphs[0].code
+    assert "fallback_random" in str(report) and "_fused_attention" not in outline(graphs[0])
 
 
 @slow

@@ -6,7 +6,7 @@ import pytest
 import torch
 from attention_support import BACKWARD, FORWARD, INF, qkv
 from support import judge
-from support.graphs import rewritten
+from support.graphs import outline, rewritten
 from support.kernels import check_values, random
 from torch.nn.attention import flex_attention as flex
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, create_block_mask, flex_attention
@@ -34,7 +34,6 @@ def written_out(q, k, v, score_mod=None, mask_mod=None, scale=None, with_totals=
     scores = scores.masked_fill(~mask_mod(*indices(q, k)), -INF) if mask_mod else scores
     empty = (scores == -INF).all(-1, keepdim=True)
     scores = scores.masked_fill(empty, 0)
-    # As in every fused kernel, backward takes a row's delta from the rounded result.
     result = scores.softmax(-1).masked_fill(empty, 0).to(v.dtype) @ v
     return (result, scores.logsumexp(-1).masked_fill(empty[..., 0], -INF)) if with_totals else result
 
@@ -186,5 +185,5 @@ def test_lengths_and_numbers_that_change(device):
 )
 def test_what_is_declined_says_why(options, reason):
     report, (graph,) = rewritten(lambda q, k, v: flex_attention(q, k, v, **options), *qkv("cpu", 200))
-    assert "_sparse_attention" not in graph.code and all(reason in site.reason for site in report.sites)
+    assert "_sparse_attention" not in outline(graph) and all(reason in site.reason for site in report.sites)
     assert len(report.sites) == 2

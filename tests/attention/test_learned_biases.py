@@ -3,6 +3,8 @@
 import pytest
 import torch
 from attention_support import INF, check_compiled, positions, qkv, sdpa
+from support import judge
+from support.graphs import kernels_by_definition, outline, rewrites_only
 from support.kernels import random
 
 slow = pytest.mark.slow
@@ -38,22 +40,26 @@ def tempered(q, k, v, temperature):
     return (q @ k.mT / 8 * temperature).softmax(-1) @ v
 
 
-@pytest.mark.parametrize(
-    ("fn", "shape"),
-    [
-        (as_in_swin, (2, 150, 200)),
-        *(
-            pytest.param(*case, marks=slow)
-            for case in [
-                (as_in_t5, (16, 2)),
-                (called, (2, 150, 200)),
-                (capped_and_causal, (2, 1, 150, 200)),
-                (padded, (150, 200)),
-                (tempered, (2, 150, 1)),
-            ]
-        ),
-    ],
-)
+CASES = [
+    (as_in_swin, (2, 150, 200)),
+    (as_in_t5, (16, 2)),
+    (called, (2, 150, 200)),
+    (capped_and_causal, (2, 1, 150, 200)),
+    (padded, (150, 200)),
+    (tempered, (2, 150, 1)),
+]
+
+
+@pytest.mark.parametrize(("fn", "shape"), CASES[:3])
+def test_the_rewrite(fn, shape, monkeypatch):
+    monkeypatch.setenv("BUFOPS_SIMULATE", "1")
+    with kernels_by_definition(), rewrites_only() as graphs:
+        judge.check("bufops", fn, (*qkv("cpu", 150, 200, batch=2, grad=True), random(*shape, grad=True)))
+    assert "_fused_attention_backward" in outline(graphs[-1])
+
+
+@slow
+@pytest.mark.parametrize(("fn", "shape"), CASES)
 def test_gradient(device, fn, shape):
     check_compiled(fn, (*qkv(device, 150, 200, batch=2, grad=True), random(*shape, device=device, grad=True)))
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 from attention_support import BACKWARD, FORWARD, INF, written_out
 from support import judge
-from support.graphs import kernels_by_definition, rewritten
+from support.graphs import kernels_by_definition, outline, rewrites_only, rewritten
 from support.kernels import check_values, random
 from torch.nn.attention.varlen import AuxRequest, varlen_attn
 
@@ -33,27 +33,40 @@ def one_by_one(q, k, v, queries, keys, window):
     return torch.cat(results)
 
 
-@pytest.mark.parametrize(
+CASES = pytest.mark.parametrize(
     ("queries", "keys", "window"),
     [
         ([5, 0, 390, 1, 31], None, (-1, 0)),
-        pytest.param([0, 130, 400, 0], None, (-1, -1), marks=slow),
-        pytest.param([128, 512], None, (300, 20), marks=slow),
-        pytest.param([300, 7, 100, 0, 60], [40, 420, 0, 300, 60], (-1, 0), marks=slow),
-        pytest.param([300, 7, 100, 0, 60], [40, 420, 0, 300, 60], (-1, -1), marks=slow),
+        ([0, 130, 400, 0], None, (-1, -1)),
+        ([128, 512], None, (300, 20)),
+        ([300, 7, 100, 0, 60], [40, 420, 0, 300, 60], (-1, 0)),
+        ([300, 7, 100, 0, 60], [40, 420, 0, 300, 60], (-1, -1)),
     ],
 )
-def test_sequences(device, queries, keys, window):
-    keys = keys or queries
+
+
+def check_sequences(device, queries, keys, window, grad):
     ends = ends_of(queries, device), ends_of(keys, device)
 
     def attend(q, k, v):
         return varlen_attn(q, k, v, *ends, max(queries), max(keys), window_size=window)
 
-    compiled, args = judge.compile_fresh(attend, "bufops"), packed(device, queries, keys)
-    assert {FORWARD, BACKWARD} <= set(
-        check_values(compiled, lambda *qkv: one_by_one(*qkv, queries, keys, window), args)
-    )
+    compiled, args = judge.compile_fresh(attend, "bufops"), packed(device, queries, keys, grad=grad)
+    return check_values(compiled, lambda *qkv: one_by_one(*qkv, queries, keys, window), args)
+
+
+@CASES
+def test_bounds_and_lists(queries, keys, window, monkeypatch):
+    monkeypatch.setenv("BUFOPS_SIMULATE", "1")
+    with kernels_by_definition(), rewrites_only() as graphs:
+        check_sequences("cpu", queries, keys or queries, window, grad=False)
+    assert "_sparse_attention" in outline(graphs[0])
+
+
+@slow
+@CASES
+def test_sequences(device, queries, keys, window):
+    assert {FORWARD, BACKWARD} <= set(check_sequences(device, queries, keys or queries, window, grad=True))
 
 
 @slow
@@ -79,7 +92,7 @@ def test_results_are_those_of_flash_attention():
     def attend(q, k, v):
         return varlen_attn(q, k, v, *ends, 300, 420, window_size=(50, 3), return_aux=AuxRequest(lse=True))
 
-    args = packed("cuda", queries, keys, key_heads=1 if torch.__version__ < "2.12" else 2, grad=False)
+    args = packed("cuda", queries, keys, grad=False)
     torch.testing.assert_close(judge.compile_fresh(attend, "bufops")(*args), attend(*args), atol=0.02, rtol=0.02)
 
 

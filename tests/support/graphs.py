@@ -12,13 +12,14 @@ from torch._inductor.fx_passes import post_grad
 from torch_bufops import backend, explain_with
 from torch_bufops.backend import pipeline
 from torch_bufops.backend.dynamo import Editor
+from torch_bufops.backend.passes.attention import contest
 from torch_bufops.backend.passes.epilogues import fuse_epilogues
 from torch_bufops.epilogue.evaluate import evaluate
 from torch_bufops.epilogue.table import GROUP_ROWS
 from torch_bufops.kernels.attention.recipe import parse_recipe
 from torch_bufops.kernels.attention.reference import reference
 from torch_bufops.kernels.counting_sort import template as sorting
-from torch_bufops.ops import attention_fused, fused, logit_gradients, loss_steps
+from torch_bufops.ops import attention_fused, attention_sparse, fused, logit_gradients, loss_steps
 from torch_bufops.ops.fused import by_spec, fused_gemm, kernel_arguments
 from torch_bufops.ops.routing import counting_sort, top_k
 from torch_bufops.runtime import tuning
@@ -110,6 +111,7 @@ def rewrites_only():
     with (
         mock.patch("torch_bufops.toolchain.inductor.compile_fx", interpreting),
         mock.patch.object(fuse_epilogues, "compile_in_workers"),
+        mock.patch.object(contest, "compile_in_workers"),
         mock.patch.object(tuning, "choose", return_value="a tiling"),
         torch._functorch.config.patch(enable_autograd_cache=False),
     ):
@@ -129,6 +131,7 @@ def kernels_by_definition():
 
     with (
         mock.patch.object(attention_fused, "attend", attend),
+        mock.patch.object(attention_sparse, "attend", attend),
         mock.patch.object(Dispatcher, "__call__"),  # which leaves a mask's summary, unread, as it was allocated
         mock.patch.object(loss_steps, "kernel_for", run),
         mock.patch.object(logit_gradients, "kernel_for", run),
