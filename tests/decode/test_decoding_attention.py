@@ -8,8 +8,10 @@ import torch
 from support import judge
 from support.kernels import check_fused, check_values, kernels_run, random
 
+from torch_bufops.check import pointer_ops
 from torch_bufops.check.global_memory import TensorMap
 from torch_bufops.kernels.attention.reference import softmax, window_mask
+from torch_bufops.kernels.attention.summarize import summarize
 from torch_bufops.kernels.decode import attention_plan
 from torch_bufops.kernels.decode.attention_plan import DECODING_KERNEL, splits_for
 
@@ -80,10 +82,27 @@ def test_more_splits_than_one_round_of_loads(device):
     check_op(*cached(device, 1, 4600, batch=1, heads=4, key_heads=1), filled(device, 1, 4600, [0], [4590]))
 
 
+@pytest.mark.parametrize(("queries", "keys"), [(1, 9000), pytest.param(5, 2100, marks=pytest.mark.slow)])
+def test_a_summary_whose_keys_are_split_among_blocks(device, queries, keys):
+    """The second sequence has a hole, and the last query of the third sees nothing."""
+    mask = filled(device, queries, keys, (700, 0, 5), (keys - 300, 2060, 90)).clone()
+    mask[1, ..., 1000], mask[2, :, -1] = False, False
+    got = summarize(mask, queries, keys, False, True)[:, 0, 0].tolist()
+    assert got[:2] == [[700, keys - 300, 700, keys - 300 - queries + 1], [0, 2060, 0, 0]]
+    assert got[2][:2] == [0, keys]
+
+
 def test_results_repeat_bit_for_bit(device):
     args = *cached(device, 1, 1000), filled(device, 1, 1000, (0, 300), (1000, 777))
     first = attention(*args)
     assert all(torch.equal(first, attention(*args)) for _ in range(200 if device == "cuda" else 1))
+
+
+@pytest.mark.parametrize("device", ["cpu"], indirect=True)
+@pytest.mark.parametrize("error", [0, 300, -200])
+def test_any_early_guess_of_the_filled_range_will_do(device, error, monkeypatch):
+    monkeypatch.setattr(pointer_ops, "stale", lambda value: value + error)
+    check_op(*cached(device, 1, 1000), filled(device, 1, 1000, (0, 300), (1000, 777)))
 
 
 @pytest.mark.parametrize("device", ["cpu"], indirect=True)

@@ -16,10 +16,13 @@ from torch_bufops.epilogue.text import to_text
 from torch_bufops.kernels.decode import gemm_plan
 from torch_bufops.kernels.decode.gemm_problem import Folded, Group
 from torch_bufops.kernels.decode.gemm_template import FewRowTemplate, kernel
+from torch_bufops.kernels.decode.norms import Normalization
+from torch_bufops.runtime import tuning
 from torch_bufops.runtime.template import Policy
 from torch_bufops.runtime.views import View
 
 slow = pytest.mark.slow
+RMS = Normalization(1e-5)
 
 
 @pytest.fixture(autouse=True)
@@ -99,13 +102,100 @@ def gated_block_arguments(device, rows, **options):
 @pytest.mark.parametrize("rows", [3, pytest.param(1, marks=slow), pytest.param(40, marks=slow)])
 def test_a_gated_block_is_two_launches(device, rows, foldings):
     assert len(check(gated_block, gated_block_arguments(device, rows))) == 2
-    assert foldings == [Folded(False, 1e-5), Folded(True)]
+    assert foldings == [Folded(False, RMS), Folded(True)]
+
+
+def gemma_norm(x, gain, _):
+    wide = x.float()
+    return (wide * torch.rsqrt(wide.pow(2).mean(-1, keepdim=True) + 1e-5) * (1.0 + gain.float())).to(x.dtype)
+
+
+NORMS = {
+    "layer_norm": (lambda x, gain, bias: F.layer_norm(x, gain.shape, gain, bias), Normalization(1e-5, True, 2)),
+    "plain_layer_norm": (lambda x, gain, _: F.layer_norm(x, gain.shape), Normalization(1e-5, True, 0)),
+    "rms_norm": (lambda x, gain, _: rms_norm(x, gain), RMS),
+    "plain_rms_norm": (lambda x, gain, _: F.rms_norm(x, gain.shape, eps=0.25), Normalization(0.25, False, 0)),
+    "gemma": (gemma_norm, Normalization(1e-5, offset=1.0)),
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "rows", "depth"),
+    [
+        ("layer_norm", torch.bfloat16, 2, 384),
+        *(
+            pytest.param(*case, marks=slow)
+            for case in [
+                ("layer_norm", torch.float16, 13, 1001),
+                ("layer_norm", torch.bfloat16, 64, 520),
+                ("plain_layer_norm", torch.bfloat16, 1, 4608),
+                ("rms_norm", torch.float16, 3, 384),
+                ("plain_rms_norm", torch.bfloat16, 3, 384),
+                ("gemma", torch.bfloat16, 3, 520),
+                ("gemma", torch.float16, 32, 384),
+            ]
+        ),
+    ],
+)
+def test_norms_fold_in(device, foldings, name, dtype, rows, depth):
+    """The rows have a mean far from zero, and times the gain they would overflow float16."""
+    norm, normalization = NORMS[name]
+    x, gain, bias = (random(*shape, device=device, dtype=dtype) for shape in ((rows, depth), (depth,), (depth,)))
+    arguments = x * 300 + 20_000, gain * 4, bias, weight(200, depth, device, dtype=dtype)
+    assert len(check(lambda x, gain, bias, w: F.linear(norm(x, gain, bias), w), arguments)) == 1
+    assert foldings == [Folded(False, normalization)]
 
 
 @slow
-def test_a_float16_norm_stays_apart(device, foldings):
-    check(gated_block, gated_block_arguments(device, 3, dtype=torch.float16))
-    assert [each.epsilon for each in foldings] == [None, None]
+def test_a_layer_norm_that_is_also_the_residual_stays_apart(device, foldings):
+    def post_norm(x, w):
+        x = F.layer_norm(x, (384,))
+        return x + F.linear(x, w)
+
+    check(post_norm, (random(3, 384, device=device), weight(384, 384, device)))
+    assert foldings == [Folded()]
+
+
+@slow
+def test_one_graph_serves_any_number_of_rows(device, foldings):
+    compiled, (_, *weights) = judge.compile_fresh(gated_block, "bufops"), gated_block_arguments(device, 1)
+    for rows in (3, 7, 64, 65, 200, 2):
+        x = random(rows, 1, 384, device=device)
+        with kernels_run(device) as names:
+            judge.verdict(f"{rows} rows", judge.execute(compiled, (x, *weights)), gated_block, (x, *weights))
+        assert names and (all if rows <= 64 else any)(name.endswith("_few_rows") == (rows <= 64) for name in names)
+    assert foldings == [Folded(False, RMS), Folded(True)] * 2  # the first graph is for fixed sizes
+
+
+@pytest.mark.parametrize(
+    ("fn", "rows", "size", "slices"),
+    [
+        ("projections", 2, 64, 4),
+        pytest.param("projections", 1, 128, 8, marks=slow),
+        pytest.param("projections", 5, 64, 2, marks=slow),
+        pytest.param("gated_block", 3, None, 4, marks=slow),
+        pytest.param("gated_block", 16, None, 2, marks=slow),
+        pytest.param("interleaved", 3, None, 4, marks=slow),
+        pytest.param("layer_norm", 3, None, 4, marks=slow),
+    ],
+)
+@pytest.mark.parametrize("stream_k", [False, pytest.param(True, marks=slow)])
+def test_narrow_tiles(device, monkeypatch, fn, rows, size, slices, stream_k):
+    choice, plans = gemm_plan.Streaming(64, True, stream_k, slices), []
+    monkeypatch.setattr(tuning, "choose", lambda template: plans.append(template.plan(choice)) or choice)
+    monkeypatch.setattr(tuning, "time_against_baseline", lambda template: None)
+    kernel.cache_clear()
+    x, gain, w, *_ = block = gated_block_arguments(device, rows)
+    check(
+        *{
+            "projections": (projections, projection_arguments(device, rows, [7], size or 64)),
+            "gated_block": (gated_block, block),
+            "interleaved": (lambda x, w: F.silu((y := F.linear(x, w))[..., ::2]) * y[..., 1::2], (x, w[:200])),
+            "layer_norm": (lambda x, gain, w: F.linear(F.layer_norm(x + 5, gain.shape, gain, gain), w), (x, gain, w)),
+        }[fn]
+    )
+    kernel.cache_clear()
+    assert {config.slices for plan in plans for config in plan.launches[0].config.each} == {slices}
 
 
 @slow
@@ -169,7 +259,7 @@ def projection_arguments(device, batch, positions, size=64):
 )
 def test_norm_projections_rope_and_cache_writes_are_one_launch(device, foldings, batch, positions, size):
     assert len(check(projections, projection_arguments(device, batch, positions, size))) == 1
-    assert [(each.epsilon, len(each.writes)) for each in foldings] == [(1e-5, 2)]
+    assert [(each.norm, len(each.writes)) for each in foldings] == [(RMS, 2)]
 
 
 @slow
@@ -193,6 +283,25 @@ def test_tokens_follow_a_length_that_the_step_advances(device, foldings):
     if device == "cpu":
         with pytest.raises(RuntimeError, match="outside the cache"):
             judge.compile_fresh(step, "bufops")(x, weight(128, 256, device), cache, torch.tensor(7))
+
+
+@slow
+def test_a_packed_projection_writes_caches_of_any_length(device, foldings):
+    def step(x, w, bias, keys, values, positions):
+        q, k, v = (
+            each.unflatten(-1, (2, 64)).transpose(1, 2) for each in torch.addmm(bias, x, w)[:, None].split(128, 2)
+        )
+        keys.index_copy_(2, positions, k)
+        values.index_copy_(2, positions, v)
+        return (q @ keys.mT).float().softmax(-1) @ values.float()
+
+    compiled = judge.compile_fresh(step, "bufops")
+    for length in (9, 20, 31):
+        caches = [random(2, 2, length, 64, device=device) for _ in "kv"]
+        weights = random(256, 384, device=device, scale=0.02), random(384, device=device)
+        arguments = random(2, 256, device=device), *weights, *caches, torch.tensor([length - 1], device=device)
+        judge.verdict(f"length {length}", judge.execute(compiled, arguments), step, arguments)
+    assert [len(each.writes) for each in foldings] == [2, 2]
 
 
 @slow
@@ -247,7 +356,7 @@ def test_a_weight_written_just_before_the_call(device, foldings):
 def test_the_simulator_refuses_an_early_read_of_what_is_in_flight():
     build = Builder()
     text = to_text(build.finish("plain", torch.bfloat16, [(torch.bfloat16, "mn", [build.accumulator()])]))
-    waiting, early = (kernel(text, str(Folded(flag)), False) for flag in (False, True))
+    waiting, early = (kernel(text, str(Folded(flag)), "", False) for flag in (False, True))
     x, settled, made, out = (random(8, 64) for _ in range(4))
     other = random(64, 64)
     waiting(x, other.T, made)
@@ -266,9 +375,9 @@ def test_the_tuners_check_is_exact_under_a_norm_and_a_gate(device, fault, monkey
     spec = build.finish("gated", torch.bfloat16, [(torch.bfloat16, "mn", [gated])], 2)
     x, gain, out = (random(*shape, device=device) for shape in ((32, 2048), (2048,), (32, 2048)))
     tensors = x, weight(2048, 2048, device).T, weight(2048, 2048, device).T, out, gain
-    group = Group((spec,), Folded(epsilon=1e-5), tuple(View.of(*pair) for pair in enumerate(tensors)), x.device)
+    group = Group((spec,), Folded(norm=RMS), tuple(View.of(*pair) for pair in enumerate(tensors)), x.device)
     if fault:
-        wrong = replace(group, folded=Folded(epsilon=1e-3))
+        wrong = replace(group, folded=Folded(norm=Normalization(1e-3)))
         monkeypatch.setattr(FewRowTemplate, "plan", lambda _, choice: gemm_plan.few_row_plan(wrong, choice))
     template = FewRowTemplate(group, Policy())
     assert template.agrees(template.candidates()[0]) == (not fault)

@@ -58,7 +58,8 @@ def test_a_layer_is_five_launches_with_none_of_inductors_between(device):
     start = calls.index("bufops._fused_att")
     layer = ["bufops._fused_att", *["bufops_"] * 4]  # to the next layer's projections, or to the head
     assert calls[start : start + 15] == layer * 3
-    assert len(calls[start + 15 :]) <= 2  # the check of the positions, and the new lengths
+    assert len(calls[start + 15 :]) == 1  # the check of the positions
+    assert body.count("_advance_counters.default(") == 1
 
 
 def test_generate_uses_our_kernels(device):

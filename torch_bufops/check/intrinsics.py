@@ -134,7 +134,7 @@ def libdevice_function(symbol: str) -> Function:
 def ptx_function(assembly: str) -> Function | None:
     """What a single instruction computes from the op's operands; None if it computes nothing."""
     statement = re.sub(r"\\0[9A]", " ", assembly).partition("//")[0].strip().removesuffix(";").strip()
-    if statement.startswith(_PTX_NO_OPS) or "cp.async.bulk.prefetch." in statement:
+    if not statement or statement.startswith(_PTX_NO_OPS) or "cp.async.bulk.prefetch." in statement:
         return None
     parsed = re.fullmatch(r"([\w.]+)\s+\$0((?:\s*,\s*\$[1-9])+)", statement)
     function = _PTX_INSTRUCTIONS.get(parsed[1].replace(".ftz", "")) if parsed else None

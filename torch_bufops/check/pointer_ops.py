@@ -55,6 +55,18 @@ def _load(op: Op) -> Function:
     return load
 
 
+def guess(role: Role, pointer: Any) -> Any:
+    """`bl.guess` gives what memory holds, unless the previous kernel writes there."""
+    element, memory = format_of("i32"), role.block.memory
+    ((storage, _, indices),) = memory.locate(np.ravel(pointer), element, "a guess")
+    value = element.decode(storage.elements(element)[indices])[0]
+    return element.scalar(stale(value) if storage.owner in (memory.in_flight or ()) else value)
+
+
+def stale(value: Any) -> Any:
+    return ~value
+
+
 def _store(op: Op) -> Function:
     element = format_of(op.types[0].pointee)
 

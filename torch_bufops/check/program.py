@@ -104,6 +104,8 @@ class Program:
     def _step(self, op: Op) -> Step | None:
         if _waits_for_previous_kernel(op):
             return lambda role, registers: role.follow_previous_kernel()
+        if op.name == "tt.elementwise_inline_asm" and "ld.relaxed." in op.text:
+            return _effect(op, pointer_ops.guess)
         if op.name in _NO_OPS:
             return None
         if op.name == "arith.constant":

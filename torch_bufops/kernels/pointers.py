@@ -103,7 +103,10 @@ def row_major_layout(columns: int, vectorized: bool) -> gl.BlockedLayout:
 
 
 @gluon.jit
-def store_tile(tensor: gl.tuple, extent: Extent, origin: gl.tuple, value: gl.tensor, ACCESS: gl.constexpr) -> None:
+def store_tile(
+    tensor: gl.tuple, extent: Extent, origin: gl.tuple, value: gl.tensor, ACCESS: gl.constexpr, only: gl.tuple = None
+) -> None:
+    """With `only` as (run, n, i), just the i-th of every n runs of columns is stored."""
     batch, row, column = origin
     columns = extent.columns
     if ACCESS.halved:
@@ -115,6 +118,9 @@ def store_tile(tensor: gl.tuple, extent: Extent, origin: gl.tuple, value: gl.ten
         # A thread then has 16 rows. Hidden from the compiler, their addresses are found anew for each chunk, not kept.
         row = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [row], gl.int32, False, 1)
     pointer, mask = _address(tensor, (extent.rows, columns), (batch, row, column), SHAPE, LAYOUT, ACCESS)
+    if only is not None:
+        within = gl.arange(0, SHAPE[1], gl.SliceLayout(0, LAYOUT)) * (1 + ACCESS.halved)
+        mask &= (within // only[0] % only[1] == only[2])[None, :]
     gl.store(pointer, gl.convert_layout(value, LAYOUT), mask)
 
 

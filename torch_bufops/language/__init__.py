@@ -15,9 +15,16 @@ from .buffers import alloc, register_layout, to_buffer, to_tensor
 from .gathers import Table, gather_layout, gather_ring
 from .matrix_copies import ldmatrix, stmatrix
 from .pipelines import Ring, Slot, StoreQueue, Turns, ring, store_queue, turns
-from .prefetch import TilePrefetcher, tile_prefetcher
+from .prefetch import TilePrefetcher, guess, tile_prefetcher
 from .products import accumulator, accumulator_layout, join_columns, mma, mma_result, mma_wait, split_columns
-from .roles import follow_previous_kernel, prefetch_descriptors, role, specialize
+from .roles import (
+    follow_previous_kernel,
+    prefetch_descriptors,
+    role,
+    specialize,
+    start_next_kernel,
+    wait_for_previous_kernel,
+)
 from .schedules import TileSchedule, tile_schedule
 from .spaces import PLAIN, SWIZZLED, address_space, buffer_type
 from .views import buffer, subview
@@ -44,6 +51,7 @@ __all__ = [
     "follow_previous_kernel",
     "gather_layout",
     "gather_ring",
+    "guess",
     "jit",
     "join_columns",
     "ldmatrix",
@@ -56,6 +64,7 @@ __all__ = [
     "role",
     "specialize",
     "split_columns",
+    "start_next_kernel",
     "stmatrix",
     "store_queue",
     "subview",
@@ -65,6 +74,7 @@ __all__ = [
     "to_buffer",
     "to_tensor",
     "turns",
+    "wait_for_previous_kernel",
 ]
 
 

@@ -10,9 +10,10 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
 
+from ..toolchain import cache_hints
 from ..toolchain.capacity import WARPS
 from ..toolchain.drift import thread_barrier, tma_load, tma_store
-from ..toolchain.frontend import Record, builtin, emit
+from ..toolchain.frontend import Record, builtin, emit, side_effect
 from .buffers import squeezed, to_buffer, to_tensor
 from .bundles import like, several
 from .footprint import note_use
@@ -28,10 +29,17 @@ class Slot(Record):
     """A ring's slot that its producer has acquired. All of `buffers` must be loaded."""
 
     @builtin
-    def load(self, descriptor: Any, coordinates: tuple[Any, ...], destination: buffer) -> None:
-        """Start a TMA copy of the tile at `coordinates`. What lies outside the tensor arrives as zeros."""
+    def load(self, descriptor: Any, coordinates: tuple[Any, ...], destination: buffer, once: bool = False) -> None:
+        """Start a TMA copy of the tile at `coordinates`. What lies outside the tensor arrives as zeros.
+
+        A tile that is read only `once` is the first to leave L2, so that it pushes nothing else out.
+        """
         box = _box(descriptor, destination)
+        if once:
+            side_effect(cache_hints.BEGIN)
         emit(tma_load, descriptor, _position(descriptor, coordinates), self.full, box)
+        if once:
+            side_effect(cache_hints.END)
 
 
 class Ring(Record):

@@ -6,20 +6,25 @@ from triton.experimental.gluon import language as gl
 
 from ..toolchain.frontend import Record, builtin, emit, parameter_symbol, side_effect
 
+_FIRST_THREAD = ".reg .b32 thread; mov.b32 thread, %tid.x; setp.eq.b32 one, thread, 0;"
+
 
 class TilePrefetcher(Record):
     """Knows some of the kernel's descriptors by their parameter names, so any role can use it."""
 
     @builtin
-    def fetch(self, coordinates: tuple[Any, ...]) -> None:
-        """Start fetching each descriptor's tile at `coordinates`. What lies outside a tensor is ignored."""
+    def fetch(self, coordinates: tuple[Any, ...], one_warp: bool = False) -> None:
+        """Start fetching each descriptor's tile at `coordinates`. What lies outside a tensor is ignored.
+
+        Each warp of the role asks for it, unless `one_warp` leaves that to the block's first.
+        """
         for symbol, block, box_columns in self.descriptors:
             *outer, column = (emit(gl.to_tensor, each) for each in coordinates[-len(block) :])
             operands = ", ".join(f"${index + 1}" for index in range(len(block)))
             for offset in range(0, block[-1], box_columns):
                 side_effect(
                     f"{{ .reg .pred one; .reg .b64 map; mov.b64 map, {symbol}; cvta.param.u64 map, map; "
-                    "elect.sync _|one, -1; "
+                    f"{_FIRST_THREAD if one_warp else 'elect.sync _|one, -1;'} "
                     f"@one cp.async.bulk.prefetch.tensor.{len(block)}d.L2.global [map, {{{operands}}}]; }}",
                     (emit(gl.add, column, offset, sanitize_overflow=False), *reversed(outer)),
                 )
@@ -29,6 +34,12 @@ class TilePrefetcher(Record):
 def tile_prefetcher(descriptors: tuple[Any, ...]) -> TilePrefetcher:
     """Only in the kernel's own function, for descriptors among its arguments."""
     return TilePrefetcher(descriptors=tuple(map(_describe, descriptors)))
+
+
+@builtin
+def guess(pointer: gl.tensor) -> gl.tensor:
+    """Read an int32 that the previous kernel may still be writing. Any value can come back, so it suits only hints."""
+    return emit(gl.inline_asm_elementwise, "ld.relaxed.gpu.global.b32 $0, [$1];", "=r,l", [pointer], gl.int32, False, 1)
 
 
 def _describe(descriptor: Any) -> tuple[str, tuple[int, ...], int]:

@@ -22,6 +22,7 @@ from .spaces import is_power_of_two
 from .usage import Usages, current_role, enter_role
 
 WARPGROUP = 4  # warps
+_START_NEXT = "griddepcontrol.launch_dependents;"
 
 
 class Role(Record):
@@ -68,7 +69,26 @@ def follow_previous_kernel(after: tuple[Any, ...] = ()) -> None:
     scalars in `after` are computed first, in time that would otherwise be spent waiting.
     """
     side_effect("griddepcontrol.wait;", after)
-    side_effect("griddepcontrol.launch_dependents;")
+    side_effect(_START_NEXT)
+
+
+@builtin
+def wait_for_previous_kernel(after: tuple[Any, ...] = ()) -> None:
+    """The first half of `follow_previous_kernel`, for a kernel whose every microsecond after the wait counts.
+
+    The assembler moves a wait ahead of the arithmetic before it, unless a wait depends on that arithmetic.
+    """
+    if after:
+        mixed = "".join(f"xor.b32 all, all, ${index + 1}; " for index in range(len(after)))
+        test = f".reg .b32 all; .reg .pred p; mov.b32 all, 0; {mixed}setp.lt.s32 p, all, 0;"
+        side_effect(f"{{ {test} @p griddepcontrol.wait; }}", after)
+    side_effect("griddepcontrol.wait;")
+
+
+@builtin
+def start_next_kernel() -> None:
+    """Let the next kernel start once every block has said so, or ended. Its own wait still covers all of this one."""
+    side_effect(_START_NEXT)
 
 
 @builtin

@@ -8,15 +8,17 @@ import torch
 from ..kernels.decode.gemm_problem import Folded
 from ..kernels.decode.gemm_template import kernel
 from ..runtime.native import operators
+from ..toolchain.torch_private import add_to_each
 from .fused import in_kernel_order, new_results
 
 T = TypeVar("T")
 Tensor = torch.Tensor
 
 _library = torch.library.Library("bufops", "FRAGMENT")
-# `extras` are the norm's gain, if there is one, and then the positions in each cache.
+# `extras` are the norm's gain and bias, if there are any, and then the positions in each cache.
 _library.define(
-    "_few_row_gemm(Tensor[] operands, Tensor[] extras, Tensor[] caches, str text, str folded, bool timed) -> Tensor[]"
+    "_few_row_gemm(Tensor[] operands, Tensor[] extras, Tensor[] caches, str text, str folded, str dynamic, bool timed)"
+    " -> Tensor[]"
 )
 few_row_gemm = operators._few_row_gemm.default
 
@@ -42,3 +44,15 @@ def _run(operands: list[Tensor], extras: list[Tensor], caches: list[Tensor], tex
 
 _library.impl("_few_row_gemm", _run, "CompositeExplicitAutograd")
 torch.library.register_fake(few_row_gemm, _results, lib=_library)
+
+
+def _advance(counters: list[Tensor], step: int) -> None:
+    add_to_each(counters, step)
+
+
+# Inductor's own `_foreach_add` runs each addition in a block of its own, and takes in other readers of the counters,
+# which then race with those blocks.
+_library.define("_advance_counters(Tensor(a!)[] counters, int step) -> ()")
+_library.impl("_advance_counters", _advance, "CompositeExplicitAutograd")
+advance_counters = operators._advance_counters.default
+torch.library.register_fake(advance_counters, lambda *_: None, lib=_library)

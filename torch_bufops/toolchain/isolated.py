@@ -19,6 +19,7 @@ from triton import knobs
 from triton.backends.nvidia import compiler as shared_backend
 from triton.compiler.compiler import compile as shared_compile
 
+from .cache_hints import with_cache_hints
 from .checked_cache import CacheUse, CheckedCache
 
 _TORCHS_PTXAS = Path(torch.__file__).absolute().parent / "bin" / "ptxas"
@@ -74,7 +75,7 @@ class Backend(_load_own_backend().CUDABackend):  # type: ignore[misc]
 
     def make_cubin(self, ptx: str, metadata: dict[str, Any], *args: Any) -> bytes:
         _printed.set([])
-        cubin = super().make_cubin(ptx, metadata, *args)
+        cubin = super().make_cubin(with_cache_hints(ptx), metadata, *args)
         (metadata["assembler_log"],) = _printed.get()
         return cubin
 

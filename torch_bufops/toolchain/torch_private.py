@@ -16,6 +16,7 @@ without_dispatch_keys = torch._C._ExcludeDispatchKeyGuard
 reshaped = (
     torch.ops.aten._unsafe_view.default
 )  # of a new tensor. A Function's result cannot be written if it is a view.
+add_to_each = torch._foreach_add_
 JaggedTensor = NestedTensor
 
 

@@ -8,10 +8,13 @@ from torch.fx import Graph, Node
 
 from ...epilogue.builder import Unsupported
 from ...epilogue.spec import MATMUL_DTYPES
+from ...ops.attention_fused import fused_attention
 from ...runtime.views import ALIGNED_COLUMNS
+from ...toolchain.inductor import accept_any_strides
 from ...toolchain.sizes import hint_of
 from ..options import Options
 from .epilogues.candidates import BARE_MATMUL_FLOPS
+from .epilogues.few_rows import has_few_rows
 from .epilogues.regions.cuts import CUTS, cut_of
 from .epilogues.regions.elementwise import is_elementwise
 from .epilogues.regions.layout import Layout, Piece, layout_of, reshaped, size_of
@@ -38,12 +41,17 @@ def split_projections(graph: Graph, options: Options) -> None:
             continue
         # Apart, as they would run if their launch lost its race, small parts would be slower than the whole.
         pays = options.force or 2 * math.prod(map(hint_of, sizes)) >= MAX_SIBLINGS * BARE_MATMUL_FLOPS
-        if pays and all(size.is_Integer for size in sizes) and 0 not in sizes and (parts := _parts_of(matmul)):
+        few_rows = has_few_rows(matmul, options)
+        is_fixed = all(size.is_Integer for size in sizes) and 0 not in sizes
+        if (pays or few_rows) and is_fixed and (parts := _parts_of(matmul, few_rows)):
             for cut, columns in parts.items():
+                for reader in consumers(cut):
+                    if few_rows and reader.target is fused_attention:
+                        accept_any_strides(reader)
                 cut.replace_all_uses_with(_part(matmul, columns, cut))
 
 
-def _parts_of(matmul: Node) -> dict[Node, tuple[int, int]]:
+def _parts_of(matmul: Node, few_rows: bool) -> dict[Node, tuple[int, int]]:
     """The columns of each cut, if cuts are all that use `matmul` and one of them has something to fuse."""
     rows, columns = shape_of(matmul)
     try:
@@ -55,7 +63,8 @@ def _parts_of(matmul: Node) -> dict[Node, tuple[int, int]]:
     # Two parts are a gate's halves, which one tile holds together.
     tiles = 2 < len(parts) <= MAX_SIBLINGS and bounds == sorted(bounds) and not any(b % ALIGNED_COLUMNS for b in bounds)
     sees_strides = any(user.op == "output" for user in readers)
-    return parts if tiles and not sees_strides and any(map(is_elementwise, readers)) else {}
+    fuses = any(is_elementwise(user) or (few_rows and user.target is aten.index_put.default) for user in readers)
+    return parts if tiles and not sees_strides and fuses else {}
 
 
 def _cuts(node: Node, layout: Layout, columns: sympy.Expr) -> Iterator[tuple[Node, tuple[int, int]]]:

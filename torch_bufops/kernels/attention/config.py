@@ -79,3 +79,4 @@ class SummaryConfig:
     hidden: float  # an added value up to this hides its key
     keep_empty_rows: bool  # a row that sees nothing still depends on every key
     tile: tuple[int, int]  # the queries and keys that one step examines
+    splits_keys: bool  # among several blocks

@@ -8,11 +8,13 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from ... import language as bl
+from ..decode.arrivals import arrive, load_published, peek, start_counting
 from ..hopper import BAND_ROWS
 from ..pointers import Extent, load_tile, row_major_layout
 from .schedule import BAND, SUMMARY_FIELDS
 
 STRIDE = gl.constexpr(128)  # positions that one step examines
+PARTIAL_FIELDS = gl.constexpr(8)  # of a split of the keys: its five run figures, its sighted rows, and a counter
 _NOWHERE = gl.constexpr(2**31 - 1)
 
 
@@ -44,11 +46,27 @@ def _extend(runs: gl.tuple, positions: gl.tensor, seen: gl.tensor, clear: gl.ten
 
 
 @gluon.jit
-def _bounds(runs: gl.tuple) -> gl.tuple:
-    last, clear_last = gl.max(runs[1], 0), gl.max(runs[3], 0)
-    clear_first = gl.minimum(gl.min(runs[2], 0), clear_last)
-    unbroken = gl.sum(runs[4], 0) == clear_last - clear_first
-    return gl.minimum(gl.min(runs[0], 0), last), last, clear_first, gl.where(unbroken, clear_last, clear_first)
+def _joined(runs: gl.tuple) -> gl.tuple:
+    return gl.min(runs[0], 0), gl.max(runs[1], 0), gl.min(runs[2], 0), gl.max(runs[3], 0), gl.sum(runs[4], 0)
+
+
+@gluon.jit
+def _bounds(run: gl.tuple) -> gl.tuple:
+    first, last, clear_first, clear_last, clear_count = run
+    clear_first = gl.minimum(clear_first, clear_last)
+    unbroken = clear_count == clear_last - clear_first
+    return gl.minimum(first, last), last, clear_first, gl.where(unbroken, clear_last, clear_first)
+
+
+@gluon.jit
+def _join_splits(partials: gl.tensor, splits: gl.tensor) -> gl.tuple:
+    """The run of all splits, of which there are at most STRIDE, and a bit for each row that sees a key."""
+    split = gl.arange(0, STRIDE, gl.BlockedLayout([1], [32], [4], [0]))
+    fields = partials + gl.minimum(split, splits - 1) * PARTIAL_FIELDS  # a repeated split changes only the count
+    runs = ()
+    for field in gl.static_range(5):
+        runs += (load_published(fields + field, (split < splits) | (field < 4), 0),)
+    return _joined(runs), gl.reduce_or(load_published(fields + 5, split < splits, 0), 0)
 
 
 @gluon.jit
@@ -58,8 +76,9 @@ def _entries(summary: gl.tensor, index: gl.tensor, extent: Extent) -> gl.tensor:
 
 @gluon.jit
 def bufops_attention_summarize_queries(
-    mask: gl.tuple, summary: gl.tensor, extent: Extent, CONFIG: gl.constexpr
+    mask: gl.tuple, summary: gl.tensor, extent: Extent, workspace: gl.tensor, share: int, CONFIG: gl.constexpr
 ) -> None:
+    """Along the grid's second axis, each block takes a `share` of the keys, and the last to finish joins them."""
     bands = gl.cdiv(extent.rows, BAND)
     index, band = gl.program_id(0) // bands, gl.program_id(0) % bands
     TILE: gl.constexpr = CONFIG.tile
@@ -68,7 +87,11 @@ def bufops_attention_summarize_queries(
     runs = _no_runs(TILE[1], gl.SliceLayout(0, LAYOUT))
     sighted = gl.zeros(TILE, gl.int1, LAYOUT) | ~has_row
     bl.follow_previous_kernel()
-    for column in range(0, extent.columns, TILE[1]):
+    split, splits = gl.program_id(1), gl.num_programs(1)
+    partials = workspace + gl.program_id(0).to(gl.int64) * splits * PARTIAL_FIELDS
+    if CONFIG.splits_keys:
+        peeked = peek(partials + 6)
+    for column in range(split * share, gl.minimum(split * share + share, extent.columns), TILE[1]):
         columns = column + gl.arange(0, TILE[1], gl.SliceLayout(0, LAYOUT))
         values = load_tile(mask, extent, (index, band * BAND, column), TILE, LAYOUT, CONFIG.mask)
         if CONFIG.boolean:
@@ -80,13 +103,27 @@ def bufops_attention_summarize_queries(
         # Bit 0: some row sees the column. Bit 1: some row needs the mask there.
         flags = gl.reduce_or((visible & inside).to(gl.int32) + 2 * (~unbiased & inside).to(gl.int32), 0)
         runs = _extend(runs, columns, flags & 1 == 1, flags == 1)
-    first, last, clear_first, clear_last = _bounds(runs)
+    run, finishes = _joined(runs), True
     if CONFIG.keep_empty_rows:
-        has_empty_row = gl.min(gl.max(sighted.to(gl.int32), 1), 0) == 0
+        by_row = gl.max(sighted.to(gl.int32), 1)
+        has_empty_row = gl.min(by_row, 0) == 0
+    if CONFIG.splits_keys:
+        start_counting(partials + 6, peeked)
+        for field in gl.static_range(5):
+            gl.store(partials + split * PARTIAL_FIELDS + field, run[field])
+        rows = gl.sum(by_row << gl.arange(0, TILE[0], by_row.type.layout), 0) if CONFIG.keep_empty_rows else 0
+        gl.store(partials + split * PARTIAL_FIELDS + 5, rows)
+        finishes = arrive(partials + 6, splits)
+        if finishes:
+            run, all_rows = _join_splits(partials, splits)
+            if CONFIG.keep_empty_rows:
+                has_empty_row = all_rows != (1 << TILE[0]) - 1
+    first, last, clear_first, clear_last = _bounds(run)
+    if CONFIG.keep_empty_rows:
         first, last = gl.where(has_empty_row, 0, first), gl.where(has_empty_row, extent.columns, last)
     bounds = (first, last, clear_first, clear_last)
     for field in gl.static_range(SUMMARY_FIELDS):
-        gl.store(_entries(summary, index, extent) + band * SUMMARY_FIELDS + field, bounds[field])
+        gl.store(_entries(summary, index, extent) + band * SUMMARY_FIELDS + field, bounds[field], finishes)
 
 
 @gluon.jit
@@ -104,6 +141,6 @@ def bufops_attention_summarize_keys(summary: gl.tensor, extent: Extent, CONFIG: 
         seen = (gl.load(fields, exists, 0) < high) & (gl.load(fields + 1, exists, 0) > low)
         clear = (gl.load(fields + 2, exists, 0) <= low) & (gl.load(fields + 3, exists, 0) >= high)
         runs = _extend(runs, positions, seen, clear)
-    bounds = _bounds(runs)
+    bounds = _bounds(_joined(runs))
     for field in gl.static_range(SUMMARY_FIELDS):
         gl.store(entries + (query_bands + band) * SUMMARY_FIELDS + field, bounds[field] * BAND)

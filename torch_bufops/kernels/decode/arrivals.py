@@ -24,16 +24,20 @@ def _as_word(counter: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def peek(counter: gl.tensor) -> gl.tensor:
-    """What `arrive` needs. Call it ahead of the main loop, which hides its latency."""
     return gl.load(_as_word(counter), volatile=True)
 
 
 @gluon.jit
-def arrive(counter: gl.tensor, peeked: gl.tensor, expected: gl.tensor) -> gl.tensor:
+def start_counting(counter: gl.tensor, peeked: gl.tensor) -> None:
+    """Each block calls this before it arrives: best while it waits for its first tiles, which hides the latency."""
+    # The swap fails only if another block has started the counter since, and that block's start then serves.
+    gl.atomic_cas(_as_word(counter), peeked, gl.where(peeked & ~_COUNT == _TAG, peeked, _TAG), sem="relaxed")
+
+
+@gluon.jit
+def arrive(counter: gl.tensor, expected: gl.tensor) -> gl.tensor:
     """Publish this role's stores, and return whether it is the last of `expected` to do so."""
     word = _as_word(counter)
-    # The swap fails only if another block has started the counter since, and that block's start then serves.
-    gl.atomic_cas(word, peeked, gl.where(peeked & ~_COUNT == _TAG, peeked, _TAG), sem="relaxed")
     bl.thread_barrier()  # one thread releases the stores of all
     is_last = (gl.atomic_add(word, 1, sem="acq_rel") & _COUNT) == expected - 1
     gl.store(word, 0, is_last)

@@ -17,12 +17,12 @@ from ..attention.schedule import BAND, is_edge
 from ..attention.sinks import load_sinks, with_sinks
 from ..attention.tiles import as_operand
 from ..pointers import Extent, load_tile, store_tile
-from .arrivals import arrive, load_published, peek
+from .arrivals import arrive, load_published, peek, start_counting
 
 ROW_EXTRAS = gl.constexpr(8)  # floats after a row's partial result: its largest score, its total weight, a counter
 LEAST_KEYS = gl.constexpr(128)  # of a split; combining costs more than fewer would save
-LOADS_IN_FLIGHT = gl.constexpr(16)
-STRIP_ELEMENTS = gl.constexpr(512)  # that are combined at a time: one vector for each thread
+PREFETCHED_STEPS = gl.constexpr(2)  # of each block, that go into L2 while the previous kernel runs
+COMBINED_ELEMENTS = 8192  # of partial results that are read at once: 64 for each thread
 
 
 class Sizes(NamedTuple):
@@ -43,14 +43,20 @@ class Packed(NamedTuple):
 
 
 @gluon.jit
+def _first_entry(summary: gl.tuple, sizes: Sizes, flat_head: gl.tensor) -> gl.tensor:
+    """That of the first query head of a key head."""
+    pointer, batch_stride, head_stride = summary
+    head = flat_head % sizes.key_heads * (sizes.rows // sizes.queries)
+    return pointer + flat_head // sizes.key_heads * batch_stride + head * head_stride
+
+
+@gluon.jit
 def _reach(summary: gl.tuple, sizes: Sizes, flat_head: gl.tensor, CONFIG: gl.constexpr) -> gl.tuple:
     """The keys that any row may see, and those that the mask leaves as they are for every row."""
     first, last = gl.to_tensor(0), sizes.columns
     unmasked_first, unmasked_last = first, last
     if CONFIG.summarized:
-        pointer, batch_stride, head_stride = summary
-        group = sizes.rows // sizes.queries
-        pointer += flat_head // sizes.key_heads * batch_stride + flat_head % sizes.key_heads * group * head_stride
+        pointer, head_stride, group = _first_entry(summary, sizes, flat_head), summary[2], sizes.rows // sizes.queries
         first, last = last, first
         for member in range(gl.where(head_stride == 0, 1, group)):
             entry = pointer + member * head_stride
@@ -60,6 +66,25 @@ def _reach(summary: gl.tuple, sizes: Sizes, flat_head: gl.tensor, CONFIG: gl.con
     elif CONFIG.mask is not None:
         unmasked_last = unmasked_first
     return (first, gl.minimum(last, sizes.queries + sizes.after)), (unmasked_first, unmasked_last)
+
+
+@gluon.jit
+def _own_blocks(seen: gl.tuple, split: gl.tensor, sizes: Sizes, BLOCK: gl.constexpr) -> gl.tuple:
+    """This split's first block of keys and its number of blocks, and how many splits have any."""
+    first_block = seen[0] // BLOCK
+    blocks = gl.where(seen[0] < seen[1], gl.cdiv(seen[1], BLOCK) - first_block, 0)
+    share = gl.maximum(gl.cdiv(blocks, sizes.splits), (LEAST_KEYS + BLOCK - 1) // BLOCK)
+    return first_block + split * share, gl.minimum(share, blocks - split * share), gl.maximum(gl.cdiv(blocks, share), 1)
+
+
+@gluon.jit
+def _guess_seen(summary: gl.tuple, sizes: Sizes, flat_head: gl.tensor, CONFIG: gl.constexpr) -> gl.tuple:
+    """What `_reach` will probably give first. A summary is mostly older than the previous kernel, but not always."""
+    first, last = gl.to_tensor(0), gl.minimum(sizes.columns, sizes.queries + sizes.after)
+    if CONFIG.summarized:
+        entry = _first_entry(summary, sizes, flat_head)
+        first, last = gl.maximum(bl.guess(entry), 0), gl.minimum(bl.guess(entry + 1), last)
+    return first, last
 
 
 @gluon.jit
@@ -87,7 +112,16 @@ def _masked(
 def _load_block(ring: bl.Ring, step: gl.tensor, caches: gl.tuple, at: gl.tuple) -> None:
     slot = ring.acquire(step)
     for index in gl.static_range(2):
-        slot.load(caches[index], at, slot.buffers[index])
+        slot.load(caches[index], at, slot.buffers[index], once=True)
+
+
+@gluon.jit
+def _fill_ring(
+    ring: bl.Ring, position: gl.tensor, caches: gl.tuple, at: gl.tuple, steps: gl.tensor, CONFIG: gl.constexpr
+) -> None:
+    batch, head, first_block = at
+    for step in range(gl.minimum(steps, CONFIG.tiling.stages)):
+        _load_block(ring, position + step, caches, (batch, head, (first_block + step) * CONFIG.tiling.block, 0))
 
 
 @gluon.jit
@@ -105,10 +139,8 @@ def _attend(
     BLOCK: gl.constexpr = CONFIG.tiling.block
     LAYOUT: gl.constexpr = bl.accumulator_layout(BLOCK)
     caches, inputs, mask = tensors
-    flat_head, row, first_block, steps, reach = work
+    flat_head, row, first_block, steps, reach, position = work
     batch, head = flat_head // sizes.key_heads, flat_head % sizes.key_heads
-    for early in range(gl.minimum(steps, CONFIG.tiling.stages)):
-        _load_block(ring, early, caches, (batch, head, (first_block + early) * BLOCK, 0))
     clear = (
         gl.maximum(gl.maximum(reach[0][0], reach[1][0]), sizes.queries - 1 - sizes.before),
         gl.minimum(gl.minimum(reach[0][1], reach[1][1]), 1 + sizes.after),
@@ -122,7 +154,7 @@ def _attend(
         sides = ()
         for index in gl.static_range(len(inputs)):
             sides += (load_tile(inputs[index], sizes, origin, (BAND, BLOCK), LAYOUT, CONFIG.inputs[index]),)
-        k, v = ring.wait(step)
+        k, v = ring.wait(position + step)
         scores = SCORE(mma_finish((chained_mma(q, k, bl.accumulator(BAND, BLOCK), False, True),)), sides, ())[0]
         if is_edge(first_block + step, clear, CONFIG):
             scores = _masked(scores, mask, reach, sizes, origin, CONFIG)
@@ -130,10 +162,10 @@ def _attend(
         total = total * shrink + gl.convert_layout(gl.sum(sums, 1), top.type.layout)
         operand = as_operand(weights, v.dtype, CONFIG)
         result = mma_finish((chained_mma(operand, v, result * for_rows(shrink, result)), operand))[0]
-        ring.release(step)
+        ring.release(position + step)
         if step + CONFIG.tiling.stages < steps:
             ahead = step + CONFIG.tiling.stages
-            _load_block(ring, ahead, caches, (batch, head, (first_block + ahead) * BLOCK, 0))
+            _load_block(ring, position + ahead, caches, (batch, head, (first_block + ahead) * BLOCK, 0))
     ROWS: gl.constexpr = gl.SliceLayout(1, result.type.layout)
     return result, gl.convert_layout(top, ROWS), gl.convert_layout(total, ROWS)
 
@@ -189,10 +221,12 @@ def _strip_layout(width: int) -> gl.BlockedLayout:
 
 @gluon.jit
 def _combine(
-    partials: gl.tensor, distance: gl.tensor, splits: gl.tensor, count: gl.tensor, rate: gl.tensor, WIDTH: gl.constexpr
+    partials: gl.tensor, distance: gl.tensor, splits: gl.tensor, count: gl.tensor, rate: gl.tensor, CONFIG: gl.constexpr
 ) -> gl.tuple:
     """One strip of rows, of which `count` exist, over all splits. Their partial results lie `distance` apart."""
-    STRIP: gl.constexpr = STRIP_ELEMENTS // WIDTH
+    STRIP: gl.constexpr = CONFIG.strip
+    WIDTH: gl.constexpr = CONFIG.width
+    LOADS_IN_FLIGHT: gl.constexpr = CONFIG.splits_at_once
     LAYOUT: gl.constexpr = _strip_layout(WIDTH)
     rows, columns = gl.arange(0, STRIP, gl.SliceLayout(1, LAYOUT)), gl.arange(0, WIDTH, gl.SliceLayout(0, LAYOUT))
     result = gl.zeros([STRIP, WIDTH], gl.float32, LAYOUT)
@@ -226,6 +260,7 @@ def decode(
     workspace: gl.tensor,
     rates: gl.tuple,
     sizes: Sizes,
+    prefetcher: bl.TilePrefetcher,
     CONFIG: gl.constexpr,
     SCORE: gl.constexpr,
 ) -> None:
@@ -234,29 +269,43 @@ def decode(
     PITCH: gl.constexpr = CONFIG.width + ROW_EXTRAS
     SHAPE: gl.constexpr = (CONFIG.tiling.stages, BLOCK, CONFIG.width)
     inputs, mask, summary, sinks = sides
+    bl.start_next_kernel()
     ring = bl.ring((bl.alloc(caches[0].dtype, SHAPE), bl.alloc(caches[1].dtype, SHAPE)))
     tile, split = gl.program_id(0) // sizes.splits, gl.program_id(0) % sizes.splits
     flat_head, row = tile // gl.cdiv(sizes.rows, BAND), tile % gl.cdiv(sizes.rows, BAND) * BAND
     count, distance = gl.minimum(sizes.rows - row, BAND), gl.minimum(sizes.rows, BAND) * PITCH
     partials = workspace + tile.to(gl.int64) * sizes.splits * distance
     counter = partials + CONFIG.width + 2
-    bl.follow_previous_kernel(after=(flat_head, row))
+    batch, head = flat_head // sizes.key_heads, flat_head % sizes.key_heads
+    guessed = _guess_seen(summary, sizes, flat_head, CONFIG)
+    first_block, steps, splits = _own_blocks(guessed, split, sizes, BLOCK)
+    # The previous kernel writes the newest keys, so none can be loaded yet. L2 is coherent, and can hold them.
+    for block in range(first_block, first_block + gl.minimum(steps, PREFETCHED_STEPS)):
+        prefetcher.fetch((batch, head, block * BLOCK, 0), one_warp=True)
+    bl.wait_for_previous_kernel(after=(batch, head, row, first_block, steps, splits))
+    _fill_ring(ring, 0, caches, (batch, head, first_block), steps, CONFIG)
     origin = (flat_head, row, gl.to_tensor(0))
     queries = load_tile(q.tensor, q.extent, origin, (BAND, CONFIG.width), bl.accumulator_layout(CONFIG.width), CONFIG.q)
-    peeked = peek(counter)
     reach = _reach(summary, sizes, flat_head, CONFIG)
-    first_block = reach[0][0] // BLOCK
-    blocks = gl.where(reach[0][0] < reach[0][1], gl.cdiv(reach[0][1], BLOCK) - first_block, 0)
-    share = gl.maximum(gl.cdiv(blocks, sizes.splits), (LEAST_KEYS + BLOCK - 1) // BLOCK)
-    splits = gl.maximum(gl.cdiv(blocks, share), 1)
+    position = 0
+    found = peek(counter)
+    if (reach[0][0] != guessed[0]) | (reach[0][1] != guessed[1]):
+        position = gl.maximum(gl.minimum(steps, CONFIG.tiling.stages), 0)
+        for step in range(position):
+            ring.wait(step)
+            ring.release(step)
+        first_block, steps, splits = _own_blocks(reach[0], split, sizes, BLOCK)
+        _fill_ring(ring, position, caches, (batch, head, first_block), steps, CONFIG)
     if split < splits:
-        work = (flat_head, row, first_block + split * share, gl.minimum(share, blocks - split * share), reach)
+        if splits > 1:
+            start_counting(counter, found)
+        work = (flat_head, row, first_block, steps, reach, position)
         parts = _attend(ring, queries, (caches, inputs, mask), rates, sizes, work, CONFIG, SCORE)
         if splits == 1:
             _store(parts, outputs, sinks, rates[0], sizes, (flat_head, row), CONFIG)
         else:
             _keep(parts, partials + split * distance, count)
-            if arrive(counter, peeked, splits):
-                for strip in range(0, count, STRIP_ELEMENTS // CONFIG.width):
-                    whole = _combine(partials + strip * PITCH, distance, splits, count - strip, rates[0], CONFIG.width)
+            if arrive(counter, splits):
+                for strip in range(0, count, CONFIG.strip):
+                    whole = _combine(partials + strip * PITCH, distance, splits, count - strip, rates[0], CONFIG)
                     _store(whole, outputs, sinks, rates[0], sizes, (flat_head, row + strip), CONFIG)

@@ -20,12 +20,13 @@ from ..attention.problem import Problem, broadcast_strides
 from ..attention.source import score_module
 from ..hopper import BAND_ROWS, processors
 from ..pointers import Extent
-from .attention import LEAST_KEYS, ROW_EXTRAS, Packed, Sizes, decode
+from .attention import COMBINED_ELEMENTS, LEAST_KEYS, ROW_EXTRAS, Packed, Sizes, decode
 
 REGISTERS = 255  # two blocks of one warpgroup have this many for each thread
 KEYS_PER_ROW = 8  # a split takes at least this many, so that partial results stay a fraction of what is read
 EVEN_ENOUGH = 0.9  # of the best share of busy blocks, over all waves
 MAX_WAVES = 4
+FEW_SPLITS = 4
 DECODING_KERNEL = "bufops_attention_decode"
 
 _ENTRY_POINT = f"""\
@@ -35,7 +36,7 @@ from {decode.__module__} import decode
 @gluon.jit
 def {DECODING_KERNEL}(q, caches, outputs, sides, workspace, rates, sizes, CONFIG: gl.constexpr):
     bl.prefetch_descriptors(caches)
-    decode(q, caches, outputs, sides, workspace, rates, sizes, CONFIG, score)
+    decode(q, caches, outputs, sides, workspace, rates, sizes, bl.tile_prefetcher(caches), CONFIG, score)
 
 
 kernel = {DECODING_KERNEL}
@@ -56,6 +57,12 @@ class Splitting:
 class DecodingConfig(Config):
     q: Access | None = None
     out: Access | None = None
+    splits_at_once: int = 16  # whose partial results the last block reads together
+
+    @property
+    def strip(self) -> int:
+        """Rows that are combined at a time."""
+        return min(BAND_ROWS, COMBINED_ELEMENTS // (self.splits_at_once * self.width))
 
 
 def splittings(width: int) -> list[Splitting]:
@@ -91,6 +98,8 @@ def decoding_plan(given: Problem, splitting: Splitting) -> Plan:
     general = problem.config("", Tiling(1, splitting.block, splitting.stages))
     general = replace(general, inputs=tuple(each.access for each in inputs), mask=masks[0].access if masks else None)
     config = DecodingConfig(**vars(general), q=q.access, out=out.access)
+    if splits <= FEW_SPLITS and rows > config.strip:
+        config = replace(config, splits_at_once=FEW_SPLITS)
     summary: tuple[Any, ...] = ()
     if config.summarized:
         summary = (Pointer(views.mask[1], False), *map(Wide, broadcast_strides(views.mask[1])[:2]))

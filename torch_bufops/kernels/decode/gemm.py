@@ -3,6 +3,9 @@
 The weights are the tensor cores' 64-row operand, so no step is spent on padding. The K steps of all tiles form one
 sequence, of which each block takes an equal run (stream-K). Where blocks share a tile, the last to finish adds up
 their sums in the order of K and runs the epilogue.
+
+Sharing a tile costs three trips to L2, so a narrow tile avoids it: its weights and rows are viewed with each row cut
+into slices of K, and 16 columns of 4 slices, say, fill the tensor cores' 64 rows.
 """
 
 from typing import Any, NamedTuple
@@ -11,9 +14,10 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from ... import language as bl
-from ..pointers import load_tile, place_of, row_major_layout, store_group, store_tile
-from .arrivals import arrive, load_published, peek
+from ..pointers import Extent, load_tile, place_of, row_major_layout, store_group, store_tile
+from .arrivals import arrive, load_published, peek, start_counting
 from .gemm_config import tile_layout
+from .norms import Norm, normalize, statistics
 
 
 class Schedule(NamedTuple):
@@ -39,13 +43,13 @@ class Positions(NamedTuple):
 
 
 class Arguments(NamedTuple):
-    a: tuple[Any, ...]  # descriptors of the left operand and, under a norm, of its gain
+    a: tuple[Any, ...]  # descriptors of the left operand and, under a norm, of its gain and bias
     weights: tuple[Any, ...]  # a descriptor for each N segment
     inputs: tuple[Any, ...]
     outputs: tuple[Any, ...]
     positions: tuple[Any, ...]  # for each output that goes into a cache; () for the others
     partials: Any
-    epsilon: float
+    norm: Norm
     schedule: Schedule
 
 
@@ -56,55 +60,85 @@ def _own_steps(schedule: Schedule) -> tuple[gl.tensor, gl.tensor]:
 
 
 @gluon.jit
+def _corner(step: gl.tensor, schedule: Schedule, CONFIG: gl.constexpr) -> gl.tuple:
+    tile, k = step // schedule.steps, step % schedule.steps * CONFIG.depth
+    column = (tile // CONFIG.parts * CONFIG.width + tile % CONFIG.parts * CONFIG.run) * CONFIG.slices
+    if CONFIG.b_transposed:
+        return column, k
+    else:
+        return k, column
+
+
+@gluon.jit
 def _load_weights(ring: bl.Ring, weights: gl.tuple, schedule: Schedule, CONFIG: gl.constexpr) -> None:
     start, stop = _own_steps(schedule)
     if schedule.early == 0:
-        bl.follow_previous_kernel()
+        bl.wait_for_previous_kernel()
     for step in range(start, stop):
-        column, k = step // schedule.steps * CONFIG.width, step % schedule.steps * CONFIG.depth
         slot = ring.acquire(step - start)
         for segment in gl.static_range(len(weights)):
-            slot.load(weights[segment], (column, k) if CONFIG.b_transposed else (k, column), slot.buffers[segment])
+            slot.load(weights[segment], _corner(step, schedule, CONFIG), slot.buffers[segment], once=True)
 
 
 @gluon.jit
 def _load_rows(ring: bl.Ring, a: gl.tuple, schedule: Schedule, CONFIG: gl.constexpr) -> None:
     start, stop = _own_steps(schedule)
-    bl.follow_previous_kernel(after=(start, stop))
+    k = start % schedule.steps * CONFIG.depth
+    bl.wait_for_previous_kernel(after=(k, stop))
     for step in range(start, stop):
         slot = ring.acquire(step - start)
         for index in gl.static_range(len(a)):
-            slot.load(a[index], (0, step % schedule.steps * CONFIG.depth), slot.buffers[index])
+            slot.load(a[index], (0, k), slot.buffers[index])
+        k = gl.where(k + CONFIG.depth == schedule.steps * CONFIG.depth, 0, k + CONFIG.depth)
 
 
 @gluon.jit
-def _multiply(rings: gl.tuple, position: gl.tensor, steps: gl.tensor, CONFIG: gl.constexpr) -> gl.tuple:
-    """The sums of each N segment as [row, column], and under a norm the sum of each row's squares as [row, 1]."""
-    ROWS: gl.constexpr = row_major_layout(CONFIG.depth, True)
+def _join_slices(total: gl.tensor, CONFIG: gl.constexpr) -> gl.tensor:
+    """The tensor cores multiply each slice of a column by each slice of a row. Those of the same slice add up."""
+    SLICES: gl.constexpr = CONFIG.slices
+    if SLICES > 1:
+        of_column = gl.arange(0, total.shape[0], gl.SliceLayout(1, total.type.layout))[:, None] % SLICES
+        of_row = gl.arange(0, total.shape[1], gl.SliceLayout(0, total.type.layout))[None, :] % SLICES
+        total = gl.where(of_column == of_row, total, 0.0).reshape(CONFIG.run, SLICES, CONFIG.rows, SLICES)
+        total = gl.sum(gl.sum(total, 3), 1)
+    return total
+
+
+@gluon.jit
+def _multiply(rings: gl.tuple, span: gl.tuple, norm: Norm, known: gl.tuple, CONFIG: gl.constexpr) -> gl.tuple:
+    """The sums of each N segment as [row, column], and under a deferred norm those of the squares as [row, 1]."""
     weight_ring, row_ring = rings
-    squares = gl.zeros([CONFIG.rows], gl.float32, gl.SliceLayout(1, ROWS))
+    position, steps = span
     totals = ()
-    for _ in gl.static_range(CONFIG.n_segments):
-        totals += (bl.accumulator(CONFIG.width, CONFIG.rows),)
+    for _ in gl.static_range(CONFIG.products):
+        totals += (bl.accumulator(CONFIG.run * CONFIG.slices, CONFIG.a_block[0]),)
+    if CONFIG.normalizes:
+        squares = normalize(row_ring, position, norm, known, CONFIG)
     for step in range(position, position + steps):
-        a = row_ring.wait(step)
-        if CONFIG.normalizes:
-            values = bl.to_tensor(a[0], ROWS).to(gl.float32)
-            bl.to_buffer((values * bl.to_tensor(a[1], ROWS).to(gl.float32)).to(a[0].dtype), a[0])
-            bl.fence_async_shared()
-            bl.thread_barrier()
-        weights, issued = weight_ring.wait(step), ()
-        for segment in gl.static_range(CONFIG.n_segments):
+        a, weights, issued = row_ring.wait(step), weight_ring.wait(step), ()
+        for segment in gl.static_range(CONFIG.products):
             issued += (bl.mma(weights[segment], a[0], totals[segment], True, not CONFIG.b_transposed, True),)
-        if CONFIG.normalizes:
-            squares += gl.sum(values * values, 1)
+        if CONFIG.normalizes:  # noqa: SIM102  # one condition is known at compile time, the other is not
+            if step + 1 < position + steps:
+                squares += normalize(row_ring, step + 1, norm, known, CONFIG)
         # Waiting for these products, not the step before's, frees their slot for the memory a step sooner.
         totals = bl.mma_wait(issued, 0)
         weight_ring.release(step)
         row_ring.release(step)
-    sums = [gl.convert_layout(total.permute(1, 0), tile_layout(CONFIG)) for total in bl.mma_result(totals)]
-    if CONFIG.normalizes:
-        sums += (gl.convert_layout(squares, gl.SliceLayout(1, tile_layout(CONFIG)))[:, None],)
+    sums = [_join_slices(total, CONFIG).permute(1, 0) for total in bl.mma_result(totals)]
+    if CONFIG.runs == 2:
+        tiles = ()
+        for segment in gl.static_range(CONFIG.n_segments):
+            halves = gl.join(sums[2 * segment], sums[2 * segment + 1]).permute(0, 2, 1)
+            repeated = halves.reshape(CONFIG.rows, 2, 1, CONFIG.run).broadcast_to(
+                CONFIG.rows, 2, CONFIG.parts, CONFIG.run
+            )
+            tiles += (repeated.reshape(CONFIG.tile),)
+        sums = tiles
+    sums = [gl.convert_layout(each, tile_layout(CONFIG)) for each in sums]
+    if CONFIG.defers_norm:
+        by_row = gl.sum(squares.reshape(CONFIG.rows, squares.numel // CONFIG.rows), 1)
+        sums += (gl.convert_layout(by_row, gl.SliceLayout(1, tile_layout(CONFIG)))[:, None],)
     return sums
 
 
@@ -161,7 +195,10 @@ def _load_inputs(arguments: Arguments, origin: gl.tuple, CONFIG: gl.constexpr) -
 
 @gluon.jit
 def _load_positions(positions: Positions, ACCESS: gl.constexpr, CONFIG: gl.constexpr) -> gl.tensor:
-    """Negative ones count from the end. The graph asserts that they are in range; the clamp only guards memory."""
+    """Negative ones count from the end. The clamp only guards memory: the graph asserts that they are in range.
+
+    An assertion here would be a function call, around which the assembler serializes every MMA.
+    """
     rows = gl.arange(0, CONFIG.rows, gl.SliceLayout(1, row_major_layout(CONFIG.width, ACCESS.vectorized)))
     tokens = rows // positions.inner % positions.tokens
     values = gl.load(positions.pointer + tokens * positions.stride) + tokens * positions.step
@@ -176,12 +213,13 @@ def _finish(
     batches: gl.tuple,
     arguments: Arguments,
     origin: gl.tuple,
+    part: gl.tensor,
     CONFIG: gl.constexpr,
     EPILOGUE: gl.constexpr,
 ) -> None:
     schedule = arguments.schedule
-    if CONFIG.normalizes:
-        scale = gl.rsqrt(sums[CONFIG.n_segments] / schedule.depth + arguments.epsilon)
+    if CONFIG.defers_norm:
+        scale = gl.rsqrt(sums[CONFIG.n_segments] / schedule.depth + arguments.norm.epsilon)
         sums = [each * scale for each in sums[: CONFIG.n_segments]]
     results = EPILOGUE(sums, inputs, place_of(schedule, origin, CONFIG.tile, tile_layout(CONFIG), CONFIG))
     for i in gl.static_range(len(results)):
@@ -189,43 +227,52 @@ def _finish(
             store_group(arguments.outputs[i], schedule, origin, results[i], CONFIG.tile, CONFIG.outputs[i])
         else:
             at = (batches[i], origin[1], origin[2])
-            store_tile(arguments.outputs[i], schedule, at, results[i], CONFIG.outputs[i])
+            only = (CONFIG.run, CONFIG.parts, part) if CONFIG.parts > 1 else None
+            store_tile(arguments.outputs[i], schedule, at, results[i], CONFIG.outputs[i], only)
 
 
 @gluon.jit
 def _consume(rings: gl.tuple, arguments: Arguments, CONFIG: gl.constexpr, EPILOGUE: gl.constexpr) -> None:
     schedule, zero = arguments.schedule, gl.to_tensor(0)
     start, stop = _own_steps(schedule)
-    bl.follow_previous_kernel(after=(start, stop))
+    first_tile, last_tile = start // schedule.steps, gl.cdiv(stop, schedule.steps)
+    bl.wait_for_previous_kernel(after=(first_tile, last_tile))
+    bl.start_next_kernel()
     batches = ()  # a cache is stored as a tensor whose batch is the position
     for i in gl.static_range(len(CONFIG.outputs)):
         if len(arguments.positions[i]) > 0:
             batches += (_load_positions(arguments.positions[i], CONFIG.outputs[i], CONFIG),)
         else:
             batches += (zero,)
-    for tile in range(start // schedule.steps, gl.cdiv(stop, schedule.steps)):
-        origin, tile_start = (zero, zero, tile * CONFIG.width), tile * schedule.steps
+    known = ()
+    if CONFIG.normalizes and not CONFIG.defers_norm:
+        known = statistics(arguments.norm, Extent(schedule.rows, schedule.depth), CONFIG)
+    for tile in range(first_tile, last_tile):
+        origin, tile_start = (zero, zero, tile // CONFIG.parts * CONFIG.width), tile * schedule.steps
         begin, end = gl.maximum(start, tile_start), gl.minimum(stop, tile_start + schedule.steps)
-        first = tile_start // schedule.share
-        sharers = (tile_start + schedule.steps - 1) // schedule.share - first + 1
-        counter = _partial(arguments.partials, first, gl.to_tensor(True), CONFIG) + CONFIG.counter_offset
-        peeked = peek(counter)
+        if CONFIG.shares_tiles:
+            first = tile_start // schedule.share
+            sharers = (tile_start + schedule.steps - 1) // schedule.share - first + 1
+            counter = _partial(arguments.partials, first, gl.to_tensor(True), CONFIG) + CONFIG.counter_offset
+            peeked = peek(counter)
         if CONFIG.prefetches_inputs:
             inputs = _load_inputs(arguments, origin, CONFIG)
-        sums = _multiply(rings, begin - start, end - begin, CONFIG)
-        finishes = sharers == 1
-        if sharers > 1:
+        if CONFIG.shares_tiles and sharers > 1:
+            start_counting(counter, peeked)
+        sums = _multiply(rings, (begin - start, end - begin), arguments.norm, known, CONFIG)
+        finishes = True
+        if CONFIG.shares_tiles and sharers > 1:
             own = _partial(arguments.partials, start // schedule.share, begin == tile_start, CONFIG)
             offsets, exists = _places(sums, schedule, CONFIG)
             for index in gl.static_range(len(sums)):
                 gl.store(own + offsets[index], sums[index], exists)
-            finishes = arrive(counter, peeked, sharers)
+            finishes = arrive(counter, sharers)
             if finishes:
                 sums = _add_up(sums, arguments.partials, first, sharers, schedule, CONFIG)
         if finishes:
             if not CONFIG.prefetches_inputs:
                 inputs = _load_inputs(arguments, origin, CONFIG)
-            _finish(sums, inputs, batches, arguments, origin, CONFIG, EPILOGUE)
+            _finish(sums, inputs, batches, arguments, origin, tile % CONFIG.parts, CONFIG, EPILOGUE)
 
 
 @gluon.jit
@@ -237,15 +284,20 @@ def few_row_gemm(arguments: Arguments, CONFIG: gl.constexpr, EPILOGUE: gl.conste
     DTYPE: gl.constexpr = arguments.a[0].dtype
     start, stop = _own_steps(arguments.schedule)
     if (start >= 0) & (start < stop):
-        weights, rows = (), (bl.alloc(DTYPE, (CONFIG.row_stages, CONFIG.rows, CONFIG.depth)),)
-        for _ in gl.static_range(CONFIG.n_segments):
+        if arguments.schedule.early != 0:  # the next kernel's blocks then replace the previous one's as those end
+            bl.start_next_kernel()
+        weights, rows = (), (bl.alloc(DTYPE, (CONFIG.row_stages, CONFIG.a_block[0], CONFIG.depth)),)
+        for _ in gl.static_range(CONFIG.products):
             weights += (bl.alloc(DTYPE, CONFIG.weight_stack),)
-        if CONFIG.normalizes:
-            rows += (bl.alloc(arguments.a[1].dtype, (CONFIG.row_stages, 1, CONFIG.depth)),)
+        for index in gl.static_range(1, len(arguments.a)):
+            rows += (bl.alloc(arguments.a[index].dtype, (CONFIG.row_stages, CONFIG.slices, CONFIG.depth)),)
         rings = (bl.ring(weights), bl.ring(rows))
         consumer = bl.role(_consume, (rings, arguments, CONFIG, EPILOGUE), 4, CONFIG.registers[0])
         weight_loader = bl.role(
-            _load_weights, (rings[0], arguments.weights, arguments.schedule, CONFIG), 1, CONFIG.registers[1]
+            _load_weights,
+            (rings[0], arguments.weights, arguments.schedule, CONFIG),
+            1,
+            CONFIG.registers[1],
         )
         row_loader = bl.role(_load_rows, (rings[1], arguments.a, arguments.schedule, CONFIG), 1, CONFIG.registers[1])
         bl.specialize((consumer, weight_loader, row_loader))

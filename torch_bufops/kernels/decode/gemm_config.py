@@ -6,7 +6,9 @@ from typing import Any
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from ...runtime.views import round_up
 from ..access import Access
+from ..hopper import BAND_ROWS
 
 LAUNCH_REGISTERS = 128  # half of a multiprocessor's, so that the next kernel's block fits beside this one
 BARRIER_BYTES = 1024
@@ -17,27 +19,59 @@ _THREAD_BITS = 7
 
 @dataclass(frozen=True)
 class Config:
-    rows: int  # a power of two, from 8 to 64
+    rows: int  # a power of two; times `slices`, from 8 to 128
     width: int  # columns of a tile, in each N segment
     depth: int  # of one K step
+    slices: int  # of K, that a narrow tile multiplies side by side to fill the tensor cores' 64 rows
     shared_bytes: int  # that the block may take
     n_segments: int
     b_transposed: bool  # stored as [N, K]
     normalizes: bool
+    centers: bool
+    norm_rows: Access | None  # of the left operand, if the norm's statistics come first
+    vector_bytes: int  # of the norm's gain and bias, for each element of K
     pair_distances: tuple[int, ...]  # between the columns that the epilogue pairs
     inputs: tuple[Access, ...]
     outputs: tuple[Access, ...]
+    shares_tiles: bool = True  # among blocks; the code for that is a third of the kernel
 
     registers = (216, 40)  # of the consumer's threads and the loaders'
     whole_spans = False
+
+    @property
+    def defers_norm(self) -> bool:
+        return self.normalizes and not self.norm_rows
 
     @property
     def tile(self) -> tuple[int, int]:
         return self.rows, self.width
 
     @property
+    def run(self) -> int:
+        """Neighbouring columns that one product gives."""
+        return BAND_ROWS // self.slices if self.slices > 1 else self.width
+
+    @property
+    def runs(self) -> int:
+        """Two where the epilogue pairs columns that lie further apart: one run in each half of the tile."""
+        return 1 if self.run == self.width else 2
+
+    @property
+    def parts(self) -> int:
+        """Of a tile, each with runs of its own. The schedule counts them as tiles."""
+        return self.width // (self.runs * self.run)
+
+    @property
+    def products(self) -> int:
+        return self.n_segments * self.runs
+
+    @property
+    def a_block(self) -> tuple[int, int]:
+        return self.rows * self.slices, self.depth
+
+    @property
     def b_block(self) -> tuple[int, int]:
-        return (self.width, self.depth) if self.b_transposed else (self.depth, self.width)
+        return (self.run * self.slices, self.depth) if self.b_transposed else (self.depth, self.width)
 
     @property
     def weight_stack(self) -> tuple[int, int, int]:
@@ -46,7 +80,7 @@ class Config:
     @property
     def step_bytes(self) -> int:
         """Of weights."""
-        return 2 * self.n_segments * self.width * self.depth
+        return 2 * self.products * self.run * self.slices * self.depth
 
     @property
     def stages(self) -> int:
@@ -59,7 +93,7 @@ class Config:
     @property
     def counter_offset(self) -> int:
         """A partial result holds the sums, each row's squares, and a counter."""
-        return self.rows * (self.n_segments * self.width + 1)
+        return round_up(self.rows * (self.n_segments * self.width + 1), 8)
 
     @property
     def partial_floats(self) -> int:
@@ -78,11 +112,11 @@ class Config:
     @property
     def _elements(self) -> int:
         """Of a tile, in each thread."""
-        return self.rows * self.width >> _THREAD_BITS
+        return max(1, self.rows * self.width >> _THREAD_BITS)
 
     @property
     def _row_bytes(self) -> int:
-        return 2 * self.depth * (self.rows + 2 * self.normalizes)
+        return self.depth * self.slices * (2 * self.rows + self.vector_bytes)
 
     @property
     def _ring_bytes(self) -> int:

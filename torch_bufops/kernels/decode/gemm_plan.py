@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
-from ...epilogue.table import PAIRINGS
+from ...epilogue.table import PAIRINGS, REDUCTIONS
 from ...runtime.launch import Launch, Pointer, Tiles
 from ...runtime.plan import Plan
-from ...runtime.views import View, ceil_div
+from ...runtime.views import ALIGNED_COLUMNS, View, ceil_div
 from ...toolchain.capacity import SHARED_BYTES
 from ..access import Reached
 from ..gemm.plan import Staging
@@ -21,6 +21,7 @@ from ..hopper import BAND_ROWS, processors
 from .gemm import Arguments, Positions, Schedule, few_row_gemm
 from .gemm_config import LAUNCH_REGISTERS, Config
 from .gemm_problem import Group
+from .norms import Norm, Normalization
 
 RESERVED_BYTES = 1024  # of shared memory, that the GPU keeps for each block
 MAX_STEP_BYTES = 32 * 1024
@@ -32,10 +33,12 @@ class Streaming:
     depth: int  # of one K step, where a tile is narrow enough for it
     leaves_room: bool  # it takes half of the shared memory, so that the next kernel can load its weights meanwhile
     stream_k: bool  # all blocks get the same steps, or else each gets whole tiles or an equal part of one
+    slices: int = 1  # of K, in a tile that is as many times narrower
 
     def __str__(self) -> str:
         memory = "half" if self.leaves_room else "all"
-        return f"few rows, depth {self.depth}, {'stream-K' if self.stream_k else 'split-K'}, {memory} of shared memory"
+        schedule, slices = "stream-K" if self.stream_k else "split-K", f", {self.slices} slices" * (self.slices > 1)
+        return f"few rows, depth {self.depth}{slices}, {schedule}, {memory} of shared memory"
 
 
 @dataclass(frozen=True)
@@ -48,20 +51,23 @@ def kernel_name(group: Group) -> str:
 
 
 def few_row_plan(group: Group, streaming: Streaming) -> Plan:
-    staging, gain = Staging(len(group.views)), group.gain
+    staging, norm = Staging(len(group.views)), group.folded.norm or Normalization(0.0)
     problems = [
         replace(problem, views=tuple(replace(view, source=own.start + view.source) for view in problem.views))
         for problem, own in zip(group.problems, tensor_ranges(group.problems), strict=True)
     ]
-    gains = [staging.addressable(replace(gain, shape=(1, *gain.shape), strides=(0, *gain.strides)))] if gain else []
+    as_rows = (replace(each, shape=(1, *each.shape), strides=(0, *each.strides)) for each in group.vectors)
+    vectors = list(map(staging.addressable, as_rows))
     operands = [(staging.addressable(each.a[0]), *staging.oriented(each.b)) for each in problems]
     outputs = [[_output(group, each) for each in problem.outputs] for problem in problems]
     configs = [
-        _configure(group, problem, streaming, transposed, [reached for reached, _ in own])
-        for problem, (_, transposed, _), own in zip(problems, operands, outputs, strict=True)
+        _configure(group, problem, streaming, matrices, [reached for reached, _ in own])
+        for problem, matrices, own in zip(problems, operands, outputs, strict=True)
     ]
     # A staged copy is written just before the launch.
     schedules = _schedules(problems, configs, streaming.stream_k, group.folded.early and not staging.stages)
+    pairs = zip(configs, schedules, strict=True)
+    configs = [replace(config, shares_tiles=each.share % each.steps != 0) for config, each in pairs]
     members, workspace_floats = [], 0
     for problem, config, schedule, (a, _, b), own in zip(problems, configs, schedules, operands, outputs, strict=True):
         floats = 2 * _blocks(schedule) * config.partial_floats
@@ -69,13 +75,16 @@ def few_row_plan(group: Group, streaming: Streaming) -> Plan:
         workspace_floats += floats
         members.append(
             Arguments(
-                (Tiles(a, (config.rows, config.depth)), *(Tiles(each, (1, config.depth)) for each in gains)),
-                tuple(Tiles(each, config.b_block) for each in b),
+                (
+                    Tiles(_sliced(a, config.slices), config.a_block),
+                    *(Tiles(_sliced(each, config.slices), (config.slices, config.depth)) for each in vectors),
+                ),
+                tuple(Tiles(_sliced(run, config.slices), config.b_block) for each in b for run in _runs(each, config)),
                 tuple(each.by_pointer() for each in problem.inputs),
                 tuple(reached.by_pointer() for reached, _ in own),
                 tuple(positions for _, positions in own),
                 Pointer(partials, True),
-                group.folded.epsilon or 0.0,
+                Norm(Reached(a, "mn").by_pointer() if config.norm_rows else (), norm.epsilon, norm.offset),
                 schedule,
             )
         )
@@ -94,21 +103,57 @@ def _output(group: Group, output: Reached) -> tuple[Reached, tuple[Any, ...]]:
     return cache, Positions(Pointer(positions, False), stride, step, inner, write.tokens, cache.view.shape[0])
 
 
+def _sliced(matrix: View, slices: int) -> View:
+    """With each row cut into `slices` rows."""
+    rows, depth = matrix.shape
+    return (
+        matrix if slices == 1 else replace(matrix, shape=(rows * slices, depth // slices), strides=(depth // slices, 1))
+    )
+
+
+def _runs(weights: View, config: Config) -> list[View]:
+    """The weights from the first column of each of a tile's runs on."""
+    (columns, depth), half = weights.shape, config.width // 2
+    upper = replace(weights, shape=(columns - half, depth), offset=weights.offset + half * weights.strides[0])
+    return [weights, upper][: config.runs]
+
+
+def _can_slice(matrix: View, slices: int) -> bool:
+    rows, depth = matrix.shape
+    return depth % (slices * ALIGNED_COLUMNS) == 0 and (rows == 1 or matrix.strides[0] == depth)
+
+
 def _configure(
-    group: Group, problem: Problem, streaming: Streaming, b_transposed: bool, outputs: Sequence[Reached]
+    group: Group,
+    problem: Problem,
+    streaming: Streaming,
+    matrices: tuple[View, bool, list[View]],
+    outputs: Sequence[Reached],
 ) -> Config:
-    spec = problem.spec
+    spec, norm, (a, b_transposed, b) = problem.spec, group.folded.norm, matrices
     reduces_columns = any(each.grouped == "m" for each in outputs)  # which takes a whole band of rows
-    width = max(BAND_ROWS, spec.span)
+    distances = sorted({PAIRINGS[step.op].distance for step in spec.program if step.op in PAIRINGS})
+    slices, width = streaming.slices, max(BAND_ROWS, spec.span)
+    # Pairs that lie further apart than a narrow tile is wide take a run of columns from each half of their span.
+    far = [2 * each for each in distances if each >= BAND_ROWS // slices]
+    is_free = b_transposed and len(far) <= 1 and not any(step.op in REDUCTIONS for step in spec.program)
+    if slices > 1 and is_free and all(_can_slice(each, slices) for each in (a, *b)):
+        width, columns = far[0] if far else BAND_ROWS // slices, BAND_ROWS * (1 + len(far))
+    else:
+        slices, columns = 1, width
     return Config(
-        rows=BAND_ROWS if reduces_columns else max(8, 1 << (problem.rows - 1).bit_length()),
+        rows=BAND_ROWS if reduces_columns else max(8 // slices, 1 << (problem.rows - 1).bit_length()),
         width=width,
-        depth=max(SMALLEST_DEPTH, min(streaming.depth, MAX_STEP_BYTES // (2 * spec.n_segments * width))),
+        slices=slices,
+        depth=max(SMALLEST_DEPTH, min(streaming.depth, MAX_STEP_BYTES // (2 * spec.n_segments * columns))),
         shared_bytes=(SHARED_BYTES - RESERVED_BYTES) // 2 if streaming.leaves_room else SHARED_BYTES,
         n_segments=spec.n_segments,
         b_transposed=b_transposed,
-        normalizes=group.gain is not None,
-        pair_distances=tuple(sorted({PAIRINGS[step.op].distance for step in spec.program if step.op in PAIRINGS})),
+        normalizes=norm is not None,
+        centers=bool(norm and norm.centers),
+        norm_rows=Reached(a, "mn").access if norm and not norm.is_deferred(a.dtype) else None,
+        vector_bytes=sum(each.dtype.itemsize for each in group.vectors),
+        pair_distances=tuple(distances),
         inputs=tuple(each.access for each in problem.inputs),
         outputs=tuple(each.access for each in outputs),
     )
@@ -119,12 +164,12 @@ def _schedules(problems: Sequence[Problem], configs: Sequence[Config], stream_k:
 
     def within(problem: Problem, config: Config, block_bytes: int) -> Schedule:
         (depth,) = problem.depths
-        steps, most = ceil_div(depth, config.depth), block_bytes // config.step_bytes
+        steps, most = ceil_div(depth, config.depth * config.slices), block_bytes // config.step_bytes
         if stream_k:
             share = most
         else:
             share = most // steps * steps or next(part for part in range(most, 0, -1) if steps % part == 0)
-        all_steps = steps * ceil_div(problem.columns, config.width)
+        all_steps = steps * ceil_div(problem.columns, config.width) * config.parts
         return Schedule(problem.rows, problem.columns, depth, steps, all_steps, share, 0, int(early))
 
     def dealt(block_bytes: int) -> list[Schedule]:

@@ -13,6 +13,7 @@ from ...runtime.views import View
 from ..access import Reached
 from ..gemm.problem import Problem
 from ..hopper import BAND_ROWS
+from .norms import Normalization
 
 MAX_ROWS = BAND_ROWS
 
@@ -34,7 +35,7 @@ class Folded:
     """What a launch does beyond its specs."""
 
     early: bool = False  # the weights may be read while the previous kernel runs
-    epsilon: float | None = None  # of an RMSNorm of the left operand
+    norm: Normalization | None = None  # of the left operand
     writes: tuple[CacheWrite, ...] = ()
 
     def __str__(self) -> str:
@@ -42,14 +43,14 @@ class Folded:
 
     @classmethod
     def parse(cls, text: str) -> "Folded":
-        early, epsilon, writes = json.loads(text)
+        early, norm, writes = json.loads(text)
         fields = ([tuple(field) if isinstance(field, list) else field for field in write] for write in writes)
-        return cls(early, epsilon, tuple(itertools.starmap(CacheWrite, fields)))
+        return cls(early, norm and Normalization(*norm), tuple(itertools.starmap(CacheWrite, fields)))
 
 
 @dataclass(frozen=True)
 class Group:
-    """Its tensors are each spec's in turn, with caches in the place of outputs; the gain; each write's positions."""
+    """Its tensors are each spec's in turn, with caches in the place of outputs; the norm's; each write's positions."""
 
     specs: tuple[Spec, ...]
     folded: Folded
@@ -78,8 +79,10 @@ class Group:
         return {outputs[write.output]: (write, view) for write, view in zip(writes, positions, strict=True)}
 
     @property
-    def gain(self) -> View | None:
-        return None if self.folded.epsilon is None else self.views[sum(map(_tensor_count, self.specs))]
+    def vectors(self) -> tuple[View, ...]:
+        """The norm's gain and bias, as far as there are any."""
+        start, norm = sum(map(_tensor_count, self.specs)), self.folded.norm
+        return self.views[start : start + norm.vectors] if norm else ()
 
     @property
     def rows(self) -> int:

@@ -13,13 +13,17 @@ from ...runtime.launch import new_route
 from ...runtime.plan import Plan, Tensors
 from ...runtime.template import Baseline, Policy, Scratch, Template
 from ...runtime.views import View
-from ..gemm import trial
+from ..gemm import call, trial
 from ..gemm.call import specs_in
 from ..gemm.problem import tensor_ranges
+from ..hopper import processors
 from .gemm_plan import Streaming, few_row_plan, kernel_name
-from .gemm_problem import Folded, Group
+from .gemm_problem import Folded, Group, suits
 
 DEEP_ENOUGH = 48 * 1024  # bytes of weights in flight: a multiprocessor's share of the bandwidth, times the latency
+SLICES = (2, 4, 8)
+MAX_SLICED_ROWS = 64  # rows times slices. A narrow tile's block reads all of its rows, for fewer weights.
+BUSY_ENOUGH = 0.7  # of the multiprocessors, to keep the memory busy
 CLEARLY_UNEVEN = 1.1  # split-K's busiest block over stream-K's, at which stream-K is the likelier winner
 
 
@@ -43,8 +47,8 @@ class FewRowTemplate(Template[Streaming]):
 
     @cached_property
     def key(self) -> object:
-        """Whether the weights load early is left out, so a graph's first layer shares the other layers' choice."""
-        problems = [(to_text(each.spec.generic()), each.sizes) for each in self.group.problems]
+        """Left out are early loads, so that a graph's first layer shares the others' choice; and the exact rows."""
+        problems = [(to_text(each.spec.generic()), each.columns, each.depths) for each in self.group.problems]
         return problems, self.group.folded.writes, self.plan(Streaming(128, True, True)).launches[0].config
 
     def candidates(self) -> list[Streaming]:
@@ -59,7 +63,7 @@ class FewRowTemplate(Template[Streaming]):
             for each in (streamed, split) if is_uneven else (split, streamed):
                 (launch,) = self.plan(each).launches
                 distinct.setdefault((launch.config, tuple(one.schedule for one in launch.arguments[0])), each)
-        return list(distinct.values())
+        return [*self._narrow[:1], *distinct.values()]
 
     def fallbacks(self) -> list[Streaming]:
         return [each for each in self._rings if each.depth == 64]
@@ -81,17 +85,20 @@ class FewRowTemplate(Template[Streaming]):
         return Scratch(tensors, weights)
 
     def agrees(self, choice: Streaming) -> bool:
-        """The reference applies a norm's scale to the sums too. Rounding the normalized rows would make it inexact."""
+        """The reference rounds where the kernel does, since a gate would magnify any difference."""
         group, ranges = self.group, tensor_ranges(self.group.problems)
         plain = trial.random_tensors(group.problems, exact=True)
         tensors = _with_folded(group, plain)
         self.plan(choice).run(new_route(), tensors)
         _read_back_caches(group, tensors, plain)
+        norm, vectors = group.folded.norm, [tensors[each.source] for each in group.vectors]
         for problem, own in zip(group.problems, ranges, strict=True):
             (a, *others), scales = plain[own], None
-            if group.gain and group.folded.epsilon is not None:
-                scales = (a.float().square().mean(-1, keepdim=True) + group.folded.epsilon).rsqrt()
-                a = a * tensors[group.gain.source]
+            if norm and norm.is_deferred(a.dtype):
+                scales = (a.float().square().mean(-1, keepdim=True) + norm.epsilon).rsqrt()
+                a = (a * (vectors[0].float() + norm.offset)).to(a.dtype) if vectors else a
+            elif norm:
+                a = norm.apply(a.float(), [each.float() for each in vectors]).to(a.dtype)
             if not trial.is_right(problem, [a, *others], scales):
                 return False
         return True
@@ -99,7 +106,11 @@ class FewRowTemplate(Template[Streaming]):
     @property
     def baseline(self) -> Baseline | None:
         sizes = self.unfused_bytes
-        return Baseline(sizes, partial(trial.unfused_calls, self.group.problems, sizes)) if sizes else None
+        return (
+            Baseline((sizes, self.group.rows), partial(trial.unfused_calls, self.group.problems, sizes))
+            if sizes
+            else None
+        )
 
     @cached_property
     def _rings(self) -> list[Streaming]:
@@ -107,6 +118,18 @@ class FewRowTemplate(Template[Streaming]):
         options = (Streaming(depth, room, False) for room in (True, False) for depth in (128, 256, 64))
         distinct = {self.plan(each).launches[0].config: each for each in reversed(list(options))}
         return [each for configs, each in reversed(distinct.items()) if min(one.stages for one in configs.each) >= 2]
+
+    @cached_property
+    def _narrow(self) -> list[Streaming]:
+        """Choices that use most multiprocessors with no tile shared, the widest first. None if wide tiles do."""
+
+        def fills(choice: Streaming) -> bool:
+            configs = self.plan(choice).launches[0].config.each
+            is_whole = all(each.stages >= 2 and not each.shares_tiles for each in configs)
+            return is_whole and self._blocks(choice) >= BUSY_ENOUGH * processors(self.device)
+
+        options = [Streaming(128, True, False, each) for each in SLICES if each * self.group.rows <= MAX_SLICED_ROWS]
+        return [] if fills(Streaming(128, True, False)) else list(filter(fills, options))
 
     def _in_flight(self, choice: Streaming) -> int:
         return min((each.stages - 1) * each.step_bytes for each in self.plan(choice).launches[0].config.each)
@@ -116,11 +139,14 @@ class FewRowTemplate(Template[Streaming]):
 
 
 @lru_cache(maxsize=4096)
-def kernel(text: str, folded: str, timed: bool) -> Dispatcher:
-    """Call the result with the tensors of a `Group`. `text` has a spec to a line."""
+def kernel(text: str, folded: str, dynamic: str, timed: bool) -> Dispatcher:
+    """Call the result with the tensors of a `Group`. `text` has a spec to a line, and the last two are a Policy's."""
 
     def plan(views: tuple[View, ...], device: torch.device) -> Plan:
-        template = FewRowTemplate(Group(specs_in(text), Folded.parse(folded), views, device), Policy(timed=timed))
+        group = Group(specs_in(text), Folded.parse(folded), views, device)
+        if not all(map(suits, group.problems)):
+            return Plan(afterwards=(partial(_run_many_rows, group, call.kernel(text, dynamic, False, timed)),))
+        template = FewRowTemplate(group, Policy(timed=timed))
         try:
             return template.plan(tuning.choose(template))
         except tuning.TooLarge:  # for strides that compilation did not foresee, spilling is better than failing
@@ -131,12 +157,23 @@ def kernel(text: str, folded: str, timed: bool) -> Dispatcher:
     return Dispatcher(plan)
 
 
+def _run_many_rows(group: Group, dense: Dispatcher, tensors: Tensors) -> None:
+    """For a dynamic number of rows that has outgrown the kernel. Such a launch has no cache writes."""
+    ranges = tensor_ranges(group.problems)
+    plain = list(tensors[: ranges[-1].stop])
+    if norm := group.folded.norm:
+        rows = norm.apply(plain[0], [tensors[each.source] for each in group.vectors])
+        for own in ranges:
+            plain[own.start] = rows
+    dense(*plain)
+
+
 def _with_folded(group: Group, plain: Tensors) -> list[torch.Tensor]:
     """The group's tensors, from those of its plain matmuls. Tokens go to the end of their cache."""
     tensors = [*plain, *(view.allocate(group.device) for view in group.views[len(plain) :])]
-    if gain := group.gain:
-        generator = torch.Generator(group.device).manual_seed(0)
-        gain.flat(tensors[gain.source]).random_(-2, 2, generator=generator).add_(0.5).mul_(0.125)
+    generator = torch.Generator(group.device).manual_seed(0)
+    for vector in group.vectors:
+        vector.flat(tensors[vector.source]).random_(-2, 2, generator=generator).add_(0.5).mul_(0.125)
     for source, (write, positions) in group.writes.items():
         tensors[source] = group.views[source].allocate(group.device)
         first = tensors[source].shape[write.position_axis] - write.tokens

@@ -52,6 +52,8 @@ def _write_of(item: Node, index: int, kind: Output) -> FoundWrite | None:
     if not _is_updated_in_place(cache, put) or example(indices).dtype not in (torch.int64, torch.int32):
         return None
     sizes, tokens = shape_of(cache), shape_of(indices)
+    if not all(size.is_Integer for size in shape_of(values)):  # so only the cache's length may be dynamic
+        return None
     missing = (1,) * (len(sizes) - example(values).dim())  # an assignment drops leading axes of size 1
     if len(tokens) != 1 or (*missing, *shape_of(values)) != (*sizes[:axis], *tokens, *sizes[axis + 1 :]):
         return None
@@ -66,11 +68,11 @@ def _write_of(item: Node, index: int, kind: Output) -> FoundWrite | None:
 
 
 def _is_updated_in_place(cache: Node, put: Node) -> bool:
-    """Whether `cache` is an input of fixed sizes whose old contents nothing else reads, and which ends up as `put`."""
+    """Whether `cache` is an input whose old contents nothing else reads, and which ends up as `put`."""
     copies = [user for user in cache.users if user.target is aten.copy_.default and user.args == (cache, put)]
-    is_input = cache.op == "placeholder" and all(size.is_Integer for size in shape_of(cache))
+    readers = set(reachable(cache, lambda user: False))
     is_returned = any(user.op == "output" for user in reachable(put, is_view))
-    return is_input and len(copies) == 1 and set(cache.users) == {put, *copies} and not is_returned
+    return cache.op == "placeholder" and len(copies) == 1 and readers == {put, *copies} and not is_returned
 
 
 def _first_of_a_run(indices: Node) -> Node | None:
@@ -119,20 +121,26 @@ def _depends_on(node: Node, call: Node) -> bool:
 
 def assert_in_range(writes: Iterable[FoundWrite]) -> None:
     """As each `index_put` would, but in one launch for a device, after the step and ahead of its writes to inputs."""
-    by_device: dict[torch.device, dict[tuple[Node, tuple[int, int]], None]] = {}
+    by_device: dict[torch.device, dict[tuple[Any, ...], FoundWrite]] = {}
     for each in writes:
-        length = example(each.cache).shape[each.write.position_axis]
-        followers = each.write.tokens - 1 if each.write.consecutive else 0
-        by_device.setdefault(example(each.cache).device, {})[each.positions, (-length, length - followers)] = None
-    for bounds in by_device.values():
-        indices, ranges = zip(*bounds, strict=True)
+        key = each.positions, shape_of(each.cache)[each.write.position_axis], _followers(each.write)
+        by_device.setdefault(example(each.cache).device, {})[key] = each
+    for distinct in by_device.values():
+        own, indices, caches = zip(*((one.write, one.positions, one.cache) for one in distinct.values()), strict=True)
         graph = indices[0].graph
         anchor = max(min(graph.find_nodes(op="call_function", target=aten.copy_.default)), max(indices).next)
-        (condition,) = trace_before(anchor, partial(_all_inside, ranges), indices)
+        (condition,) = trace_before(anchor, partial(_all_inside, own), indices + caches)
         with graph.inserting_before(anchor):
             add_call(condition, assert_on_device, condition, _OUT_OF_RANGE)
 
 
-def _all_inside(ranges: Sequence[tuple[int, int]], *indices: torch.Tensor) -> list[torch.Tensor]:
-    inside = ((each >= start) & (each < stop) for each, (start, stop) in zip(indices, ranges, strict=True))
+def _followers(write: CacheWrite) -> int:
+    return write.tokens - 1 if write.consecutive else 0
+
+
+def _all_inside(writes: Sequence[CacheWrite], *tensors: torch.Tensor) -> list[torch.Tensor]:
+    """`tensors` are the positions of each write, and then the caches."""
+    lengths = (cache.shape[write.position_axis] for write, cache in zip(writes, tensors[len(writes) :], strict=True))
+    triples = zip(writes, lengths, tensors, strict=False)
+    inside = ((each >= -length) & (each < length - _followers(write)) for write, length, each in triples)
     return [reduce(operator.and_, (each.reshape(()) if each.numel() == 1 else each.all() for each in inside))]

@@ -1,11 +1,10 @@
 """Advance the lengths of all layers' caches in one launch. Inductor would spend one on each."""
 
 import collections
-import operator
 
 from torch.fx import Graph, Node
 
-from ....ops.few_row_gemm import few_row_gemm
+from ....ops.few_row_gemm import advance_counters, few_row_gemm
 from ...options import Options
 from ..epilogues.regions.nodes import add_call, aten, example
 
@@ -19,10 +18,10 @@ def join_counters(graph: Graph, options: Options) -> None:
         alike[total.args[1], example(counter).dtype, example(counter).device].append(write)
     for (step, _, _), group in alike.items():
         if len(group) > 1:
-            with graph.inserting_before(min(group)):
-                totals = add_call(group[0].args[0], aten._foreach_add.Scalar, [each.args[0] for each in group], step)
-                for index, write in enumerate(group):
-                    write.update_arg(1, add_call(write.args[0], operator.getitem, totals, index))
+            with graph.inserting_before(graph.output_node()):
+                add_call(group[0].args[0], advance_counters, [each.args[0] for each in group], step)
+            for write in group:
+                graph.erase_node(write)
     graph.eliminate_dead_code()
 
 
@@ -33,4 +32,4 @@ def _advances_a_counter(write: Node) -> bool:
         return False
     adds = total.target is aten.add.Tensor and total.args[0] is counter and type(total.args[1]) is int
     is_counter = example(counter).dim() == 0 and example(total).dtype == example(counter).dtype
-    return adds and is_counter and not total.kwargs and len(total.users) == 1
+    return adds and is_counter and not total.kwargs and len(total.users) == 1 and not write.users

@@ -1,8 +1,8 @@
 """Prove that nothing in flight can write a launch's weights, so that it may read them before its predecessor ends.
 
-Each of our kernels lets its successor start only after it has waited for all that came before it. So when a launch
-starts, whatever preceded one of its ancestors of ours is complete, and that includes all work before the graph. What
-remains is the graph's own work, which cannot touch an input that it never writes.
+A launch that does not load early lets its successor start only after it has waited for all that came before it. One
+that does has such a launch among its ancestors, so when it starts, all work before the graph is complete. What remains
+is the graph's own work, which cannot touch an input that it never writes.
 """
 
 import operator

@@ -21,7 +21,7 @@ from ...options import Options
 from ...workers import compile_in_workers
 from ..epilogues.regions.nodes import add_call, aten, example
 from ..epilogues.regions.splice import hoist
-from ..norms import Norm, norm_behind
+from ..norms import Norm, norm_to_fold
 from .cache_writes import FoundWrite, assert_in_range, cache_writes
 from .early_loads import early_launches
 
@@ -37,14 +37,14 @@ class _Folding:
 
     @property
     def folded(self) -> Folded:
-        return Folded(self.early, self.norm.epsilon if self.norm else None, tuple(each.write for each in self.writes))
+        return Folded(self.early, self.norm and self.norm.normalization, tuple(each.write for each in self.writes))
 
     @property
     def template(self) -> FewRowTemplate:
         arguments: Any = self.call.args
         operands, text, timed = list(map(example, arguments[0])), arguments[3], arguments[-1]
         results = with_caches(self.call.meta["val"], [example(each.cache) for each in self.writes], str(self.folded))
-        extras = [example(self.norm.gain)] if self.norm else []
+        extras = list(map(example, self.norm.vectors)) if self.norm else []
         extras += [example(each.positions).reshape(-1) for each in self.writes]
         views = tuple(map(_view, *zip(*enumerate([*in_kernel_order(text, operands, results), *extras]), strict=True)))
         return FewRowTemplate(Group(specs_in(text), self.folded, views, operands[0].device), tuning.Policy(timed=timed))
@@ -67,7 +67,7 @@ def fold_around_few_rows(graph: Graph, options: Options) -> None:
 def _find(call: Node, early: bool, options: Options) -> _Folding:
     """Siblings read one left operand, so they share its norm."""
     operands: Any = call.args[0]
-    norm = None if "fold_norms" in options.skip else norm_behind(operands[0])
+    norm = None if "fold_norms" in options.skip else norm_to_fold(operands[0])
     if norm and any(stream_of(node) != stream_of(call) for node in norm.nodes):
         norm = None
     return _Folding(call, early, norm, () if "write_caches" in options.skip else tuple(cache_writes(call)))
@@ -84,15 +84,15 @@ def _has_a_kernel(folding: _Folding) -> bool:
 def _apply(folding: _Folding) -> tuple[FoundWrite, ...]:
     call, norm, writes = folding.call, folding.norm, folding.writes
     arguments: Any = call.args
-    operands, _, _, text, _, timed = arguments
+    operands, _, _, text, _, *policy = arguments
     hoist([each.positions for each in writes], call)
     with call.graph.inserting_before(call):
         extras = [add_call(each.positions, aten.reshape.default, each.positions, [-1]) for each in writes]
         if norm:
-            rows = add_call(operands[0], aten.reshape.default, norm.x, list(example(operands[0]).shape))
+            rows = add_call(operands[0], aten.reshape.default, norm.x, [-1, example(operands[0]).shape[1]])
             operands = [each for _, own in by_spec(text, operands) for each in (rows, *own[1:])]
-            extras.insert(0, norm.gain)
-    call.args = (operands, extras, [each.cache for each in writes], text, str(folding.folded), timed)
+            extras = [*norm.vectors, *extras]
+    call.args = (operands, extras, [each.cache for each in writes], text, str(folding.folded), *policy)
     call.meta["val"] = with_caches(call.meta["val"], [example(each.put) for each in writes], str(folding.folded))
     for each in writes:
         each.item.meta["val"] = example(each.put)

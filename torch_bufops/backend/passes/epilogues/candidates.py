@@ -14,6 +14,7 @@ from ....runtime.views import View
 from ....toolchain.sizes import depends_on_data, hint_of
 from ....toolchain.torch_private import real_tensors
 from ...options import Options
+from .few_rows import has_few_rows
 from .regions.branches import Branches
 from .regions.description import Description, describe_region
 from .regions.destinations import destinations_of
@@ -75,6 +76,8 @@ class Finder:
     def _can_sum(self, seed: Region) -> bool:
         """Whether the region takes in every addition, so that no part of the sum is needed on its own."""
         if not self.facts.run_together(*seed.all_matmuls) or spans_a_checkpoint(seed.all_matmuls):
+            return False
+        if any(has_few_rows(each, self.options) for each in seed.all_matmuls):  # whose kernel takes one product
             return False
         try:
             for matmul in seed.all_matmuls:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from torch.fx import Graph, Node
 
@@ -10,21 +11,29 @@ from ....kernels.gemm.problem import tensor_ranges
 from ....ops.few_row_gemm import few_row_gemm
 from ....ops.fused import kernel_arguments
 from ....toolchain import inductor
+from ....toolchain.sizes import depends_on_data, hint_of
 from ...options import Options
-from ..norms import norm_behind
-from .candidates import Candidate
+from ..norms import norm_to_fold
 from .regions.nodes import MATMULS, aten, example, matmul_operands, matmul_sizes
+
+if TYPE_CHECKING:
+    from .candidates import Candidate
 
 SMALLEST_WEIGHT = 2**18  # elements. Fewer take less time than a launch does, however they are read.
 
 
 def has_few_rows(matmul: Node, options: Options) -> bool:
-    """Whether the kernel for few rows is to be tried. It has to win a timing, and is called from Python's wrapper."""
+    """Whether the kernel for few rows is to be tried. It has to win a timing, and is called from Python's wrapper.
+
+    A dynamic number of rows counts as it is in the call that is being compiled.
+    """
     sizes, is_plain = matmul_sizes(matmul), matmul.target in (aten.mm.default, aten.addmm.default, aten.mm.dtype)
-    if not is_plain or not all(size.is_Integer for size in sizes) or "few_row_matmuls" in options.skip:
+    if not is_plain or "few_row_matmuls" in options.skip:
+        return False
+    if depends_on_data(sizes[0]) or not all(size.is_Integer for size in sizes[1:]):
         return False
     is_allowed = (options.force or not options.deterministic) and not inductor.setting("cpp_wrapper", {})
-    is_bound_by_memory = sizes[0] <= MAX_ROWS and sizes[1] * sizes[2] >= SMALLEST_WEIGHT
+    is_bound_by_memory = 0 < hint_of(example(matmul).shape[0]) <= MAX_ROWS and sizes[1] * sizes[2] >= SMALLEST_WEIGHT
     return bool(is_allowed and is_bound_by_memory and options.runs_kernels_on(example(matmul).device))
 
 
@@ -33,16 +42,16 @@ def norms_to_fold(graph: Graph, options: Options) -> set[Node]:
     if {"fold_norms", "fold_around_few_rows"}.intersection(options.skip):
         return set()
     matmuls = (node for node in graph.nodes if node.target in MATMULS and has_few_rows(node, options))
-    return {node for matmul in matmuls if (norm := norm_behind(matmul_operands(matmul)[0])) for node in norm.nodes}
+    return {node for matmul in matmuls if (norm := norm_to_fold(matmul_operands(matmul)[0])) for node in norm.nodes}
 
 
-def few_row_group(candidates: Sequence[Candidate], options: Options) -> Group | None:
+def few_row_group(candidates: Sequence["Candidate"], options: Options) -> Group | None:
     """The launch of these siblings, if the kernel suits them all and one of them is worth it.
 
     It is timed with early loads, as all but a graph's first will run.
     """
     problems = [each.problem for each in candidates]
-    is_static = not any(each.policy.dynamic for each in candidates)
+    is_static = all(each.policy.dynamic in ("", "m") for each in candidates)
     is_wanted = any(has_few_rows(each.region.matmuls[0], options) for each in candidates)
     if not (is_static and is_wanted and all(map(suits, problems))):
         return None
@@ -53,5 +62,5 @@ def few_row_group(candidates: Sequence[Candidate], options: Options) -> Group | 
 
 def use_few_row_kernel(call: Node) -> None:
     """Turn a call of `_fused_gemm` into one of `_few_row_gemm`."""
-    text, *_, timed = kernel_arguments(call.args)
-    call.target, call.args = few_row_gemm, (call.args[0], [], [], text, str(Folded()), timed)
+    text, dynamic, _, timed = kernel_arguments(call.args)
+    call.target, call.args = few_row_gemm, (call.args[0], [], [], text, str(Folded()), dynamic, timed)
