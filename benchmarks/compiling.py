@@ -38,3 +38,12 @@ def with_backward(call):
     leaves = [argument for argument in call.args if argument.requires_grad]
     upstream = torch.randn_like(call())
     return lambda: torch.autograd.grad(call(), leaves, upstream)
+
+
+def peak_mb(step):
+    """What a step allocates beyond its inputs."""
+    step()
+    before = torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    step()
+    return (torch.cuda.max_memory_allocated() - before) / 2**20

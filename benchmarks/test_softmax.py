@@ -5,7 +5,7 @@ import pytest
 import timing
 import torch
 import torch.nn.functional as F
-from compiling import compiled, ours, random, weight, with_backward
+from compiling import compiled, ours, peak_mb, random, weight, with_backward
 
 MODELS = {"gpt2": (16384, 50257, 768), "llama": (8192, 128256, 2048)}
 
@@ -31,15 +31,6 @@ def classifier(tokens, classes, width):
     )
 
 
-def peak_mb(step):
-    """What a step allocates beyond its inputs."""
-    step()
-    before = torch.cuda.memory_allocated()
-    torch.cuda.reset_peak_memory_stats()
-    step()
-    return (torch.cuda.max_memory_allocated() - before) / 2**20
-
-
 @pytest.mark.parametrize(
     ("fn", "sizes", "target"),
     [(softmax_narrow, (65536, 256, 512), 1.5), (softmax_wide, (8192, 32768, 1024), 1.12)],
@@ -51,9 +42,15 @@ def test_softmax(contest, fn, sizes, target):
     contest(ours(fn, *args), {"inductor": compiled(fn, *args)}, target)
 
 
-@pytest.mark.parametrize(("model", "target"), [("gpt2", 1.20), ("llama", 1.00)], ids=list(MODELS))
-def test_loss(contest, model, target):
+@pytest.mark.parametrize(
+    ("model", "ignored", "target"),
+    [("gpt2", 0, 1.30), ("llama", 0, 1.08), ("llama", 0.5, 1.8)],
+    ids=[*MODELS, "llama_half_ignored"],
+)
+def test_loss(contest, model, ignored, target):
     args = classifier(*MODELS[model])
+    labels = args[2]
+    labels[torch.randperm(len(labels))[: int(ignored * len(labels))]] = -100
     steps = {"bufops": with_backward(ours(loss, *args)), "inductor": with_backward(compiled(loss, *args))}
     memory = {name: round(peak_mb(step)) for name, step in steps.items()}
     contest(steps["bufops"], {"inductor": steps["inductor"]}, target, repeats=1, details={"peak_mb": memory})

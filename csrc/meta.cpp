@@ -13,7 +13,6 @@ namespace {
 
 using namespace checks;
 
-constexpr int64_t kLogitPadding = 64;  // as in ops/loss_steps.py
 constexpr int64_t kScaleBlock = 128;   // as in epilogue/fp8.py
 
 Tensor empty(const Tensor& like, const Shape& shape, at::ScalarType dtype) {
@@ -223,22 +222,17 @@ struct Kernels<describe> {
   }
 };
 
-// The losses; the gradients of input, weight and bias; the logits and their rows' statistics. What is not wanted is empty.
-std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor, Tensor> token_losses(
-    const Tensor& input, const Tensor& weight, const Tensor& /*target*/, const MaybeTensor& /*bias*/,
-    const MaybeTensor& /*token_weights*/, std::array<bool, 3> wanted, int64_t /*ignore_index*/,
-    double /*label_smoothing*/, std::optional<double> /*softcap*/, std::array<bool, 2> wide, bool keep_logits,
-    bool /*simulate*/) {
-  const c10::SymInt tokens = input.sym_size(0), classes = weight.sym_size(0);
-  auto result = [&](bool is_wanted, const Shape& shape, bool is_wide) {
-    return empty(input, is_wanted ? shape : Shape{0}, is_wide ? loss_dtype(input) : input.scalar_type());
-  };
-  return {result(true, {tokens}, true),
-          result(wanted[0], input.sym_sizes().vec(), wide[0]),
-          result(wanted[1], weight.sym_sizes().vec(), wide[1]),
-          result(wanted[2], {classes}, true),
-          result(keep_logits, {tokens, (classes + (kLogitPadding - 1)) / kLogitPadding * kLogitPadding}, false),
-          result(keep_logits, {2, tokens}, true)};
+// A matrix for each of `wide`. `sizes` has the number of classes, and then two for each matrix.
+std::vector<Tensor> token_losses(at::TensorList operands, at::TensorList /*upstream*/, at::TensorList /*kept*/,
+                                 std::string_view /*program*/, std::string_view /*stage*/, at::IntArrayRef /*trained*/,
+                                 c10::SymIntArrayRef sizes, c10::List<bool> wide, bool /*simulate*/) {
+  TORCH_CHECK(!operands.empty() && sizes.size() == 1 + 2 * wide.size(), "bufops._token_losses: no loss is described");
+  std::vector<Tensor> results;
+  for (size_t i = 0; i < wide.size(); ++i) {
+    const at::ScalarType dtype = wide.get(i) ? loss_dtype(operands[0]) : operands[0].scalar_type();
+    results.push_back(empty(operands[0], {sizes[2 * i + 1], sizes[2 * i + 2]}, dtype));
+  }
+  return results;
 }
 
 std::tuple<Tensor, Tensor> top_k(const Tensor& scores, int64_t k) {
@@ -247,21 +241,6 @@ std::tuple<Tensor, Tensor> top_k(const Tensor& scores, int64_t k) {
 }
 
 Tensor snapshot(const Tensor& tensor) { return tensor.clone(); }
-
-Tensor logit_slopes(const Tensor& logits, const Tensor& /*statistics*/, const Tensor& /*labels*/,
-                    const Tensor& /*weights*/, c10::SymInt /*classes*/, double /*label_smoothing*/,
-                    std::optional<double> /*softcap*/) {
-  return empty(logits, logits.sym_sizes().vec(), logits.scalar_type());
-}
-
-std::tuple<Tensor, Tensor, Tensor> logit_gradients(const Tensor& input, const Tensor& weight, const Tensor& /*logits*/,
-                                                   at::TensorList /*rows*/, const MaybeTensor& /*addend*/,
-                                                   std::array<bool, 3> wanted, bool /*dynamic*/) {
-  const Shape none{0};
-  return {empty(input, wanted[0] ? input.sym_sizes().vec() : none, input.scalar_type()),
-          empty(input, wanted[1] ? weight.sym_sizes().vec() : none, weight.scalar_type()),
-          empty(input, wanted[2] ? Shape{weight.sym_size(0)} : none, at::kFloat)};
-}
 
 // Output i is widths[i] times as wide as operand rights[i]. Where it holds reductions, the product's columns or its rows
 // shrink by column_groups[i] or row_groups[i], and groups of more than two columns come before the rows.
@@ -326,20 +305,12 @@ TORCH_LIBRARY_FRAGMENT(bufops, library) {
       "str reduction='mean', float label_smoothing=0.0, float? softcap=None)");
   define(library, "_gemm_with_preactivation", gemm_arguments + " -> (Tensor, Tensor)", &Kernels<gemm>::meta_twice);
   define(library, "_token_losses",
-         "(Tensor input, Tensor weight, Tensor target, Tensor? bias, Tensor? token_weights, bool[3] wanted, "
-         "int ignore_index, float label_smoothing, float? softcap, bool[2] wide, bool keep_logits, *, "
-         "bool simulate=False) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)",
+         "(Tensor[] operands, Tensor[] upstream, Tensor[] kept, str program, str stage, int[] trained, SymInt[] sizes, "
+         "bool[] wide, *, bool simulate=False) -> Tensor[]",
          &token_losses);
-  define(library, "_logit_slopes",
-         "(Tensor logits, Tensor statistics, Tensor labels, Tensor weights, SymInt classes, float label_smoothing, "
-         "float? softcap) -> Tensor",
-         &logit_slopes);
+  library.def("_row_results(Tensor[] operands, Tensor[] expected, str program, str way) -> Tensor[]");
   define(library, "_top_k", "(Tensor scores, int k) -> (Tensor, Tensor)", &top_k);
   define(library, "_snapshot", "(Tensor tensor) -> Tensor", &snapshot);
-  define(library, "_logit_gradients",
-         "(Tensor input, Tensor weight, Tensor logits, Tensor[] rows, Tensor? addend, bool[3] wanted, bool dynamic) "
-         "-> (Tensor, Tensor, Tensor)",
-         &logit_gradients);
   const std::string fused_arguments =
       "(Tensor[] operands, int[] rights, int[] widths, int[] row_groups, int[] column_groups, ScalarType[] dtypes, "
       "str spec, str dynamic, bool forced, bool timed)";

@@ -13,7 +13,7 @@ from torch.profiler import ProfilerActivity, profile
 from torch.utils.checkpoint import checkpoint
 
 from torch_bufops import check
-from torch_bufops.ops import token_losses
+from torch_bufops.ops.losses import chunks
 
 slow = pytest.mark.slow
 
@@ -26,7 +26,8 @@ def peak_bytes(step, device):
         step()
         return torch.cuda.max_memory_allocated() - before
     no_simulation = mock.patch.object(check, "execute", lambda *_, **__: ())  # its own memory must not count
-    with no_simulation, profile(activities=[ProfilerActivity.CPU], profile_memory=True) as trace:
+    no_check = mock.patch.object(chunks, "check_labels", lambda labels, _: labels.zero_())  # no kernel wrote them
+    with no_simulation, no_check, profile(activities=[ProfilerActivity.CPU], profile_memory=True) as trace:
         step()
     events = [each for each in trace.profiler.kineto_results.events() if each.name() == "[memory]"]
     return max(itertools.accumulate(each.nbytes() for each in sorted(events, key=lambda each: each.start_ns())))
@@ -53,7 +54,7 @@ def chunked(reduction, checkpointed):
 )
 def test_peak_is_no_higher_than_inductors(device, tokens_per_width, reduction, checkpointed, monkeypatch):
     width, classes = (2048, 32000) if device == "cuda" else (32, 512)
-    monkeypatch.setattr(token_losses, "CHUNK_TOKENS", 2 * width)
+    monkeypatch.setattr(chunks, "CHUNK_TOKENS", 2 * width)
     tokens, loss = int(6 * tokens_per_width * width), chunked(reduction, checkpointed)
     x, weight = random(tokens, width, device=device, grad=True), random(classes, width, device=device, scale=0.1)
     args, peaks = (x, weight.requires_grad_(), torch.randint(classes, (tokens,), device=device)), {}

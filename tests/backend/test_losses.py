@@ -9,7 +9,8 @@ from support.kernels import check_fused, kernels_run, random
 
 import torch_bufops
 from torch_bufops.backend.options import Options
-from torch_bufops.ops.linear_cross_entropy import linear_cross_entropy
+from torch_bufops.epilogue.rows import parse_rows
+from torch_bufops.ops.losses.row_results import row_results
 
 CLASSES = 203
 
@@ -84,7 +85,7 @@ def rewriting_only(calls):
 
     def backend(module, inputs):
         run_dynamo_passes(module, Options(simulate=True, force=True))
-        calls.extend(module.graph.find_nodes(op="call_function", target=linear_cross_entropy))
+        calls.extend(module.graph.find_nodes(op="call_function", target=row_results))
         return module
 
     return backend
@@ -103,12 +104,12 @@ def test_a_smoothing_that_changes_is_followed():
 
     x, w, _, labels = arguments(None)
     judge.check(rewriting_only(calls := []), smoothed, (x, w, labels, 0.1), (x, w, labels, 0.6), dynamic=True)
-    assert [call.kwargs["label_smoothing"] for call in calls] == [0.1, 0.6]
+    assert [parse_rows(call.args[2]).numbers[-1] for call in calls] == [0.1, 0.6]
 
 
 @pytest.mark.parametrize("fn", [shifted, capped, token_weights])
 def test_on_the_kernels(device, fn):
-    assert "bufops_cross_entropy_gradient_epilogue" in check_fused(fn, arguments(fn, device), backward_passes=2)
+    assert "bufops_cross_entropy_logits" in check_fused(fn, arguments(fn, device), backward_passes=2)
 
 
 def test_scaled_fp16_loss_under_autocast(device):
@@ -146,7 +147,7 @@ def with_logits_by_token(x, w, bias, labels):
 )
 def test_returned_logits_pass_their_gradient_on(device, fn, dtype, options):
     names = check_fused(fn, arguments(capped, device, dtype), **options)
-    assert {"bufops_cross_entropy_gradient_epilogue", "bufops_cross_entropy_mm"} <= set(names)
+    assert {"bufops_loss_rows", "bufops_cross_entropy_mm"} <= set(names)
 
 
 @pytest.mark.parametrize("used", [0, 1], ids=["loss", "logits"])
@@ -157,8 +158,7 @@ def test_only_one_of_loss_and_logits_is_differentiated(device, used, ignored):
     with kernels_run(device) as names:
         got = judge.execute(lambda *args: compiled(*args)[used], args)
     judge.verdict("with_logits", got, lambda *args: with_logits(*args)[used], args)
-    assert names
-    assert ("bufops_cross_entropy_mm" in names) == (used == 0)
+    assert "bufops_cross_entropy_mm" in names
 
 
 @pytest.mark.parametrize("results", [1, 2], ids=["loss", "loss_and_logits"])
@@ -175,7 +175,7 @@ def test_a_weight_stored_by_classes_gets_eagers_layout(device, results):
 def test_a_label_out_of_range_fails_beside_returned_logits(label, monkeypatch):
     monkeypatch.setenv("BUFOPS_SIMULATE", "1")
     *tensors, labels = arguments(None)
-    with pytest.raises(RuntimeError, match="out of bounds"):
+    with pytest.raises(IndexError, match=f"target {label} is out of bounds"):
         judge.compile_fresh(with_logits, "bufops")(*tensors, labels.index_fill(1, torch.tensor(1), label))
 
 
@@ -202,13 +202,12 @@ def test_option_reaches_the_operator_and_the_report_lists_its_matmuls():
 @pytest.mark.parametrize(
     ("loss", "reason"),
     [
-        (lambda y, t: F.cross_entropy(y, t, weight=y.new_ones(CLASSES)), "class weights"),
-        (lambda y, t: F.cross_entropy(y, y.new_ones(y.shape) / CLASSES), "not int64 class indices"),
         (lambda y, t: (F.cross_entropy(y, t), y), "used elsewhere too"),
-        (lambda y, t: F.cross_entropy(y / 2, t), "scaled or capped by something other"),
-        (lambda y, t: F.cross_entropy(y[:, :100], t % 100), "slice stands between"),
-        (lambda y, t: F.cross_entropy(y.view(CLASSES, -1).transpose(0, 1), t), "view stands between"),
-        (lambda y, t: F.nll_loss(y.log_softmax(0), t), "log_softmax stands between"),
+        (lambda y, t: F.cross_entropy(y, t) + y.topk(2).values.sum(), "`topk` needs them"),
+        (lambda y, t: F.cross_entropy(y, t) + y[1:].logsumexp(-1).sum(), "over different tokens"),
+        (lambda y, t: F.cross_entropy(y, t) + y.view(CLASSES, -1).sum(), "`view` needs them"),
+        (lambda y, t: F.cross_entropy(y, t) + y.log_softmax(0).sum(), "`_log_softmax` needs them"),
+        (lambda y, t: F.cross_entropy(y.double(), t), "float64"),
     ],
 )
 def test_other_forms_get_a_reason(loss, reason):

@@ -192,7 +192,7 @@ def test_lora_runs_beside_its_base_weight(monkeypatch):
     with rewrites_only() as graphs:
         judge.check("bufops", adapted, args)
     assert [specs_of(graph).count(" k2 ") for graph in graphs] == [1, 1]
-    assert set(outline(graphs[0]).split()) == {"_fused_gemm", "getitem", "permute", "reshape"}
+    assert set(outline(graphs[0]).split()) == {"_fused_gemm", "getitem", "permute", "reshape", "mul"}  # of `up`
 
 
 def test_padded_columns_are_seen_through(random):

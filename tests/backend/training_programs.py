@@ -237,12 +237,23 @@ class LossProgram(TrainingProgram):
                 self.steps[-1] = self.pick(
                     ["logits = hidden @ weight.T + bias", "logits = widen(hidden @ weight.T) + bias"]
                 )
-        if self.hazard(0.2):
+        if self.chance(0.3):
             self.add(
                 "logits.div_(2)",
+                "logits = logits / 0.7",
+                "logits = 8 * torch.sigmoid(logits / 4)",
+                "logits = logits.clamp(-2, 2)",
+                "logits = logits * (labels[..., None] % 3 + 1)",
+                f"logits = logits.masked_fill(torch.arange({self.CLASSES}, device=device) % 9 == 4, -8)",
+                "logits = logits + F.linear(hidden[..., :8], weight[:, 8:16]) * 0.5",
+            )
+        if self.hazard(0.2):
+            self.add(
                 "logits[..., 5] = -30",
                 "with torch.no_grad():\n    logits.clamp_(-2, 2)",
-                "logits = logits / 0.7",
+                "logits.detach().mul_(2)",
+                "logits = logits + logits.detach()",
+                "logits = logits * hidden[..., :1].sigmoid()",
             )
         if self.chance(0.35):
             self.results.append("logits")
@@ -254,15 +265,79 @@ class LossProgram(TrainingProgram):
             self.add("scores = 5 * torch.tanh(scores / 5)")
         if self.chance(0.25):
             self.add("scores, labels = scores[:, :-1], labels[:, 1:]")
+        classes = self.pick([self.CLASSES] * 4 + [60])
+        if classes < self.CLASSES:
+            self.add(f"scores, labels = scores[..., :{classes}], labels.clamp(max={classes - 1})")
+        if self.chance(0.55):
+            self.loss_of_statistics(classes)
+            return
         reduction = f"reduction={self.pick(['mean', 'mean', 'sum', 'none'])!r}"
-        rows = f"scores.reshape(-1, {self.CLASSES})"
+        rows = f"scores.reshape(-1, {classes})"
         self.add(
             f"loss = F.cross_entropy({rows}, labels.reshape(-1), {reduction})",
             f"loss = F.cross_entropy(scores.flatten(0, 1), labels.flatten(), {reduction}, label_smoothing=0.1)",
+            f"loss = F.cross_entropy({rows}, labels.flatten(), scores.new_ones({classes}).cumsum(0), {reduction})",
             f"loss = F.cross_entropy(scores.transpose(1, 2), labels, {reduction})",
             f"loss = F.nll_loss(F.log_softmax({rows}, -1), labels.reshape(-1), {reduction})",
             "loss = scores.log_softmax(-1).gather(-1, labels.clamp_min(0)[..., None])",
         )
+
+    def loss_of_statistics(self, classes):
+        """Some terms for each token, what is done to them token by token, and how they become the loss."""
+        self.add("tokens, counts = labels.clamp_min(0)[..., None], labels >= 0")
+        self.add(
+            "each = scores.log_softmax(-1).gather(-1, tokens).squeeze(-1)",
+            "each = scores.gather(-1, tokens)[..., 0] - scores.logsumexp(-1)",
+            "each = -F.cross_entropy(scores.transpose(1, 2), labels, reduction='none')",
+            "each = (scores - scores.logsumexp(-1, keepdim=True)).gather(2, tokens).view(labels.shape)",
+        )
+        other = self.pick([None, "z", "entropy", "teacher", "top"])
+        if other == "teacher":
+            self.normal("teacher_weight", classes, 32, scale=0.3)
+            teacher = "teacher = widen(F.linear(x[:, : labels.shape[1]], teacher_weight)).log_softmax(-1)"
+            place = 2 if self.chance(0.7) else len(self.steps)
+            self.is_plain &= place == 2
+            teacher = teacher.replace("labels.shape[1]", "-1" if any(":-1]" in each for each in self.steps) else "None")
+            self.steps.insert(place, self.pick([teacher, f"with torch.no_grad():\n    {teacher}"]))
+        terms = {
+            "z": "scores.logsumexp(-1).square()",
+            "entropy": "-(scores.softmax(-1) * scores.log_softmax(-1)).sum(-1)",
+            "teacher": "F.kl_div(widen(scores).log_softmax(-1), teacher, reduction='none', log_target=True).sum(-1)",
+            "top": "scores.mean(-1)",
+        }
+        if other:
+            self.add(*[f"other = {terms[other]}"] * 3, f"with torch.no_grad():\n    other = {terms[other]}")
+        self.maybe_write_operands()
+        self.add(
+            "pass",
+            "each = (each - each.detach()).exp() * (tokens[..., 0] % 3 - 1)",
+            "each = each.exp().clamp(0.01, 0.5)",
+        )
+        if self.hazard(0.3):
+            self.add(
+                "each = each * 1\neach *= counts",
+                "each = each * 1\neach[:, 0] = 0",
+                "each = each * 1\neach.detach().mul_(2)",
+                "each = each * 1\nwith torch.no_grad():\n    each.mul_(2)",
+                "each = each * (each.detach() > each.detach().mean())",
+                "each = each - each.mean(-1, keepdim=True) * 0.5",
+                "each = each * hidden[:, :1, 0]",
+                "counts[:, 1] = False",
+            )
+        if other and self.chance(0.5):
+            self.add("each = each + 0.1 * other")
+        self.add(
+            "loss = each.mean()",
+            "loss = (each * counts).sum() / counts.sum()",
+            "loss = (torch.where(counts, each, 0).sum(-1) / counts.sum(-1)).mean()",
+            "loss = (1 - each[:, 1:].sum(0)).masked_fill(~counts[0, 1:], 0).sum()",
+            "loss = F.logsigmoid((each * counts).mean(-1)).sum()",
+            "loss = each.mean() * each[0].mean()",
+            "loss = each",
+        )
+        if other:
+            self.add("loss = loss - 0.1 * other.mean()", "loss = loss + other[0, 0]", "other = other.detach().mean()")
+        self.results += [name for name in ("each", "other" * bool(other)) if name and self.chance(0.25)]
 
     def maybe_write_operands(self):
         if self.hazard(0.15):

@@ -183,9 +183,9 @@ def test_loss_backward_twice(device, field):
         return F.cross_entropy(widen(F.linear(h, w)), labels, reduction="mean")
 
     # Leaves in the compile caches an equal backward graph that was free to overwrite its saved tensors.
-    field.check("cross_entropy_gradient", single_use, Inputs(device).classifier())
+    field.check("cross_entropy_mm", single_use, Inputs(device).classifier())
     for fn in (linear_loss, loss_and_logits):
-        field.check("cross_entropy_gradient", fn, Inputs(device).classifier(), backward_passes=2)
+        field.check("cross_entropy_mm", fn, Inputs(device).classifier(), backward_passes=2)
 
 
 # https://github.com/linkedin/Liger-Kernel/issues/501

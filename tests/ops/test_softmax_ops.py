@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from support import judge
 from support.kernels import check_fused, kernels_run, random
 
-from torch_bufops.ops import token_losses
+from torch_bufops.ops.losses import chunks
 
 gemm_softmax, linear_cross_entropy = torch.ops.bufops.gemm_softmax, torch.ops.bufops.linear_cross_entropy
 
@@ -71,18 +71,18 @@ def test_backend_fuses_gemm_softmax_like_plain_code(device):
     ids=str,
 )
 def test_loss_over_several_chunks(device, options, monkeypatch):
-    monkeypatch.setattr(token_losses, "CHUNK_TOKENS", 32)
-    names = judge_op(linear_cross_entropy, loss_by_hand, classifier(device, (2, 45)), **options)
+    monkeypatch.setattr(chunks, "CHUNK_TOKENS", 64)
+    names = judge_op(linear_cross_entropy, loss_by_hand, classifier(device, (2, 95)), **options)
     assert names.count("bufops_cross_entropy_logits") == (9 if options.get("reduction") == "none" else 3)
     assert "bufops_cross_entropy_mm_add" in names
 
 
-# The ways of the operator: tokens, reduction, and whether its own kernel multiplies the gradient of the logits.
+# The ways of the operator: tokens, reduction, and how often it computes the logits for two backward passes.
 WAYS = {
-    "gradients in forward": ((2, 35), "mean", True),
-    "logits again": ((2, 35), "none", True),
-    "kept logits": ((2, 8), "mean", False),
-    "kept logits by token": ((2, 8), "none", False),
+    "gradients in forward": ((2, 35), "mean", 1),
+    "logits again": ((2, 35), "none", 3),
+    "kept logits": ((2, 8), "mean", 1),
+    "kept logits by token": ((2, 8), "none", 1),
 }
 
 
@@ -91,19 +91,19 @@ def way(request):
     return WAYS[request.param]
 
 
-def assert_way(names, product):
-    assert {"bufops_cross_entropy_logits", "bufops_cross_entropy_gradient_epilogue"} <= set(names)
-    assert ("bufops_cross_entropy_mm" in names) == product
+def assert_way(names, launches):
+    assert {"bufops_loss_factors", "bufops_cross_entropy_mm"} <= set(names)
+    assert names.count("bufops_cross_entropy_logits") == launches
 
 
 @pytest.mark.parametrize(("cap", "spread"), [(15.0, 10), (3.0, 40), (1e30, 3)])
 def test_a_cap_is_applied_in_float32(device, way, cap, spread):
     """The labels are likely ones, whose logits a cap squeezes together. Rounding them again would show."""
-    tokens, reduction, product = way
+    tokens, reduction, launches = way
     x, _, _, bias = classifier(device, tokens)
     weight = random(203, 32, scale=spread / 32**0.5, device=device, grad=True)
     args = x, weight, F.linear(x, weight).topk(2).indices[..., 1].clone(), bias
-    assert_way(judge_op(linear_cross_entropy, loss_by_hand, args, softcap=cap, reduction=reduction), product)
+    assert_way(judge_op(linear_cross_entropy, loss_by_hand, args, softcap=cap, reduction=reduction), launches)
 
 
 @pytest.mark.parametrize("extreme", [torch.inf, torch.nan, 2.0**120])

@@ -19,8 +19,10 @@ from torch_bufops.epilogue.table import GROUP_ROWS
 from torch_bufops.kernels.attention.recipe import parse_recipe
 from torch_bufops.kernels.attention.reference import reference
 from torch_bufops.kernels.counting_sort import template as sorting
-from torch_bufops.ops import attention_fused, attention_sparse, fused, logit_gradients, loss_steps
+from torch_bufops.kernels.rows.reference import run_reference
+from torch_bufops.ops import attention_fused, attention_sparse, fused
 from torch_bufops.ops.fused import by_spec, fused_gemm, kernel_arguments
+from torch_bufops.ops.losses import steps
 from torch_bufops.ops.routing import counting_sort, top_k
 from torch_bufops.runtime import tuning
 from torch_bufops.runtime.dispatch import Dispatcher
@@ -133,11 +135,21 @@ def kernels_by_definition():
         mock.patch.object(attention_fused, "attend", attend),
         mock.patch.object(attention_sparse, "attend", attend),
         mock.patch.object(Dispatcher, "__call__"),  # which leaves a mask's summary, unread, as it was allocated
-        mock.patch.object(loss_steps, "kernel_for", run),
-        mock.patch.object(logit_gradients, "kernel_for", run),
+        mock.patch.object(steps, "limited_kernel", lambda spec, *_: partial(_product_by_definition, spec)),
+        mock.patch.object(steps, "row_kernel", lambda program, _: partial(_rows_by_definition, program)),
         mock.patch.object(fused, "kernel_for", run),
     ):
         yield
+
+
+def _rows_by_definition(program, tokens, count, *tensors):
+    if count > 0:
+        run_reference(program, tokens, *tensors)
+
+
+def _product_by_definition(spec, a, b, count, *tensors):
+    if count > 0:
+        _fill_by_definition(spec, a, b, count, *tensors)
 
 
 def _fill_by_definition(spec, *tensors):

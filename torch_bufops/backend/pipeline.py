@@ -9,6 +9,7 @@ from typing import Any
 
 from .options import Options
 from .passes import patches_as_matmuls
+from .passes.adapters import arrange_adapters
 from .passes.attention import fuse_attention, fuse_flex_attention, fuse_varlen_attention
 from .passes.concatenations import move_concatenations
 from .passes.decoding import fold_around_few_rows, join_counters, store_decoding_masks
@@ -16,7 +17,6 @@ from .passes.dropout import make_seeds_early
 from .passes.epilogues import fuse_epilogues
 from .passes.epilogues.padding import share_padded_copies
 from .passes.epilogues.regions.reductions import drop_second_softmax
-from .passes.epilogues.regions.sums import scale_thin_summands_first
 from .passes.experts.biases import sum_groups_by_matmul
 from .passes.experts.combine import unroll_gathered_sums
 from .passes.experts.interleaved import pack_interleaved, save_interleaved_whole
@@ -106,7 +106,7 @@ PASSES = (
     Pass("spell_moments_as_means", Stage.POST_GRAD, spell_moments_as_means, _EPILOGUES),
     Pass("make_seeds_early", Stage.POST_GRAD, _beside_kernels(make_seeds_early), _EPILOGUES),
     Pass("share_padded_copies", Stage.POST_GRAD, _beside_kernels(share_padded_copies), _EPILOGUES),
-    Pass("scale_thin_summands_first", Stage.POST_GRAD, _beside_kernels(scale_thin_summands_first), _EPILOGUES),
+    Pass("arrange_adapters", Stage.POST_GRAD, _beside_kernels(arrange_adapters), _EPILOGUES),
     Pass("share_quantized_operands", Stage.POST_GRAD, share_quantized_operands, _EPILOGUES),
     Pass("transpose_in_casts", Stage.POST_GRAD, transpose_in_casts),
     Pass("split_projections", Stage.POST_GRAD, split_projections, (*_EPILOGUES, "join_siblings")),

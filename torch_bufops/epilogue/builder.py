@@ -124,6 +124,10 @@ class Builder:
         result = torch.bool if OPERATIONS[op].compares else dtype
         return self._simplified(op, *values) or self._append(Instruction(op, result, tuple(v.index for v in values)))
 
+    def remade(self, step: Instruction, operands: Sequence[Value]) -> Value:
+        """An instruction of another program, on these operands."""
+        return self._append(replace(step, operands=tuple(each.index for each in operands)))
+
     def literal(self, value: Value) -> Number | None:
         instruction = self._program[value.index]
         return instruction.literal if instruction.op == "const" else None

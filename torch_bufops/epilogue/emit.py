@@ -1,6 +1,7 @@
 """Write a spec's program as a Gluon function."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 
@@ -29,12 +30,12 @@ def emit_epilogue(spec: Spec, name: str = "epilogue") -> str:
     columns, and which of these rows and columns exist.
     """
     lines = ["@gluon.jit", f"def {name}(acc, inputs, place=()):"]
-    lines += [f"    v{position} = {_expression(step, spec)}" for position, step in enumerate(spec.program)]
+    lines += [f"    v{position} = {expression_of(step, spec.program)}" for position, step in enumerate(spec.program)]
     results = [f"v{index}" + ".to(gl.uint8)" * (spec.program[index].dtype == torch.bool) for index in spec.stored]
     return "\n".join([*lines, f"    return ({', '.join(results)},)", ""])
 
 
-def _expression(step: Instruction, spec: Spec) -> str:
+def expression_of(step: Instruction, program: Sequence[Instruction]) -> str:
     operands = [f"v{index}" for index in step.operands]
     dtype = f"gl.{_RENAMED.get(step.dtype) or GLUON_DTYPES[step.dtype].name}"
     match step.op:
@@ -46,9 +47,9 @@ def _expression(step: Instruction, spec: Spec) -> str:
             return f"place[{step.literal}]"
         case "bitcast":
             return f"{operands[0]}.to({dtype}, bitcast=True)"
-        case "cast" if step.dtype == torch.float32 and _narrows_to_bfloat16(source := spec.program[step.operands[0]]):
+        case "cast" if step.dtype == torch.float32 and _narrows_to_bfloat16(source := program[step.operands[0]]):
             return f"functions.round_to_bfloat16(v{source.operands[0]})"
-        case "cast" if _narrows_to_bfloat16(step) and _is_widened(step, spec):  # the unrounded value then dies early
+        case "cast" if _narrows_to_bfloat16(step) and _is_widened(step, program):  # the unrounded value then dies early
             return f"functions.upper_half(functions.round_to_bfloat16({operands[0]}))"
         case "cast":
             return f"{operands[0]} != 0" if step.dtype == torch.bool else f"{operands[0]}.to({dtype})"
@@ -73,5 +74,5 @@ def _narrows_to_bfloat16(step: Instruction) -> bool:
     return step.op == "cast" and step.dtype == torch.bfloat16  # the builder casts to it from float32 alone
 
 
-def _is_widened(step: Instruction, spec: Spec) -> bool:
-    return Instruction("cast", torch.float32, (spec.program.index(step),)) in spec.program
+def _is_widened(step: Instruction, program: Sequence[Instruction]) -> bool:
+    return Instruction("cast", torch.float32, (program.index(step),)) in program

@@ -5,6 +5,7 @@
 The text holds no quotes, which would break Inductor's C++ wrapper.
 """
 
+import itertools
 import re
 from functools import lru_cache
 
@@ -30,9 +31,7 @@ def to_text(spec: Spec) -> str:
         + (" fp8_{}_{}_{}_{}".format(DTYPE_NAMES[spec.fp8.b_dtype], *spec.fp8[1:]) if spec.fp8 else "")
     ]
     statements += [f"in {_operand(operand)}" for operand in spec.inputs]
-    for position, step in enumerate(spec.program):
-        arguments = repr(step.literal) if step.op in SOURCES else _values(step.operands)
-        statements.append(f"v{position} {DTYPE_NAMES[step.dtype]} {step.op} {arguments}")
+    statements += itertools.starmap(instruction_text, enumerate(spec.program))
     for output in spec.outputs:
         parts = "".join(f" {part.axis}{part.size}:{part.place}" for part in output.parts)
         statements.append(f"out {_operand(output)} {_values(output.values)}{parts}")
@@ -54,18 +53,27 @@ def parse(text: str) -> Spec:
         elif match := re.fullmatch(rf"out ({_TYPE})\[(\w*)\]((?: v\d+)+)((?: [bmn]\d+:\d+)*)", statement):
             parts = tuple(Part(word[0], *map(int, word[1:].split(":"))) for word in match[4].split())
             outputs.append(Output(_DTYPES[match[1]], match[2], _indices(match[3]), parts))
-        elif match := re.fullmatch(rf"v{len(program)} ({_TYPE}) ({'|'.join(SOURCES)}) (\S+)", statement):
-            dtype = _DTYPES[match[1]]
-            literal = _literal(match[3], dtype if match[2] in ("const", "number") else torch.int32)
-            program.append(Instruction(match[2], dtype, literal=literal))
-        elif match := re.fullmatch(rf"v{len(program)} ({_TYPE}) (\w+)((?: v\d+)+)", statement):
-            program.append(Instruction(match[2], _DTYPES[match[1]], _indices(match[3])))
         else:
-            raise SpecError(f"damaged spec: cannot read {statement!r}")
+            program.append(parse_instruction(len(program), statement))
     head = header[1], _DTYPES[header[2]], int(header[3]), int(header[4])
     body = tuple(inputs), tuple(program), tuple(outputs), int(header[5] or 0)
     fp8 = Fp8(_DTYPES[header[8]], int(header[9]), header[10], header[11]) if header[8] else None
     return Spec(*head, *body, header[6] or "", _indices(header[7]), fp8)
+
+
+def instruction_text(position: int, step: Instruction) -> str:
+    arguments = repr(step.literal) if step.op in SOURCES else _values(step.operands)
+    return f"v{position} {DTYPE_NAMES[step.dtype]} {step.op} {arguments}"
+
+
+def parse_instruction(position: int, statement: str) -> Instruction:
+    if match := re.fullmatch(rf"v{position} ({_TYPE}) ({'|'.join(SOURCES)}) (\S+)", statement):
+        dtype = _DTYPES[match[1]]
+        literal = _literal(match[3], dtype if match[2] in ("const", "number") else torch.int32)
+        return Instruction(match[2], dtype, literal=literal)
+    if match := re.fullmatch(rf"v{position} ({_TYPE}) (\w+)((?: v\d+)+)", statement):
+        return Instruction(match[2], _DTYPES[match[1]], _indices(match[3]))
+    raise SpecError(f"damaged spec: cannot read {statement!r}")
 
 
 def _operand(operand: Operand) -> str:

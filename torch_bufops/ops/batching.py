@@ -21,6 +21,7 @@ class Batch:
     def __init__(self, size: int, axes: Sequence[Any], arguments: Sequence[Any]) -> None:
         self.size = size
         self._batched = [isinstance(axis, int) for axis in axes]
+        self._given = arguments, axes
         pairs = zip(arguments, axes, strict=True)
         self.arguments = [each.movedim(axis, 0) if isinstance(axis, int) else each for each, axis in pairs]
 
@@ -43,16 +44,16 @@ class Batch:
     def one_by_one(self, op: Callable[..., Any], **options: Any) -> Any:
         if self.size == 0:
             raise RuntimeError(f"{op} runs once for each sample under this vmap, and the batch is empty")
-        columns = (
-            each.unbind() if batched else [each] * self.size
-            for each, batched in zip(self.arguments, self._batched, strict=True)
-        )
-        results = [op(*sample, **options) for sample in zip(*columns, strict=True)]
-        return (
-            torch.stack(results)
-            if isinstance(results[0], Tensor)
-            else tuple(map(torch.stack, zip(*results, strict=True)))
-        )
+        results = [op(*_sample(*self._given, index), **options) for index in range(self.size)]
+        if isinstance(results[0], Tensor):
+            return torch.stack(results)
+        return type(results[0])(map(torch.stack, zip(*results, strict=True)))
+
+
+def _sample(argument: Any, axis: Any, index: int) -> Any:
+    if isinstance(axis, list | tuple):
+        return [_sample(*pair, index) for pair in zip(argument, axis, strict=True)]
+    return argument if axis is None else argument.select(axis, index)
 
 
 def register_batching(op: Any, rule: Callable[..., Any]) -> None:

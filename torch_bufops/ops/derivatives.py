@@ -7,13 +7,15 @@ import torch
 
 from ..toolchain.autograd import Derivative, needs_derivative, redispatch
 from ..toolchain.torch_private import below_autograd
+from ..toolchain.tracing import tensors_in
 
 
 class _DeadEnd(Derivative):
     @staticmethod
     def forward(ctx: Any, name: str, call: Callable[[], Any], *tensors: torch.Tensor) -> Any:
         ctx.public_name = name
-        return redispatch(call)
+        results = redispatch(call)
+        return tuple(results) if isinstance(results, list) else results
 
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor) -> Any:
@@ -26,7 +28,7 @@ def no_second_derivative(name: str) -> RuntimeError:
 
 def final_derivative(name: str, op: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
     """The autograd kernel of an operator that computes gradients. `once_differentiable` would let them be constants."""
-    tensors = [each for each in arguments if isinstance(each, torch.Tensor)]
+    tensors = tensors_in(list(arguments))
     if needs_derivative(*tensors):
         return _DeadEnd.apply(name, lambda: op(*arguments, **options), *tensors)
     with below_autograd():

@@ -7,6 +7,7 @@ from torch import Size
 from torch.utils.flop_counter import register_flop_formula
 
 from ..runtime.native import operators
+from .losses.token_losses import matmuls_of
 
 
 @register_flop_formula(
@@ -30,9 +31,9 @@ def _logits(x: Size, weight: Size, *_: Any, **__: Any) -> int:
 
 
 @register_flop_formula(operators._token_losses)
-def _logits_and_gradients(x: Size, weight: Size, *rest: Any, **__: Any) -> int:
-    wants_x, wants_weight, _ = rest[3]
-    return 2 * math.prod(x) * weight[0] * (1 + wants_x + wants_weight)
+def _logits_and_gradients(operands: list[Size], *rest: Any, **__: Any) -> int:
+    """Every token counts, since only the device knows which are skipped."""
+    return sum(2 * math.prod(sizes) for _, sizes in matmuls_of(operands, *rest[2:6]))
 
 
 @register_flop_formula([operators.attention, operators._fused_attention])

@@ -1,138 +1,90 @@
 """`bufops::linear_cross_entropy`: a language model's loss, without its logits.
 
 For a scalar loss the gradients are formed in the forward pass and only scaled in backward, so there are three matmuls,
-as in eager. With `reduction="none"` each token's upstream gradient is unknown until backward, which takes a fourth.
-Where the gradients would take more memory than the logits, the logits are kept.
+as in eager. With `reduction="none"` each token's upstream gradient is unknown until backward, which takes a fourth for
+a trained weight. Where the gradients would take more memory than the logits, the logits are kept.
 """
 
-import math
-from functools import partial
+from functools import lru_cache
 from typing import Any
 
 import torch
 from torch.distributed.tensor import DTensor, Partial, Shard
 
+from ..epilogue.rows import RowBuilder, RowProgram
 from ..runtime.native import operators
-from ..toolchain.autograd import Derivative, redispatch, under_torch_func
-from ..toolchain.sizes import hint_of
-from ..toolchain.torch_private import below_autograd
-from .batching import Batch, register_batching
-from .derivatives import final_derivative, no_second_derivative
-from .fused import library
-from .kept_losses import KeptLosses
+from ..toolchain.autograd import redispatch, under_torch_func
+from .batching import Batch
+from .losses.programs import cross_entropy, result_name
+from .losses.row_results import Way, differentiable_results, logits_are_smaller, only_results
 from .registration import register
 from .sharding import Split, choose, on_shards, summed
 from .snapshots import snapshot
-from .token_losses import by_columns, chunks_save_memory, is_column_major, token_losses
 
 Tensor = torch.Tensor
 linear_cross_entropy = operators.linear_cross_entropy.default
-_NO_GRADIENTS = (False, False, False)
 _IGNORE_INDEX = -100
 
 
-def _sizes(x: Tensor, weight: Tensor) -> list[int]:
-    """Tokens, width and classes. They only choose among right ways, so sizes that vary add no guard."""
-    return [hint_of(size, unknown=2**20) for size in (math.prod(x.shape[:-1]), x.shape[-1], weight.shape[0])]
+@lru_cache(maxsize=1024)
+def _program(has_bias: bool, ignore_index: int, smoothing: float, softcap: float | None) -> RowProgram:
+    build = RowBuilder()
+    scores, target = build.read("logits", "mn"), build.read("target", "t", torch.int64)
+    scores = build("add", scores, build.read("bias", "n")) if has_bias else scores
+    if softcap:
+        cap = build.number(softcap)
+        scores = build("mul", build("tanh", build("mul", scores, build("div_exact", 1, cap))), cap)
+    build.write(result_name(0, True), "t", cross_entropy(build, scores, target, ignore_index, smoothing, None))
+    return build.program("cross_entropy")
 
 
-def _as_rows(x: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
-    return x.reshape(target.numel(), x.shape[-1]), target.reshape(-1)
-
-
-def _settings(options: Any) -> tuple[int, float, float | None]:
-    return options.get("ignore_index", _IGNORE_INDEX), options.get("label_smoothing", 0.0), options.get("softcap")
-
-
-def _losses_and_gradients(
-    wanted: Any, token_weights: Tensor | None, tensors: Any, options: Any, unscaled: bool = False
-) -> tuple[Tensor, list[Tensor]]:
-    """Each token's loss, and the gradients of their weighted sum. `unscaled` ones still await an upstream gradient."""
-    x, weight, target, bias = tensors
-    rows, labels = _as_rows(x, target)
-    lacks_range = unscaled and x.dtype == torch.float16
-    wide = [lacks_range, lacks_range or (unscaled and chunks_save_memory(*_sizes(x, weight)[:2]))]
-    results = token_losses(rows, weight, labels, bias, token_weights, list(wanted), *_settings(options), wide, False)
-    return results[0].view(target.shape), [results[1].view(x.shape) if wanted[0] else results[1], *results[2:4]]
+def _as_program(
+    x: Tensor, weight: Tensor, target: Tensor, bias: Tensor | None, options: Any
+) -> tuple[RowProgram, list[Tensor]]:
+    settings = options.get("ignore_index", _IGNORE_INDEX), options.get("label_smoothing", 0.0), options.get("softcap")
+    operands = [x.reshape(target.numel(), x.shape[-1]), weight, target.reshape(-1)]
+    return _program(bias is not None, *settings), operands if bias is None else [*operands, bias]
 
 
 def loss_only(x: Tensor, weight: Tensor, target: Tensor, bias: Tensor | None = None, **options: Any) -> Tensor:
-    return _reduced(_losses_and_gradients(_NO_GRADIENTS, None, (x, weight, target, bias), options)[0], target, options)
+    return _reduced(only_results(*_as_program(x, weight, target, bias, options)).view(target.shape), target, options)
 
 
-class _ScalarLoss(Derivative):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, options: Any) -> Tensor:
-        wanted, ctx.dtype, ctx.column_major = ctx.needs_input_grad[:3], x.dtype, is_column_major(weight)
-        with below_autograd():
-            counted, share = _counted(target, options), None
-            if options.get("reduction") != "sum":  # dividing now spares 16-bit gradients a second rounding
-                wide = torch.promote_types(x.dtype, torch.float32)
-                share = counted.sum(dtype=wide).reciprocal().expand(target.numel())
-            losses, gradients = _losses_and_gradients(wanted, share, (x, weight, target, bias), options, unscaled=True)
-            loss = _reduced(losses, target, options)
-        ctx.save_for_backward(counted, *gradients)
-        return loss
-
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        if torch.is_grad_enabled():
-            raise no_second_derivative("linear_cross_entropy")
-        counted, of_x, of_weight, of_bias = ctx.saved_tensors
-        # As in eager, an infinite upstream gradient gives NaN, except through tokens that are ignored.
-        scale = upstream + upstream * 0
-        of_layer = torch.where(counted.any(), scale, 0)
-        gradients = of_x, by_columns(of_weight, ctx.column_major), of_bias
-        scales = torch.where(counted, scale, 0)[..., None], of_layer.view(1, 1), of_layer.view(1)
-        # Nothing that was saved is changed, so backward can run again.
-        scaled = [
-            torch.mul(each, factor, out=torch.empty_like(each, dtype=ctx.dtype)) if wants else None
-            for each, factor, wants in zip(gradients, scales, ctx.needs_input_grad[:3], strict=True)
-        ]
-        return *scaled, None, None
-
-
-class _TokenLosses(Derivative):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, options: Any) -> Tensor:
-        ctx.options, ctx.dtype = options, x.dtype
-        ctx.save_for_backward(x, weight, target, bias)
-        # A view could not be changed in place.
-        return redispatch(lambda: linear_cross_entropy(x, weight, target, bias, **options).clone())
-
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        wanted, saved = ctx.needs_input_grad[:3], ctx.saved_tensors
-        _, gradients = _losses_and_gradients(wanted, upstream.reshape(-1), saved, ctx.options)
-        gradients[1] = by_columns(gradients[1], is_column_major(saved[1]))
-        pairs = zip(gradients, wanted, strict=True)
-        return *(each.to(ctx.dtype) if wants else None for each, wants in pairs), None, None
-
-
-def _logits_are_smaller(x: Tensor, weight: Tensor) -> bool:
-    """Whether keeping the logits takes less memory than keeping the gradients, or the operands to compute them from."""
-    tokens, width, classes = _sizes(x, weight)
-    holds_weight = weight.requires_grad or not x.requires_grad
-    if x.dtype == torch.float16:  # its gradients wait in fp32
-        if weight.requires_grad and not chunks_save_memory(tokens, width):
-            return True
-        width *= 2
-    return tokens * classes < width * (classes if holds_weight else tokens)
+def _way(x: Tensor, weight: Tensor, bias: Tensor | None, is_scalar: bool) -> Way:
+    if under_torch_func():
+        return Way.RECOMPUTED
+    if logits_are_smaller(x, weight, weight.requires_grad or not x.requires_grad):
+        return Way.KEPT
+    trains_layer = weight.requires_grad or (bias is not None and bias.requires_grad)
+    return Way.EXPECTED if is_scalar else Way.RECOMPUTED if trains_layer else Way.BY_TOKEN
 
 
 def _differentiate(x: Tensor, weight: Tensor, target: Tensor, bias: Tensor | None = None, **options: Any) -> Tensor:
-    is_scalar = options.get("reduction") != "none"
-    if not under_torch_func() and _logits_are_smaller(x, weight):
-        rows, labels = _as_rows(x, target)
-        losses = KeptLosses.apply(rows, weight, bias, labels, _settings(options))[0].view(target.shape)
-    elif is_scalar and not under_torch_func():
-        return _ScalarLoss.apply(x, weight, bias, target, options)
-    else:
-        # Backward computes the logits again. The caller may by then have overwritten what eager does not save.
-        layer = x if weight.requires_grad else snapshot(x), weight if x.requires_grad else snapshot(weight)
-        bias = None if bias is None else snapshot(bias)
-        losses = _TokenLosses.apply(*layer, bias, target, options | {"reduction": "none"})
-    return _reduced(losses, target, options)
+    program, operands = _as_program(x, weight, target, bias, options)
+    way, expected = _way(operands[0], weight, bias, options.get("reduction") != "none"), []
+    if way is Way.EXPECTED:  # dividing now spares 16-bit gradients a second rounding
+        counted = _counted(operands[2], options)
+        expected = [
+            torch.where(
+                counted,
+                _from_sum(x.new_ones((), dtype=torch.promote_types(x.dtype, torch.float32)), counted.sum(), options),
+                0,
+            )
+        ]
+    # The caller may overwrite what eager does not save before backward reads it.
+    if way is Way.RECOMPUTED:
+        operands[:2] = (
+            operands[0] if weight.requires_grad else snapshot(operands[0]),
+            weight if x.requires_grad else snapshot(weight),
+        )
+    if way in (Way.KEPT, Way.RECOMPUTED):
+        operands[3:] = map(snapshot, operands[3:])
+
+    def by_token() -> Tensor:
+        return redispatch(lambda: linear_cross_entropy(*operands, **options | {"reduction": "none"})[None])
+
+    (losses,) = differentiable_results(program, operands, way, expected, by_token)
+    return _reduced(losses.view(target.shape), target, options)
 
 
 def _reduced(losses: Tensor, target: Tensor, options: Any) -> Tensor:
@@ -184,6 +136,3 @@ register(
     batched=_batched,
     sharded=_sharded,
 )
-library.impl("_token_losses", partial(final_derivative, "linear_cross_entropy", token_losses), "Autograd")
-# Each sample has its own gradient of the weight.
-register_batching(token_losses, lambda op, batch, **options: batch.one_by_one(op, **options))

@@ -212,7 +212,8 @@ def _compile_in(
     cache: CacheUse, kernel: Any, types: tuple[Any, ...], config: Any, registers: int, spill_limit: int
 ) -> Binary:
     """Under the first of the compiler's schedules that spills within the limit, or else under the last."""
-    options = {"num_warps": 4, "maxnreg": registers, "sanitize_overflow": False}  # unused checks slow the front end
+    warps = getattr(config, "launch_warps", 4)
+    options = {"num_warps": warps, "maxnreg": registers, "sanitize_overflow": False}  # unused checks slow the front end
     with real_tensors(_CPU):
         arguments = (*_map(_example, types), Constants(config))
         for schedule in SCHEDULES:

@@ -21,6 +21,7 @@ from .rewrite import Rewrite
 from .steps import OUTPUT, Memory, Step, Value, steps_behind
 
 aten = torch.ops.aten
+_AsEager = tuple[dict[Value, Value], set[Memory]]
 
 
 class Editor:
@@ -48,12 +49,20 @@ class Editor:
         steps = (step for step in (*self.steps, *self.owners) if step.name in names and step not in self.replaced)
         return sorted(steps, key=lambda step: step.position)
 
-    def join(self, steps: list[Step], *results: Value, cancelling: Collection[Step] = ()) -> Rewrite:
-        """Start to replace `steps`. The drafts will stand where the first result is made.
+    def join(
+        self,
+        steps: list[Step],
+        *results: Value,
+        cancelling: Collection[Step] = (),
+        stopping: Collection[Step] = (),
+        place: Step | None = None,
+    ) -> Rewrite:
+        """Start to replace `steps`. The drafts will stand at the step `place`, or where the first result is made.
 
-        The results do not depend on the values of the `cancelling` steps, so a gradient may stop among those.
+        The results do not depend on the values of the `cancelling` steps, so a gradient may stop among those. The
+        drafts themselves stop the gradients that the `stopping` steps do, so those may run in any mode.
         """
-        return Rewrite(self, steps, list(results), cancelling)
+        return Rewrite(self, steps, list(results), cancelling, stopping, place)
 
     def discard(self, value: Value, stand_in: Callable[[torch.Tensor], Any]) -> None:
         """The graph no longer returns `value`. Its caller gets `stand_in` of a tensor with that shape and no memory."""
@@ -92,26 +101,27 @@ class Editor:
             self._order_gradients(rewrite, eagers[rewrite])
         # All new nodes come first, because one rewrite's result may be another's operand.
         inside = [each for each in rewrites if not self._outside or each is not self._outside[0]]
-        for rewrite in inside:
-            self.emitter.node_of(rewrite.new[0])
+        for new in (each for rewrite in inside for each in rewrite.new):
+            self.emitter.node_of(new)
         hollowed = hollow_outputs(self._discarded, self.steps[-1], self.drafts, self.emitter)
         wrapper = self._outside and move_outside(*self._outside, self.emitter)
         for rewrite in inside:
-            self._replace(rewrite, eagers[rewrite])
+            for original, new in zip(rewrite.results, rewrite.new, strict=True):
+                self._replace(rewrite, original, new, eagers[rewrite])
         for body in {self._module, *(each.anchor.context.graph.owning_module for each in rewrites)}:
             if dynamo.has_policy(body):
                 dynamo.extend_policy(body)
             body.recompile()
         return lambda compiled: hollowed(wrapper(compiled) if wrapper else compiled)
 
-    def _as_eager(self, rewrite: Rewrite, leaves: list[Value]) -> tuple[Value, set[Memory]]:
-        """The steps that it replaces, under autograd: their result, and what they save."""
+    def _as_eager(self, rewrite: Rewrite, leaves: list[Value]) -> _AsEager:
+        """The steps that it replaces, under autograd: their results, and what they save."""
         steps = steps_behind(rewrite.results, lambda each: each.step in rewrite.steps and each not in leaves)
         try:
             copies = self.drafts.again(steps, {}, layouts.reference_context)
         except Unsupported:  # eager's steps write to what they save, for instance
-            return rewrite.original, set()
-        return copies[rewrite.original], {memory for each in copies.values() for memory in each.step.saved}
+            return {each: each for each in rewrite.results}, set()
+        return copies, {memory for each in copies.values() for memory in each.step.saved}
 
     def _substitute(self, rewrite: Rewrite, substitutes: dict[Value, Value]) -> None:
         new = self.drafts.again(
@@ -122,19 +132,23 @@ class Editor:
     def _builder(self, place: Step, shared: bool) -> Callable[..., Value]:
         return lambda op, *args: self.drafts.add(place, op, tracing.by_name(op, args, {}), shared).result
 
-    def _protect_operands(self, rewrite: Rewrite, eager: Callable[[], tuple[Value, set[Memory]]]) -> None:
+    def _protect_operands(self, rewrite: Rewrite, eager: Callable[[], _AsEager]) -> None:
         drafts, copies = drafts_behind(rewrite.new), {}
         for operand in leaves_of(drafts):
             if op := saving.copy_for(operand, rewrite.anchor, drafts, lambda: eager()[1]):
                 copies[operand] = self._builder(rewrite.reader_of(operand), shared=True)(op, operand)
         self._substitute(rewrite, copies)
 
-    def _order_gradients(self, rewrite: Rewrite, eager: Callable[[], tuple[Value, set[Memory]]]) -> None:
+    def _order_gradients(self, rewrite: Rewrite, eager: Callable[[], _AsEager]) -> None:
         leaves = list(filter(layouts.gradient_layout_shows, leaves_of(drafts_behind(rewrite.new))))
-        if not leaves or not rewrite.original.requires_grad or not eager()[0].step.is_draft:
+        if (
+            not leaves
+            or not rewrite.original.requires_grad
+            or not (as_eager := eager()[0][rewrite.original]).step.is_draft
+        ):
             return
         try:
-            gradients = [self.drafts.gradients(result, leaves) for result in (rewrite.new[0], eager()[0])]
+            gradients = [self.drafts.gradients(result, leaves) for result in (rewrite.new[0], as_eager)]
         except Unsupported:
             return
         views = {
@@ -146,12 +160,12 @@ class Editor:
         }
         self._substitute(rewrite, views)
 
-    def _replace(self, rewrite: Rewrite, eager: Callable[[], tuple[Value, set[Memory]]]) -> None:
+    def _replace(self, rewrite: Rewrite, original: Value, new: Value, eager: Callable[[], _AsEager]) -> None:
         """Later views were traced against eager's strides, so those are restored: where it is free, if possible."""
-        old, (new,), context = rewrite.anchor.node, rewrite.new, rewrite.anchor.context
-        path = self._layout_free_path(rewrite.original)
+        old, context = original.step.node, original.step.context
+        path = self._layout_free_path(original)
         is_only_returned = [user.op for user in path[-1][0].users] == ["output"] and not context.recomputed
-        ours, theirs = new.example, (eager()[0] if is_only_returned else rewrite.original).example
+        ours, theirs = new.example, (eager()[0][original] if is_only_returned else original).example
         node, value = path.pop(0)
         while path and not layouts.lie_alike(ours, theirs):
             ours, theirs = (self._through(path[0][0], node, each, rewrite) for each in (ours, theirs))
@@ -159,12 +173,12 @@ class Editor:
         is_saved = tracing.storage_of(ours) == tracing.storage_of(new.example) and layouts.may_lie_alike(ours, theirs)
         is_saved = is_saved and not saving.saved_by(drafts_behind([new])).isdisjoint(saving.aliases(new.memory))
         # Within the graph, the stride of an axis of size 1 does not matter.
-        exactly = value.memory.is_returned and layouts.has_exact_example(rewrite.original)
+        exactly = value.memory.is_returned and layouts.has_exact_example(original)
         is_alike = layouts.lie_alike(ours, theirs, exactly)
         is_as_eager = node is old and value.is_returned and new is new.memory.first and is_alike
         users, build = list(node.users), partial(self.emitter.add_call, node.next, old, context)
         copies: list[Callable[[Node], Node]] = []
-        if is_saved and value.memory.is_returned and not (is_as_eager and eager()[0].memory in eager()[1]):
+        if is_saved and value.memory.is_returned and not (is_as_eager and eager()[0][original].memory in eager()[1]):
             copies.append(partial(build, snapshot))
         if not is_alike or (value.later_writes and not copies):
             copies.append(partial(build, aten.clone.default, memory_format=torch.contiguous_format))

@@ -10,10 +10,16 @@ import torch
 
 from ...epilogue.builder import Unsupported
 from ...toolchain import tracing
-from .steps import Step, Value, hints, mapped
+from ...toolchain.sizes import hint_of
+from .steps import OUTPUT, Step, Value, hints, mapped
 
 if TYPE_CHECKING:
     from .editor import Editor
+
+aten = torch.ops.aten
+
+MAX_EARLY_STEPS, MAX_EARLY_ELEMENTS = 64, 2**22  # of the work that `in_time` does twice
+_NEVER_EARLY = {"linear", "matmul", "mm", "addmm", "bmm", "einsum", "_softmax", "_log_softmax", "logsumexp"}
 
 Build = Callable[..., Any]  # takes an operator and its arguments; gives a Value, or a list of them
 
@@ -21,14 +27,23 @@ Build = Callable[..., Any]  # takes an operator and its arguments; gives a Value
 class Rewrite:
     """Call it with an operator and values to draft a step. Each method raises Unsupported, with the reason."""
 
-    def __init__(self, editor: Editor, joined: list[Step], results: list[Value], cancelling: Collection[Step]) -> None:
-        self.results, self.anchor, self._editor = results, results[0].step, editor
+    def __init__(
+        self,
+        editor: Editor,
+        joined: list[Step],
+        results: list[Value],
+        cancelling: Collection[Step],
+        stopping: Collection[Step],
+        place: Step | None,
+    ) -> None:
+        self.results, self.anchor, self._editor = results, place or results[0].step, editor
         # A step that an earlier pass drafted stands for all that its rewrite replaces.
         self.parent = editor.owners.get(self.anchor)
         self.steps: dict[Step, None] = dict(self.parent.steps) if self.parent else {}
         self.joined, self._place = joined, dataclasses.replace(self.anchor, origin=joined[0].node)
         self.new: list[Value] = []
-        self._cancelling = cancelling
+        self._cancelling, self._stopping = cancelling, set(stopping)
+        self._made_early: dict[Value, Value] = {}
         if not self.parent:
             self._check_joined()
 
@@ -53,11 +68,28 @@ class Rewrite:
                 raise Unsupported(f"`{step.node.name}` changes a tensor in place")
         self.steps.update(dict.fromkeys(steps))
 
-    def commit(self, *new: Value, outside: bool = False) -> None:
-        """With `outside`, the one draft that makes them runs after the compiled graph, with all that depends on it.
+    def in_time(self, value: Value) -> Value:
+        """`value`, or drafts that make it too, if the graph makes it only after the place of the drafts."""
+        step, node = value.step, value.nodes.get(self.anchor.context.graph)
+        if step.is_draft or (node and node is not self.anchor.node and step.position < self.anchor.position):
+            return value
+        if value not in self._made_early:
+            self._check_early(value)
+            self._made_early[value] = value  # so that the count is of all that are under way
+            arguments = {
+                name: mapped(lambda each: self.in_time(each) if isinstance(each, Value) else each, argument)
+                for name, argument in step.arguments.items()
+            }
+            made = self._draft(step.op, arguments, shared=step.name == "_to_copy" and not value.requires_grad)
+            made = made if isinstance(made, Value) else made[step.results.index(value)]
+            made = self(aten.detach.default, made) if made.requires_grad and not value.requires_grad else made
+            if (made.dtype, made.requires_grad) != (value.dtype, value.requires_grad):
+                raise Unsupported(f"`{step.node.name}` gives another type or gradient in an earlier place")
+            self._made_early[value] = made
+        return self._made_early[value]
 
-        Only then can there be more than one.
-        """
+    def commit(self, *new: Value, outside: bool = False) -> None:
+        """With `outside`, the one draft that makes them runs after the compiled graph, with all that depends on it."""
         for old, value in zip(self.results, new, strict=True):
             if len({(*hints(each.example), each.dtype, each.requires_grad) for each in (old, value)}) > 1:
                 raise Unsupported("the new form differs in its shape, its type or its need for a gradient")
@@ -69,7 +101,28 @@ class Rewrite:
         return self._editor.drafts.parts_of(step)
 
     def reader_of(self, operand: Value) -> Step:
-        return min((step for step in self.steps if operand in step.operands), key=lambda step: step.position)
+        """The first step that reads it: an old one, or the drafts."""
+        return min(
+            (self.anchor, *(step for step in self.steps if operand in step.operands)), key=lambda step: step.position
+        )
+
+    def _check_early(self, value: Value) -> None:
+        step = value.step
+        if not any(each.requires_grad for each in step.results):
+            self._stopping.add(step)
+        self.look_through([step])
+        is_watched = value.requires_grad and any(user.obstacle and user.name != OUTPUT for user in value.users)
+        if (
+            step in self.joined
+            or step in self._editor.replaced
+            or is_watched
+            or torch.Tag.nondeterministic_seeded in step.op.tags
+        ):
+            raise Unsupported(f"it needs `{step.node.name}` before that can be known")
+        is_light = step.op.is_view or torch.Tag.pointwise in step.op.tags or step.name in ("_to_copy", "reshape")
+        is_small = all(hint_of(each.example.numel()) <= MAX_EARLY_ELEMENTS for each in (*step.inputs, *step.results))
+        if len(self._made_early) >= MAX_EARLY_STEPS or step.name in _NEVER_EARLY or not (is_light or is_small):
+            raise Unsupported(f"it needs `{step.node.name}`, which comes later and is too much to compute twice")
 
     def _check_joined(self) -> None:
         self.steps.update(dict.fromkeys(self.joined))
@@ -89,6 +142,7 @@ class Rewrite:
         ours, theirs, name = self.anchor.context, step.context, step.node.name
         if step.obstacle:
             raise Unsupported(f"it involves {step.obstacle}")
+        in_any_mode = in_any_mode or step in self._stopping
         differences = {
             "checkpoint": ours.graph is not theirs.graph,
             "stream": ours.stream != theirs.stream,
@@ -97,9 +151,8 @@ class Rewrite:
         }
         if different := [what for what, differs in differences.items() if differs]:
             raise Unsupported(f"`{name}` and `{self.anchor.node.name}` differ in their {different[0]}")
-        flows_in = (
-            theirs.modes.grad and step not in self._cancelling and any(each.requires_grad for each in step.inputs)
-        )
+        may_stop = step in self._cancelling or step in self._stopping
+        flows_in = theirs.modes.grad and not may_stop and any(each.requires_grad for each in step.inputs)
         if flows_in and (step.name == "detach" or not any(each.requires_grad for each in step.results)):
             raise Unsupported(f"a gradient stops at `{name}`")
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch.fx import Graph
 
-from ...ops import gemm, gemm_softmax, kept_losses, linear_cross_entropy
+from ...ops import gemm, gemm_softmax, linear_cross_entropy
 from ...toolchain.inductor import inline
 from ..options import Options
 from .epilogues.regions.nodes import example, first_input
@@ -16,7 +16,6 @@ _BODIES: dict[Any, Callable[..., Any]] = {
     gemm.gemm_with_preactivation: gemm.through_aten,
     gemm_softmax.gemm_softmax: gemm_softmax.through_aten,
     linear_cross_entropy.linear_cross_entropy: linear_cross_entropy.loss_only,
-    kept_losses.logit_slopes: kept_losses.slopes_through_aten,
 }
 
 

@@ -21,7 +21,7 @@ from .epilogues.regions.nodes import (
     reachable,
     source_name,
 )
-from .loss.reading import MIN_LOGITS
+from .loss.regions import MIN_LOGITS
 
 
 def copy_small_logits(graph: Graph, options: Options) -> None:

@@ -11,7 +11,7 @@ _FIXES = {
     "fallback_random asks": "Turn off Inductor's fallback_random.",
     "sdpa_kernel names": "Drop sdpa_kernel and torch.backends.cuda.enable_*_sdp; the backend times both kernels.",
     "separate matmuls: the result of": "Do not return or keep the attention weights: pass output_attentions=False.",
-    "keeps its logits: the result of": "If nothing reads the logits in training, set the option bufops.discard_logits.",
+    "keeps its logits: they are used": "If nothing reads the logits in training, set the option bufops.discard_logits.",
     "no gradient for a bias": "Freeze the attention bias, if it need not learn.",
     "depends on the input": "Pass no attention mask where no sequence is padded.",
     "depends on data": "Pad to a fixed size, in place of selecting rows by their values.",

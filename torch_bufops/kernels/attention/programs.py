@@ -2,16 +2,13 @@
 
 import math
 from functools import lru_cache
-from typing import Any
 
 import torch
 
-from ...epilogue.aten import Term
 from ...epilogue.builder import Builder, Unsupported, Value
-from ...epilogue.calls import translate_call
+from ...epilogue.derivatives import operand_gradients
 from ...epilogue.spec import Instruction, Spec
-from ...epilogue.table import INDICES, OPERATIONS
-from ...toolchain.gradients import trace_gradients
+from ...epilogue.table import INDICES
 
 
 def factored(spec: Spec, keep_factor: bool) -> tuple[Spec, float]:
@@ -57,34 +54,13 @@ def derivative(score: Spec, learned: int | None = None) -> tuple[Spec, float]:
         if (step.op, step.literal) == source:
             result = gradients[index]
             continue
-        parts = _gradients(build, step.op, [values[at] for at in step.operands], values[index], gradients[index])
+        parts = operand_gradients(build, step.op, [values[at] for at in step.operands], values[index], gradients[index])
         for operand, part in zip(step.operands, parts, strict=True):
             if part is not None and operand in varying:
                 gradients[operand] = build("add", gradients[operand], part) if operand in gradients else part
     if result is None:
         raise Unsupported(f"no gradient reaches {'the queries and keys' if learned is None else 'its bias'}")
     return factored(build.finish(score.name, score.dtype, [(torch.float32, "bmn", [result])], 2), learned is not None)
-
-
-def _gradients(build: Builder, op: str, operands: list[Value], result: Value, upstream: Value) -> list[Value | None]:
-    """Of an operation's operands: autograd's own formula, traced from the operation's meaning in PyTorch."""
-    if op == "cast":
-        return [upstream]
-    given, calls, gradients = trace_gradients(OPERATIONS[op].reference, [each.dtype for each in operands])
-    # Autograd unpacks what it saved as new tensors, so a value is known by its address.
-    known = dict(zip((each.data_ptr() for each in given), (*operands, result, upstream), strict=True))
-
-    def argument(each: Any) -> Any:
-        return Term(known[each.data_ptr()], each) if isinstance(each, torch.Tensor) else each
-
-    try:
-        for name, arguments, tensor in (call for call in calls if call[2] is not given[-2]):
-            terms = {key: argument(each) for key, each in arguments.items()}
-            known[tensor.data_ptr()] = translate_call(build, name, terms, tensor.dtype)
-    except (Unsupported, KeyError):
-        raise Unsupported(f"the backward kernel has no derivative of {op}") from None
-    parts = [None if each is None else known[each.data_ptr()] for each in gradients]
-    return [None if part is None or build.literal(part) == 0 else part for part in parts]
 
 
 def _product(build: Builder, value: Value, factor: float) -> Value:

@@ -1,4 +1,4 @@
-"""Rewrite a linear layer and its cross-entropy, whether only the loss is used or the logits too."""
+"""Rewrite linear heads and the loss on their logits, whether only the loss is used or the logits too."""
 
 from .discarded_logits import discard_logits
 from .returned_logits import detach_returned_logits

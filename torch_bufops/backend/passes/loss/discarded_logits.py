@@ -6,7 +6,7 @@ from ....epilogue.builder import Unsupported
 from ....toolchain.placeholder import Placeholder
 from ...dynamo import Editor
 from ...options import Options
-from .reading import losses_in, returned_logits
+from .regions import losses_in
 
 
 class DiscardedLogits(Placeholder):
@@ -18,8 +18,8 @@ class DiscardedLogits(Placeholder):
 
 def discard_logits(editor: Editor, options: Options) -> None:
     for loss in losses_in(editor, options) if options.discard_logits else ():
-        tokens = loss.layer.result.shape[:-1]
-        for value in returned_logits(loss):
+        tokens = loss.layers[0].result.shape[:-1]
+        for value in loss.returned:
             if value.requires_grad and value.shape[:-1] == tokens and editor.steps[-1] in value.users:
                 with contextlib.suppress(Unsupported):
                     editor.discard(value, DiscardedLogits)

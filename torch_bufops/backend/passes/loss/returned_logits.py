@@ -1,6 +1,6 @@
-"""A loss whose logits leave the graph too, as in Hugging Face models.
+"""A cross-entropy whose logits leave the graph too, as in Hugging Face models.
 
-The graph still computes both, but without autograd. `KeptLogits` attaches their backward pass outside it.
+The graph still computes both, but without autograd. `attach_backward` gives them their backward pass outside it.
 """
 
 import logging
@@ -8,74 +8,104 @@ import logging
 import torch
 
 from ....epilogue.builder import Unsupported
-from ....ops.logit_gradients import attach_backward
-from ...dynamo import Editor, Rewrite, Value
+from ....ops.losses.programs import result_name
+from ....ops.losses.returned import OF_SHOWN, attach_backward
+from ....ops.losses.token_losses import programs_of
+from ...dynamo import Editor, Rewrite, Step, Value
+from ...dynamo.steps import steps_behind
 from ...options import Options
 from ...report.sites import current_record, site_of
-from .reading import Loss, losses_in, read_loss, returned_logits
+from .regions import CUTS, PERMUTATIONS, Loss, layer_operands, losses_in
+from .rewrite import check_size, replay
+from .totals import divisor
+from .translation import Translation
 
 aten = torch.ops.aten
 log = logging.getLogger(__name__)
-
-NO_CLASS = 2**31 - 1
 
 
 def detach_returned_logits(editor: Editor, options: Options) -> None:
     """Rewrites the last such loss, if there is one."""
     for loss in reversed(losses_in(editor, options)):
-        returned = [each for each in returned_logits(loss) if each.requires_grad]
-        if loss.last.name == "cross_entropy_loss" and returned:
+        returned = [each for each in loss.returned if each.requires_grad]
+        if returned and [step.name for step in loss.reductions] == ["cross_entropy_loss"]:
             try:
-                read_loss(loss, options)
-                shown = _shown(loss, returned[0])
-                rewrite = editor.join(list(dict.fromkeys([*loss.steps, shown.step])), loss.last.result, shown)
-                rewrite.commit(*_attached(rewrite, loss, shown.dtype), outside=True)
+                check_size(loss, options)
+                last, shown = loss.reductions[0], _shown(returned[0])
+                steps = steps_behind([last.result, shown], lambda each: each.step in loss.steps)  # noqa: B023
+                rewrite = editor.join(steps, last.result, shown)
+                rewrite.commit(*_attached(rewrite, loss, steps, shown), outside=True)
             except Unsupported as reason:
-                log.info("the backward pass of %s stays in the graph: %s", loss.last.node.name, reason)
+                log.info("the backward pass of %s stays in the graph: %s", loss.layers[0].node.name, reason)
             else:
                 return _report(loss)
 
 
-def _shown(loss: Loss, returned: Value) -> Value:
-    """The layer's result, or its cast to float32 if `returned` is that or a view of it."""
-    logits, step = loss.layer.result, returned.memory.first.step
-    is_widened = step.name == "_to_copy" and step.source is logits and step.result.dtype == torch.float32
-    return step.result if is_widened and step.result.example.device == logits.example.device else logits
+def _shown(returned: Value) -> Value:
+    """The tensor that `returned` is a view of, as it then is."""
+    while returned.memory.first is not returned and not returned.step.written:
+        returned = returned.step.source
+    return returned
 
 
-def _attached(build: Rewrite, loss: Loss, shown_dtype: torch.dtype) -> list[Value]:
-    layer, scores, settings = loss.layer, loss.last.source, loss.settings
-    same_rows = scores.rank == 2 <= layer.result.rank and all(
-        each.name not in ("slice", "select") or each.source.shape == each.result.shape for each in loss.token_steps
+def _attached(draft: Rewrite, loss: Loss, steps: list[Step], shown: Value) -> list[Value]:
+    (layer,), (last,) = loss.layers, loss.reductions
+    x, _, bias = layer_operands(layer)
+    moves_tokens = any(step.name in CUTS | PERMUTATIONS and step.result.shape != step.source.shape for step in steps)
+    if last["label_smoothing"] or last["target"].dtype != torch.int64 or last.source.rank != 2 or moves_tokens:
+        raise Unsupported("it is not a cross-entropy of all the layer's tokens and classes, without smoothing")
+    if any(step.written or step.name in PERMUTATIONS or step.name.endswith("softmax") for step in steps):
+        raise Unsupported("the logits are changed in place, transposed or normalized")
+    translation = Translation(draft, loss, steps)
+    rows, build = translation.of(last.result), translation.build
+    of_shown = build.reduce("row_sum", build("mul", translation.of(shown), build.read(*OF_SHOWN)))
+    program = translation.program({result_name(0, True): rows, result_name(1, True): of_shown})
+    alone, own = translation.finish({result_name(0, True): rows}, [rows])
+    if [port for port in program.inputs if port != OF_SHOWN] != list(alone.inputs):
+        raise Unsupported("the returned logits depend on a tensor that the loss does not")
+    programs_of(
+        alone, [each.example for each in own], [place for place, each in enumerate(own) if each.requires_grad]
+    ).from_logits(False)
+    inner = {each for step in steps for each in step.results}
+    new = {
+        each: draft(aten.detach.default, draft.in_time(each))
+        for step in steps
+        for each in step.inputs
+        if each.requires_grad and each not in inner
+    }
+    replay(draft, [step for step in steps if step is not last], new)
+    value, top, total, labels = _cross_entropy(draft, last, new[last.source])
+    own[0] = draft.in_time(x)  # as the graph has it, so that it returns no second view
+    texts = [alone.text, program.text, translation.bias_name(layer) if bias else None]
+    computed = value, new[layer.result], new[shown], [top, total], divisor(draft, last), labels
+    return draft(attach_backward, own, *computed, texts)
+
+
+def _cross_entropy(draft: Rewrite, last: Step, scores: Value) -> tuple[Value, ...]:
+    """With each row's maximum and total, and the labels that count, for `attach_backward` to check."""
+    rows, target = draft(aten.to.dtype, scores, torch.float32), draft.in_time(last["target"])
+    top = draft(aten.amax.default, rows, [1], True)
+    shifted = draft(aten.sub.Tensor, rows, top)
+    total = draft(aten.sum.dim_IntList, draft(aten.exp.default, shifted), [1], True)
+    logarithms = draft(aten.sub.Tensor, shifted, draft(aten.log.default, total))
+    is_ignored = draft(aten.eq.Scalar, target, last["ignore_index"])
+    labels = draft(aten.clamp.default, target, 0, scores.example.shape[1] - 1)
+    labels = draft(aten.masked_fill.Scalar, labels, is_ignored, -1)
+    weights = last["weight"] and draft(aten.to.dtype, draft.in_time(last["weight"]), torch.float32)
+    value = draft(aten.nll_loss_nd.default, logarithms, labels, weights, last["reduction"], -1)
+    return (
+        draft(aten.to.dtype, value, last.result.dtype),
+        top,
+        total,
+        draft(aten.masked_fill.Scalar, target, is_ignored, 0),
     )
-    has_own_bias = loss.bias is layer.arguments.get("bias") and (not loss.bias or loss.bias.shape == scores.shape[1:])
-    if loss.softcap or settings["label_smoothing"] or not has_own_bias or not same_rows:
-        raise Unsupported("it is not the plain cross-entropy of the layer's own result")
-    operands = layer.source, loss.weight(build), loss.bias
-    logits = build(aten.linear.default, *(each and build(aten.detach.default, each) for each in operands))
-    rows = build(aten.to.dtype, build(aten.reshape.default, logits, list(scores.example.shape)), torch.float32)
-    top = build(aten.amax.default, rows, [1], True)
-    shifted = build(aten.sub.Tensor, rows, top)
-    total = build(aten.sum.dim_IntList, build(aten.exp.default, shifted), [1], True)
-    logarithms = build(aten.sub.Tensor, shifted, build(aten.log.default, total))
-    # A negative label must fail as in eager. Inductor would count it from the end.
-    ignore_index, target = settings["ignore_index"], loss.target
-    is_wrong = build(
-        aten.logical_and.default, build(aten.lt.Scalar, target, 0), build(aten.ne.Scalar, target, ignore_index)
-    )
-    labels = build(aten.masked_fill.Scalar, target, is_wrong, NO_CLASS)
-    value = build(aten.nll_loss_nd.default, logarithms, labels, None, loss.last["reduction"], ignore_index)
-    value = build(aten.to.dtype, value, loss.last.result.dtype)
-    is_dynamic = not all(isinstance(size, int) for size in logits.shape)
-    shown = logits if shown_dtype == logits.dtype else build(aten.to.dtype, logits, shown_dtype)
-    options = [ignore_index, settings["reduction"], is_dynamic]
-    return build(attach_backward, *operands, value, logits, shown, top, total, target, options)
 
 
 def _report(loss: Loss) -> None:
-    x, weight = loss.layer.operands[:2]
-    tokens, classes, width = *loss.last.source.example.shape, x.example.shape[-1]
+    (layer,), (last,) = loss.layers, loss.reductions
+    x, weight, _ = layer_operands(layer)
+    tokens, classes, width = *last.source.example.shape, x.example.shape[-1]
     details = {"operations": ("cross_entropy",), "kernel": "bufops_cross_entropy_mm"}
     for operand, sizes in ((x, (tokens, width, classes)), (weight, (classes, width, tokens))):
         if operand.requires_grad:
-            current_record().sites.append(site_of(loss.layer.node, "backward", sizes, True, "", **details))
+            current_record().sites.append(site_of(layer.node, "backward", sizes, True, "", **details))

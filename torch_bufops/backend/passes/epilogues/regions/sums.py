@@ -3,20 +3,18 @@
 from collections.abc import Sequence, Set
 
 import torch
-from torch.fx import Graph, Node
+from torch.fx import Node
 
 from .....ops.indexed_mm import indexed_mm
-from .....ops.token_losses import token_losses
+from .....ops.losses.token_losses import token_losses
 from .....toolchain.sizes import hint_of
 from ....report.sites import phase_of
 from .nodes import (
     MATMULS,
     RESHAPES,
     SCALED_MMS,
-    add_call,
     aten,
     example,
-    first_input,
     is_tensor,
     matmul_operands,
     matmul_sizes,
@@ -27,6 +25,7 @@ from .nodes import (
 )
 
 MAX_SEGMENTS = 8
+MAX_RANK = 256
 MAX_DEPTH = 48  # additions and reshapes between a summand and the sum
 
 
@@ -46,29 +45,22 @@ def spans_a_checkpoint(summands: Sequence[Node]) -> bool:
     """Whether backward computes a matmul again amid `summands`. One launch would hold what checkpoints free in turn."""
     graph, first, last = summands[0].graph, summands[0], summands[-1]
     again = (node for node in graph.nodes if first < node < last and "recompute" in node.meta)
-    return phase_of(graph) == "backward" and any(node.target in (*MATMULS, token_losses) for node in again)
+    return phase_of(graph) == "backward" and any(
+        node.target in (*MATMULS, token_losses) and not thin_axis(node) for node in again
+    )
 
 
-def scale_thin_summands_first(graph: Graph) -> None:
-    """`y + (h @ b) * c` becomes `y + (h * c) @ b` where h is thin, as LoRA's is. That product can then join y's sum."""
-    for scaled in graph.find_nodes(op="call_function", target=aten.mul.Tensor):
-        factor, product = scaled.args[1], first_input(scaled)
-        while product.target in RESHAPES and len(product.users) == 1:
-            product = first_input(product)
-        is_thin = product.target is aten.mm.default and len(product.users) == 1 and _is_thin(product)
-        if not is_thin or not isinstance(factor, (int, float)) or not 2**-16 < abs(factor) < 2**16:
-            continue
-        if len(scaled.users) == 1 and _tree(next(iter(scaled.users)), product, set())[0]:
-            with graph.inserting_before(product):
-                product.update_arg(0, add_call(product, aten.mul.Tensor, first_input(product), factor))
-            scaled.replace_all_uses_with(first_input(scaled))
-            graph.erase_node(scaled)
+def is_summand(node: Node, matmul: Node) -> bool:
+    """Whether `node` adds up a matmul that `matmul` could join."""
+    return bool(_tree(node, matmul, set())[0])
 
 
-def _is_thin(matmul: Node) -> bool:
-    """In float16 the scaled operand could overflow."""
-    _, columns, depth = map(hint_of, matmul_sizes(matmul))
-    return example(matmul).dtype == example(first_input(matmul)).dtype == torch.bfloat16 and 4 * depth <= columns
+def thin_axis(node: Node) -> str:
+    """Which of n and k is as short as an adapter's rank, if any. In float16 a factor could not be moved about."""
+    if node.target is not aten.mm.default or example(node).dtype != torch.bfloat16:
+        return ""
+    _, columns, depth = map(hint_of, matmul_sizes(node))
+    return "k" if 4 * depth <= min(columns, 4 * MAX_RANK) else "n" if 4 * columns <= min(depth, 4 * MAX_RANK) else ""
 
 
 def _tree(node: Node, like: Node, claimed: Set[Node], depth: int = MAX_DEPTH) -> tuple[list[Node], set[Node]]:

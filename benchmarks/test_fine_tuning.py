@@ -1,0 +1,51 @@
+"""The losses of fine-tuning and reinforcement learning, with backward and default settings, against Inductor."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from compiling import compiled, ours, peak_mb, random, weight, with_backward
+
+SEQUENCES, LENGTH, WIDTH, CLASSES = 16, 1024, 2048, 128256
+
+
+def logits_of(x, w):
+    logits = F.linear(x, w)
+    return logits.to(torch.promote_types(logits.dtype, torch.float32))
+
+
+def grpo(x, w, tokens, old, advantages, mask):
+    logarithms = (logits_of(x, w) / 0.7).log_softmax(-1)
+    entropy = -(logarithms.exp() * logarithms).sum(-1)
+    ratio = (logarithms.gather(-1, tokens[..., None]).squeeze(-1) - old).exp()
+    gain = torch.min(ratio * advantages[:, None], ratio.clamp(0.8, 1.2) * advantages[:, None]) + 0.01 * entropy
+    return -((gain * mask).sum(-1) / mask.sum(-1).clamp(min=1)).mean()
+
+
+def z_loss(x, w, tokens):
+    logits = logits_of(x, w).flatten(0, 1)
+    return F.cross_entropy(logits, tokens.flatten()) + 1e-4 * logits.logsumexp(-1).square().mean()
+
+
+def distillation(x, w, teacher_x, teacher_w):
+    student, teacher = ((logits_of(*each) / 2).flatten(0, 1) for each in ((x, w), (teacher_x, teacher_w)))
+    return 4 * F.kl_div(student.log_softmax(-1), teacher.log_softmax(-1), reduction="batchmean", log_target=True)
+
+
+def arguments(fn, sequences=SEQUENCES):
+    """No token is masked, so every row costs its matmuls."""
+    head = random(sequences, LENGTH, WIDTH, grad=True), weight(CLASSES, WIDTH, grad=True)
+    tokens = torch.randint(CLASSES, (sequences, LENGTH), device="cuda")
+    if fn is grpo:
+        old = random(sequences, LENGTH).float() - 13
+        return *head, tokens, old, random(sequences).float(), torch.ones_like(tokens)
+    return (*head, tokens) if fn is z_loss else (*head, random(sequences, LENGTH, WIDTH), weight(CLASSES, WIDTH))
+
+
+@pytest.mark.parametrize("fn", [grpo, z_loss, distillation])
+def test_loss_of_statistics(contest, fn):
+    ours(fn, *arguments(fn, sequences=5))  # the float64 reference of all tokens would not fit the card
+    args = arguments(fn)
+    steps = {name: with_backward(compiled(fn, *args, backend=name)) for name in ("bufops", "inductor")}
+    memory = {name: round(peak_mb(step)) for name, step in steps.items()}
+    contest(steps["bufops"], {"inductor": steps["inductor"]}, 1.0, repeats=1, details={"peak_mb": memory})
+    assert memory["bufops"] <= 0.3 * memory["inductor"]

@@ -1,0 +1,196 @@
+"""One evaluation of a loss, a chunk of tokens at a time.
+
+The needed tokens are sorted to the front, and the kernels read on the device how many there are. Only one chunk's
+logits exist at once. They become their own gradient in place, so nothing is computed twice.
+"""
+
+from dataclasses import replace
+from functools import lru_cache
+
+import torch
+
+from ...epilogue.rows import Port, RowBuilder, RowProgram
+from ...kernels.hopper import BAND_ROWS
+from ...runtime.template import Policy
+from ...runtime.views import ALIGNED_COLUMNS, round_up
+from .programs import LossPrograms, epilogue_of, gradient_of
+from .steps import ChunkSum, Steps
+
+Tensor = torch.Tensor
+
+CHUNK_TOKENS = 4096  # over all heads: enough K for the weight gradient to hide the traffic of its sum
+LOGIT_PADDING = 64  # lets TMA address any vocabulary. What lands in the padding is never read as a class.
+STATISTICS = ("needed", "shift", "total", "label_logit")  # what backward needs of each token, beside kept logits
+_LOGITS, _MATMUL = "cross_entropy_logits", "cross_entropy_mm"
+
+
+def chunk_size(tokens: int, width: int, heads: int, sums_weights: bool) -> int:
+    """All tokens at once, unless chunks repay the byte that they add to each element of the weight's gradient."""
+    size = round_up(CHUNK_TOKENS // heads, BAND_ROWS)
+    return tokens if sums_weights and (tokens - size) * heads <= width // 2 else size
+
+
+def padded(classes: int) -> int:
+    return round_up(classes, LOGIT_PADDING)
+
+
+class Evaluation:
+    """`tensors` holds by name all that the programs read and write for each token or class, and the gradients to fill.
+
+    A head's hidden states and weight are x_ and w_, followed by the name of its logits.
+    """
+
+    def __init__(self, programs: LossPrograms, tensors: dict[str, Tensor], classes: int, policy: Policy | None) -> None:
+        self.programs, self.tensors, self.classes, self.policy = programs, tensors, classes, policy
+        self.like = tensors[f"x_{programs.heads[0].name}"]
+        self.tokens = len(tensors["needed"])
+        self.is_factored = bool(policy) and self.like.dtype == torch.bfloat16 and programs.is_factored
+        self._sums: dict[str, ChunkSum] = {}
+
+    def screen(self) -> None:
+        """Finds the needed tokens, and checks the labels."""
+        program, device = self.programs.screening, self.like.device
+        labels = torch.empty(len(program.outputs) - 1, self.tokens, dtype=torch.int64, device=device)
+        self.tensors |= {f"labels{index}": each for index, each in enumerate(labels)}
+        every = torch.arange(self.tokens, device=device), self.like.new_full((), self.tokens, dtype=torch.int32)
+        Steps(*every, self.policy).rows(program, self.tensors)
+        check_labels(labels, self.classes)
+
+    def chunks(self, size: int) -> list[Steps]:
+        needed = self.tensors["needed"].bool()
+        order = needed.argsort(descending=True, stable=True)
+        starts = torch.arange(0, self.tokens, size, dtype=torch.int32, device=order.device)
+        counts = needed.sum(dtype=torch.int32).clamp_(min=1) - starts  # the first chunk must start each sum
+        chunks = [Steps(*each, self.policy) for each in zip(order.split(size), counts, strict=True)]
+        for name, gradient in self.tensors.items():
+            if name.startswith("of_w_"):
+                self._sums[name] = ChunkSum(gradient, len(chunks))
+        for port in (each for each in self.programs.trained if f"summed_{each.name}" in self.tensors):
+            wide = torch.promote_types(self.like.dtype, torch.float32)
+            self._sums[port.name] = ChunkSum(self.like.new_empty(self.classes, ALIGNED_COLUMNS, dtype=wide), 1)
+        return chunks
+
+    def new_logits(self, rows: int) -> Tensor:
+        return self.like.new_empty(rows, padded(self.classes))
+
+    def forward(self, steps: Steps, logits: list[Tensor], differentiates: bool) -> None:
+        """Fills `logits`, one for each head, or uses them up for the gradients."""
+        own = self._own(steps, logits)
+        if self.is_factored:
+            self._exponentials(steps, own, logits[0][: len(steps.tokens)])
+            return self._from_statistics(steps, own, True, differentiates)
+        for port, buffer in zip(self.programs.heads, logits, strict=True):
+            rows = own[f"rows_{port.name}"] = own[f"x_{port.name}"].index_select(0, steps.tokens)
+            steps.multiply(_LOGITS, rows, own[f"w_{port.name}"].T, buffer[: len(rows)])
+            own[gradient_of(port)] = own[port.name]
+        if differentiates:
+            return self._from_logits(steps, own, self.programs.from_logits(True))
+        return steps.rows(replace(self.programs, trained=(), precise=()).from_logits(True), own)
+
+    def backward(self, steps: Steps, logits: list[Tensor]) -> None:
+        """From what `forward` left in `logits`. It can run again."""
+        own = self._own(steps, logits)
+        if self.is_factored:
+            self._from_statistics(steps, own, False, True)
+        else:
+            self._from_logits(steps, own, self.programs.from_logits(False))
+
+    def backward_from_returned(self, steps: Steps, logits: Tensor) -> None:
+        """From all tokens' logits in their own order, and their softmax's statistics."""
+        program = _by_tokens(self.programs.from_logits(False, reads_statistics=True))
+        self._from_logits(steps, self.tensors | {self.programs.heads[0].name: logits}, program)
+
+    def finish(self) -> None:
+        for name, total in self._sums.items():
+            total.finish()
+            if not name.startswith("of_w_"):
+                self.tensors[f"summed_{name}"].copy_(total.result[:, 0])
+
+    def _own(self, steps: Steps, logits: list[Tensor]) -> dict[str, Tensor]:
+        views = (each[: len(steps.tokens), : self.classes] for each in logits)
+        return self.tensors | {port.name: view for port, view in zip(self.programs.heads, views, strict=True)}
+
+    def _from_logits(self, steps: Steps, own: dict[str, Tensor], program: RowProgram) -> None:
+        for name, axes in (each.port for each in program.outputs):
+            if axes == "mn" and name not in own:
+                own[name] = self.new_logits(len(steps.tokens))[:, : self.classes]
+        steps.rows(program, own)
+        for port in self.programs.trained:
+            if port.axes == "mn":
+                if f"of_w_{port.name}" in own and f"rows_{port.name}" not in own:
+                    own[f"rows_{port.name}"] = own[f"x_{port.name}"].index_select(0, steps.tokens)
+                self._to_layer(steps, port, own[gradient_of(port)], own.get(f"rows_{port.name}"), None)
+            elif port.axes == "n":
+                names = [gradient_of(self.programs.holder_of[port]), f"{gradient_of(port)}_rest"]
+                for slopes in (own[name] for name in names if name in own):
+                    self._sums[port.name].add(steps, slopes, slopes.new_ones(len(slopes), ALIGNED_COLUMNS))
+
+    def _exponentials(self, steps: Steps, own: dict[str, Tensor], buffer: Tensor) -> None:
+        """Each row is shifted by its label's score. The repair's launches have rows only if that overflows."""
+        programs, (head,), rows = self.programs, self.programs.heads, len(steps.tokens)
+        x, weight = own[f"x_{head.name}"], own[f"w_{head.name}"]
+        own |= {"x": x, "rows": x.new_empty(rows, x.shape[1]), "slopes": own[head.name]}
+        own |= {"row_shift": x.new_empty(rows, dtype=torch.float32), "row_label": x.new_empty(rows, dtype=torch.int32)}
+        steps.rows(programs.preparation, own | {"label_weights": weight.index_select(0, own["labels0"][steps.tokens])})
+        program = programs.exponentials
+        sides = [own[name][steps.tokens] if axes == "t" else own[name] for name, axes in program.inputs if axes != "mn"]
+        spec = _epilogue_of(program, x.dtype, tuple(each.dtype for each in sides))
+        sums = x.new_empty(spec.shape_of(spec.outputs[-1], (rows, 0), self.classes), dtype=torch.float32)
+        steps.matmul(spec, "m", own["rows"], weight.T, *sides, *[buffer] * (len(spec.outputs) - 1), sums)
+        untimed = self.policy and replace(self.policy, timed=False)  # they seldom have work
+        repairs = Steps(steps.tokens, torch.zeros_like(steps.count), untimed)
+        counts = {"counts": steps.count.expand(rows), "repairs": repairs.count.expand(rows, 1)}
+        steps.rows(programs.inspection, own | counts | {"sums": sums.sum(0)})
+        repairs.multiply("cross_entropy_repair", own["rows"], weight.T, buffer)
+        repairs.rows(programs.repair, own)
+
+    def _from_statistics(
+        self, steps: Steps, own: dict[str, Tensor], writes_results: bool, differentiates: bool
+    ) -> None:
+        (head,), rows, trained = self.programs.heads, len(steps.tokens), self.programs.trained
+        x, scales_rows = own[f"x_{head.name}"], differentiates and f"of_w_{head.name}" in own
+        own |= {"x": x, "slopes": own[head.name], "factors": x.new_empty(rows, dtype=torch.float32)}
+        if scales_rows and "rows" not in own:
+            own["rows"] = x.new_empty(rows, x.shape[1])
+        biases = [port for port in trained if port.axes == "n" and differentiates]
+        bias_rows = x.new_zeros(rows, ALIGNED_COLUMNS) if biases else own["slopes"]
+        program = self.programs.from_statistics(writes_results, differentiates, scales_rows)
+        steps.rows(program, own | {"bias_rows": bias_rows[:, 0]})
+        if differentiates and head in trained:
+            self._to_layer(steps, head, own["slopes"], own.get("rows"), own["factors"])
+        for port in biases:
+            self._sums[port.name].add(steps, own["slopes"], bias_rows)
+
+    def _to_layer(self, steps: Steps, head: Port, slopes: Tensor, rows: Tensor | None, factors: Tensor | None) -> None:
+        """The gradient of the logits is `slopes`, with each row times its factor. `rows` already hold that factor."""
+        if (of_x := self.tensors.get(f"of_x_{head.name}")) is not None:
+            product = of_x.new_empty(len(slopes), of_x.shape[1])
+            steps.multiply(_MATMUL, slopes, self.tensors[f"w_{head.name}"], product, factors)
+            steps.rows(_scatter(), {"rows": product, "all": of_x})
+        if rows is not None and (total := self._sums.get(f"of_w_{head.name}")):
+            total.add(steps, slopes, rows)
+
+
+def check_labels(labels: Tensor, classes: int) -> None:
+    """To name a wrong one on a GPU we would have to wait for it, so the device asserts there."""
+    advice = f"pass a class from 0 to {classes - 1}, or make it the ignore_index"
+    is_right = labels == labels.clamp(0, classes - 1)
+    if not labels.is_cpu:
+        torch.ops.aten._assert_async.msg(is_right.all(), f"bufops: a loss's target is out of bounds; {advice}")
+    elif not is_right.all():
+        raise IndexError(f"bufops.linear_cross_entropy: target {int(labels[~is_right][0])} is out of bounds; {advice}")
+
+
+_epilogue_of = lru_cache(maxsize=1024)(epilogue_of)
+
+
+@lru_cache
+def _scatter() -> RowProgram:
+    build = RowBuilder()
+    build.write("all", "tn", build.read("rows", "mn"))
+    return build.program("loss_scatter")
+
+
+@lru_cache(maxsize=1024)
+def _by_tokens(program: RowProgram) -> RowProgram:
+    return replace(program, inputs=tuple(Port(name, axes.replace("m", "t")) for name, axes in program.inputs))
