@@ -1,5 +1,7 @@
 """Losses other than a plain cross-entropy: any steps on the logits, and any use of a row's statistics."""
 
+from unittest import mock
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -8,8 +10,12 @@ from support.graphs import kernels_by_definition, run_dynamo_passes
 from support.kernels import check_fused, random
 
 from torch_bufops.backend.options import Options
+from torch_bufops.ops.linear_cross_entropy import _as_program as as_program
 from torch_bufops.ops.losses import chunks
+from torch_bufops.ops.losses.rehearsal import templates_of
 from torch_bufops.ops.losses.row_results import row_results
+from torch_bufops.ops.losses.token_losses import Stage, evaluate
+from torch_bufops.runtime import launch, tuning
 from torch_bufops.toolchain.origin import note_on
 
 BATCH, LENGTH, WIDTH, CLASSES = 2, 45, 32, 203
@@ -85,6 +91,23 @@ def by_hand(x, w, tokens, mask):
     return ((shifted.exp().sum(-1).log() - picked(shifted, tokens)) * mask).sum() / mask.sum()
 
 
+def indexed(x, w, tokens):
+    logarithms = widen(F.linear(x, w)).flatten(0, 1).log_softmax(-1)
+    return -logarithms[torch.arange(tokens.numel(), device=x.device), tokens.flatten() - 100].mean()
+
+
+def margins(x, w, tokens):
+    logits = F.hardtanh(widen(F.linear(x, w)), -3, 3)
+    gaps = logits.take_along_dim(tokens[..., None], -1)[..., 0] - logits.logsumexp(-1)
+    return (F.softplus(gaps + 5, 2) - F.logsigmoid(gaps)).mean()
+
+
+def jensen_shannon(x, w, frozen):
+    student, teacher = (widen(F.linear(x, each)).log_softmax(-1) for each in (w, frozen))
+    mixture = torch.logaddexp(student, teacher) - 0.693
+    return sum(F.kl_div(mixture, each, reduction="sum", log_target=True) for each in (student, teacher))
+
+
 def focal(x, w, tokens):
     chance = picked(widen(F.linear(x, w)).softmax(-1), tokens)
     return (-((1 - chance) ** 2) * chance.log()).mean()
@@ -152,7 +175,7 @@ EXPECTED = [
     by_hand,
 ]
 EXPECTED += [learned_temperature, class_weights, smoothed_class_weights, probabilities, lora_on_the_head, focal, grpo]
-EXPECTED += [logged_metrics, accuracy, distillation, reverse_divergence]
+EXPECTED += [indexed, margins, jensen_shannon, logged_metrics, accuracy, distillation, reverse_divergence]
 WAYS = {fn: ["expected"] for fn in EXPECTED}
 WAYS |= {preferences: ["kept", "recomputed"], frozen_head: ["by_token"], two_returned_losses: ["kept"]}
 
@@ -237,3 +260,14 @@ def test_float16_gradients_wait_for_the_loss_scale():
 
     x, w, tokens = arguments(scaled)
     assert ways_and_notes(scaled, [each.detach().half().requires_grad_() for each in (x, w)] + [tokens])[0] == ["kept"]
+
+
+def test_kernels_are_known_ahead_of_the_call():
+    x, w, labels = arguments(z_loss)
+    program, operands = as_program(x, w, labels, None, {})
+    meta, weights = [each.detach().to("meta") for each in operands], [torch.ones(labels.numel(), device="meta")]
+    templates = templates_of(x.device, lambda op: evaluate(program, Stage.WHOLE, meta, [0, 1], weights, op=op))
+    foreseen = {each.variant for template in templates for each in tuning.launches_needed(template)}
+    with mock.patch.object(launch, "run", wraps=launch.run) as run:
+        torch.ops.bufops.linear_cross_entropy(x, w, labels)
+    assert {each.variant for call in run.call_args_list for each in call.args[1]} <= foreseen

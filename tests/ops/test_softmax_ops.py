@@ -190,3 +190,19 @@ def test_bad_loss_input(position, value, message):
     tensors = [given.pop(index) for index in range(4)]
     with pytest.raises(RuntimeError, match=message):
         linear_cross_entropy(*tensors, **given)
+
+
+@pytest.mark.parametrize("spread", [15, 300])
+def test_labels_far_below_the_largest_logit(device, way, spread):
+    """Their exponentials overflow at first, and the device does the chunk again."""
+    tokens, reduction, _ = way
+    x, weight, target, bias = classifier(device, tokens)
+    args = x, (weight.detach() * spread).requires_grad_(), target, bias
+    assert "bufops_loss_repair" in judge_op(linear_cross_entropy, loss_by_hand, args, reduction=reduction)
+
+
+def test_a_nan_in_an_ignored_token_shows_as_in_eager(device):
+    x, weight, target, bias = classifier(device, (1, 200))
+    target[:, 10:] = -100
+    x.detach()[0, 190, 3] = torch.nan
+    assert judge_op(linear_cross_entropy, loss_by_hand, [x, weight, target, bias])

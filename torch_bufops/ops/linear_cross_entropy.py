@@ -15,7 +15,7 @@ from ..epilogue.rows import RowBuilder, RowProgram
 from ..runtime.native import operators
 from ..toolchain.autograd import redispatch, under_torch_func
 from .batching import Batch
-from .losses.programs import cross_entropy, result_name
+from .losses.programs import bias_of, cross_entropy, result_name
 from .losses.row_results import Way, differentiable_results, logits_are_smaller, only_results
 from .registration import register
 from .sharding import Split, choose, on_shards, summed
@@ -30,7 +30,7 @@ _IGNORE_INDEX = -100
 def _program(has_bias: bool, ignore_index: int, smoothing: float, softcap: float | None) -> RowProgram:
     build = RowBuilder()
     scores, target = build.read("logits", "mn"), build.read("target", "t", torch.int64)
-    scores = build("add", scores, build.read("bias", "n")) if has_bias else scores
+    scores = build("add", scores, build.read(bias_of("logits"), "n")) if has_bias else scores
     if softcap:
         cap = build.number(softcap)
         scores = build("mul", build("tanh", build("mul", scores, build("div_exact", 1, cap))), cap)

@@ -30,6 +30,12 @@ def hint_of(size: Any, unknown: int = 1024) -> int:
     return int(hinted.xreplace(dict.fromkeys(hinted.free_symbols, sympy.Integer(unknown))))
 
 
+def as_meta(tensor: torch.Tensor) -> torch.Tensor:
+    """A meta tensor with its sizes and strides in the call that is being compiled."""
+    shape, strides = ([hint_of(number) for number in numbers] for numbers in (tensor.shape, tensor.stride()))
+    return torch.empty_strided(shape, strides, dtype=tensor.dtype, device="meta")
+
+
 def depends_on_data(size: sympy.Expr) -> bool:
     return any(symbol not in _shape_env(size).backed_var_to_val for symbol in size.free_symbols)
 

@@ -15,7 +15,7 @@ from ...runtime.plan import Plan, Tensors
 from ...runtime.source import load_generated
 from ...runtime.template import Policy, Scratch
 from ...runtime.views import View
-from ..hopper import processors
+from ..hopper import BAND_ROWS, processors
 from . import limits, trial
 from .cost_model import Choice, ranked
 from .plan import configure, fused_plan
@@ -95,6 +95,8 @@ class LimitedTemplate(GemmTemplate):
         """Any number of tiles may be left for the last wave, so a long K is always ready to be cut."""
         problem = self.problem
         estimates = ranked(problem, dynamic=False)
+        if self.axis == "k":  # a deeper step would read beyond the last band
+            estimates = [each for each in estimates if each[1].tiling and each[1].tiling.depth == BAND_ROWS]
         least_depth = (
             2 * limits.LEAST_SLICE_STEPS * max(choice.tiling.depth for _, choice in estimates if choice.tiling)
         )

@@ -11,10 +11,9 @@ import torch
 
 from ...epilogue.rows import Port, RowBuilder, RowProgram
 from ...kernels.hopper import BAND_ROWS
-from ...runtime.template import Policy
 from ...runtime.views import ALIGNED_COLUMNS, round_up
-from .programs import LossPrograms, epilogue_of, gradient_of
-from .steps import ChunkSum, Steps
+from .programs import LossPrograms, bias_of, epilogue_of, gradient_of
+from .steps import ChunkSum, Kernels, Steps
 
 Tensor = torch.Tensor
 
@@ -40,11 +39,13 @@ class Evaluation:
     A head's hidden states and weight are x_ and w_, followed by the name of its logits.
     """
 
-    def __init__(self, programs: LossPrograms, tensors: dict[str, Tensor], classes: int, policy: Policy | None) -> None:
-        self.programs, self.tensors, self.classes, self.policy = programs, tensors, classes, policy
+    def __init__(
+        self, programs: LossPrograms, tensors: dict[str, Tensor], classes: int, kernels: Kernels | None
+    ) -> None:
+        self.programs, self.tensors, self.classes, self.kernels = programs, tensors, classes, kernels
         self.like = tensors[f"x_{programs.heads[0].name}"]
         self.tokens = len(tensors["needed"])
-        self.is_factored = bool(policy) and self.like.dtype == torch.bfloat16 and programs.is_factored
+        self.is_factored = bool(kernels) and self.like.dtype == torch.bfloat16 and programs.is_factored
         self._sums: dict[str, ChunkSum] = {}
 
     def screen(self) -> None:
@@ -53,7 +54,7 @@ class Evaluation:
         labels = torch.empty(len(program.outputs) - 1, self.tokens, dtype=torch.int64, device=device)
         self.tensors |= {f"labels{index}": each for index, each in enumerate(labels)}
         every = torch.arange(self.tokens, device=device), self.like.new_full((), self.tokens, dtype=torch.int32)
-        Steps(*every, self.policy).rows(program, self.tensors)
+        Steps(*every, self.kernels).rows(program, self.tensors)
         check_labels(labels, self.classes)
 
     def chunks(self, size: int) -> list[Steps]:
@@ -61,7 +62,7 @@ class Evaluation:
         order = needed.argsort(descending=True, stable=True)
         starts = torch.arange(0, self.tokens, size, dtype=torch.int32, device=order.device)
         counts = needed.sum(dtype=torch.int32).clamp_(min=1) - starts  # the first chunk must start each sum
-        chunks = [Steps(*each, self.policy) for each in zip(order.split(size), counts, strict=True)]
+        chunks = [Steps(*each, self.kernels) for each in zip(order.split(size), counts, strict=True)]
         for name, gradient in self.tensors.items():
             if name.startswith("of_w_"):
                 self._sums[name] = ChunkSum(gradient, len(chunks))
@@ -81,7 +82,9 @@ class Evaluation:
             return self._from_statistics(steps, own, True, differentiates)
         for port, buffer in zip(self.programs.heads, logits, strict=True):
             rows = own[f"rows_{port.name}"] = own[f"x_{port.name}"].index_select(0, steps.tokens)
-            steps.multiply(_LOGITS, rows, own[f"w_{port.name}"].T, buffer[: len(rows)])
+            steps.multiply(
+                _LOGITS, rows, own[f"w_{port.name}"].T, buffer[: len(rows)], bias=own.get(bias_of(port.name))
+            )
             own[gradient_of(port)] = own[port.name]
         if differentiates:
             return self._from_logits(steps, own, self.programs.from_logits(True))
@@ -137,11 +140,11 @@ class Evaluation:
         spec = _epilogue_of(program, x.dtype, tuple(each.dtype for each in sides))
         sums = x.new_empty(spec.shape_of(spec.outputs[-1], (rows, 0), self.classes), dtype=torch.float32)
         steps.matmul(spec, "m", own["rows"], weight.T, *sides, *[buffer] * (len(spec.outputs) - 1), sums)
-        untimed = self.policy and replace(self.policy, timed=False)  # they seldom have work
+        untimed = self.kernels and self.kernels.untimed()  # they seldom have work
         repairs = Steps(steps.tokens, torch.zeros_like(steps.count), untimed)
         counts = {"counts": steps.count.expand(rows), "repairs": repairs.count.expand(rows, 1)}
         steps.rows(programs.inspection, own | counts | {"sums": sums.sum(0)})
-        repairs.multiply("cross_entropy_repair", own["rows"], weight.T, buffer)
+        repairs.multiply("cross_entropy_repair", own["rows"], weight.T, buffer, bias=own.get(bias_of(head.name)))
         repairs.rows(programs.repair, own)
 
     def _from_statistics(
@@ -165,7 +168,7 @@ class Evaluation:
         """The gradient of the logits is `slopes`, with each row times its factor. `rows` already hold that factor."""
         if (of_x := self.tensors.get(f"of_x_{head.name}")) is not None:
             product = of_x.new_empty(len(slopes), of_x.shape[1])
-            steps.multiply(_MATMUL, slopes, self.tensors[f"w_{head.name}"], product, factors)
+            steps.multiply(_MATMUL, slopes, self.tensors[f"w_{head.name}"], product, factors=factors)
             steps.rows(_scatter(), {"rows": product, "all": of_x})
         if rows is not None and (total := self._sums.get(f"of_w_{head.name}")):
             total.add(steps, slopes, rows)

@@ -1,6 +1,7 @@
 """From a loss's program, the programs of the steps that compute it and its gradients.
 
 A loss reads each head's logits as an "mn" input, and side tensors as "t", "n" or "tn". It writes "t" results.
+A layer's own bias has the name that `bias_of` gives. Stored logits include it, so that they are rounded as in eager.
 """
 
 import math
@@ -39,6 +40,10 @@ def cross_entropy(
     share = build.number(smoothing)
     loss = build("sub", build("mul", loss, build("sub", 1, share)), build("mul", mean, share))
     return build("where", build("ne", target, ignore_index), loss, 0)
+
+
+def bias_of(head: str) -> str:
+    return f"bias_{head}"
 
 
 def gradient_of(port: Port) -> str:
@@ -91,7 +96,7 @@ class LossPrograms:
             written |= {tuple(each.port): value for each, value in zip(self.loss.outputs, results, strict=True)}  # type: ignore[misc]
         values = list(written.values())
         values = build.substituted(values, _given_statistics(build, results)) if reads_statistics else values
-        for port_fields, value in zip(written, values, strict=True):
+        for port_fields, value in zip(written, _from_stored(build, values), strict=True):
             build.write(*port_fields, value)
         return build.runnable("loss_rows")
 
@@ -140,7 +145,9 @@ class LossPrograms:
             build.read("needed", "t", torch.bool),
         )
         logit = build.reduce("row_sum", build("mul", x, build.read("label_weights", "mn")))
-        shift = self._at_label(build, [build.pick(_scores(build, results), label)], label, logit)[0]
+        if (bias := Port(bias_of(self.heads[0].name), "n")) in self.loss.inputs:
+            logit = build("add", logit, build.pick(build.read(*bias), label))
+        (shift,) = self._at_label(build, [build.pick(_scores(build, results), label)], logit)
         build.write("rows", "mn", x)
         build.write("label_logit", "t", logit)
         build.write("shift", "t", shift)
@@ -178,13 +185,14 @@ class LossPrograms:
     def repair(self) -> RowProgram:
         """From stored logits, what the steps before it give, with each row's maximum for its shift."""
         build, results, inputs = self._included()
-        shift, total = build.softmax_statistics(_scores(build, results))
+        shift, total = _from_stored(build, list(build.softmax_statistics(_scores(build, results))))
         build.write("shift", "t", shift)
         build.write("total", "t", total)
         build.write("label_logit", "t", build.pick(inputs[self.heads[0]], _given_columns(build, results)[0]))
         if self._trains_head:
             is_needed = build.read("needed", "t", torch.bool)
-            build.write("slopes", "mn", build("where", is_needed, self._spread(build, results, inputs)[1], 0))
+            (slope,) = _from_stored(build, [self._spread(build, results, inputs)[1]])
+            build.write("slopes", "mn", build("where", is_needed, slope, 0))
         return build.runnable("loss_repair")
 
     @lru_cache(maxsize=1024)  # noqa: B019
@@ -207,7 +215,7 @@ class LossPrograms:
                 lambda one, other: build("add", one, other[0]), gradients.picked[head], at_label
             )
         values = build.substituted(list(written.values()), _given_statistics(build, results))
-        values = self._at_label(build, values, label, build.read("label_logit", "t"))
+        values = self._at_label(build, values, build.read("label_logit", "t"))
         written = {name: build("where", is_needed, value, 0) for name, value in zip(written, values, strict=True)}
         if "factor" in written:
             slope, factor = _as_product(build, written.pop("at_label"), written.pop("factor"), build.read("total", "t"))
@@ -242,9 +250,9 @@ class LossPrograms:
     def _spread(self, build: RowBuilder, results: list[Value], inputs: dict[Port, Value]) -> tuple[Value, Value]:
         return self._gradients(build, results, inputs).spread[inputs[self.heads[0]]][0]
 
-    def _at_label(self, build: RowBuilder, values: list[Value], label: Value, logit: Value) -> list[Value]:
-        """`values`, with `logit` wherever they pick from the logits. These do not exist, so they are `label`'s."""
-        logits = build.read(*self.heads[0])
+    def _at_label(self, build: RowBuilder, values: list[Value], logit: Value) -> list[Value]:
+        """`values`, with `logit` wherever they pick from the logits. These are not stored."""
+        logits, values = build.read(*self.heads[0]), _from_stored(build, values)
         picks = (each for each in build.behind(*values) if build.instruction(each).op == "pick")
         return build.substituted(values, {each: logit for each in picks if build.operands(each)[0] == logits})
 
@@ -283,6 +291,14 @@ def epilogue_of(program: RowProgram, dtype: torch.dtype, dtypes: tuple[torch.dty
 def _scores(build: RowBuilder, results: list[Value]) -> Value:
     """Those of the first softmax."""
     return next(build.operands(each)[0] for each in build.behind(*results) if build.instruction(each).op == "exp_sum")
+
+
+def _from_stored(build: RowBuilder, values: list[Value]) -> list[Value]:
+    """`values`, for logits that hold their layers' biases already."""
+    biases = {build.read(*port) for port in build.ports if port.name.startswith(bias_of(""))}
+    picks = (each for each in build.behind(*values) if build.instruction(each).op == "pick")
+    gone = (*biases, *(each for each in picks if build.operands(each)[0] in biases))
+    return build.substituted(values, dict.fromkeys(gone, build.constant(-0.0, torch.float32)))
 
 
 def _is_softmax_term(build: RowBuilder, value: Value) -> bool:

@@ -32,7 +32,7 @@ class _KeptLogits(torch.autograd.Function):
     def backward(ctx: Any, of_loss: Tensor | None, of_shown: Tensor | None) -> tuple[Tensor | None, ...]:
         if of_loss is None and of_shown is None:
             return (None,) * len(ctx.needs_input_grad)
-        (divisor, top, total, logits, *given), (alone, with_shown, bias) = ctx.saved_tensors, ctx.texts
+        (divisor, top, total, logits, *given), (alone, with_shown) = ctx.saved_tensors, ctx.texts
         tokens, classes, names = len(top), logits.shape[-1], [name for name, _ in operand_ports(parse_rows(alone))]
         tensors = dict(zip(names, given, strict=True)) | {names[0]: given[0].reshape(tokens, given[0].shape[-1])}
         upstream = top.new_zeros(()) if of_loss is None else of_loss.float() if divisor is None else of_loss / divisor
@@ -48,8 +48,6 @@ class _KeptLogits(torch.autograd.Function):
             if ctx.logits_changed()
             else (Stage.RETURNED, [top[:, 0], total[:, 0], logits.reshape(tokens, classes)])
         )
-        if kept and bias:  # the kept logits have it already
-            tensors[bias] = torch.zeros_like(tensors[bias]).requires_grad_(tensors[bias].requires_grad)
         order = [name for name, _ in operand_ports(program)]
         trained = [order.index(name) for name, wants in zip(names, ctx.needs_input_grad[2:], strict=True) if wants]
         known = evaluate(program, stage, [tensors[name] for name in order], trained, upstreams, kept)[1]
@@ -81,7 +79,7 @@ def attach_backward(
     """Ties a loss and the logits that the caller is `shown`, both computed without autograd, to the loss's operands.
 
     `logits` are the layer's own, and `statistics` their softmax's maximum and total. `texts` are the loss's program,
-    that program with a gradient of the shown logits, and the name of the layer's bias.
+    and that program with a gradient of the shown logits.
     """
     if not is_plain(labels):  # a fake tensor has no labels to check
         check_labels(labels, logits.shape[-1])

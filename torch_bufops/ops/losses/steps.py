@@ -3,8 +3,8 @@
 They run through our kernels, which skip the rows beyond the count, or through ATen, which takes all rows.
 """
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
 import torch
@@ -16,35 +16,55 @@ from ...kernels.gemm.limited_template import limited_kernel
 from ...kernels.rows.reference import run_reference
 from ...kernels.rows.template import row_kernel
 from ...runtime.template import Policy
+from ..products import policy
 
 Tensor = torch.Tensor
+
+
+@dataclass(frozen=True)
+class Kernels:
+    policy: Policy
+
+    @staticmethod
+    def usual() -> "Kernels":
+        return Kernels(policy("mk"))  # the number of tokens varies with the batch
+
+    def untimed(self) -> "Kernels":
+        return replace(self, policy=replace(self.policy, timed=False))
+
+    def rows(self, program: RowProgram) -> Callable[..., None]:
+        return row_kernel(program, self.policy)
+
+    def matmul(self, spec: Spec, axis: str) -> Callable[..., None]:
+        return limited_kernel(spec, axis, self.policy)
 
 
 @dataclass(frozen=True)
 class Steps:
     tokens: Tensor  # for each row
     count: Tensor  # of the rows that are needed, which come first
-    policy: Policy | None  # None for ATen
+    kernels: Kernels | None  # None for ATen
 
     def rows(self, program: RowProgram, tensors: Mapping[str, Tensor]) -> None:
         ports = [tensors[port.name] for port in program.ports]
-        if self.policy:
-            row_kernel(program, self.policy)(self.tokens, self.count, *ports)
+        if self.kernels:
+            self.kernels.rows(program)(self.tokens, self.count, *ports)
         else:
             run_reference(program, self.tokens, *ports)
 
     def matmul(self, spec: Spec, axis: str, a: Tensor, b: Tensor, *others: Tensor) -> None:
-        assert self.policy, "only kernels have epilogues"
-        limited_kernel(spec, axis, self.policy)(a, b, self.count, *others)
+        assert self.kernels, "only kernels have epilogues"
+        self.kernels.matmul(spec, axis)(a, b, self.count, *others)
 
-    def multiply(self, name: str, a: Tensor, b: Tensor, result: Tensor, factors: Tensor | None = None) -> None:
-        """`a @ b`, with each row times its factor. The result may have spare columns."""
-        if self.policy:
-            spec = _product_spec(name, a.dtype, result.dtype, factors is not None)
-            self.matmul(spec, "m", a, b, *([] if factors is None else [factors]), result)
+    def multiply(self, name: str, a: Tensor, b: Tensor, result: Tensor, **vectors: Tensor | None) -> None:
+        """`a @ b`, times the rows' `factors` or plus the columns' `bias`. The result may have spare columns."""
+        given = {kind: each for kind, each in vectors.items() if each is not None}
+        if self.kernels:
+            spec = _product_spec(name, a.dtype, result.dtype, *((kind, each.dtype) for kind, each in given.items()))
+            self.matmul(spec, "m", a, b, *given.values(), result)
         else:
             wide = torch.promote_types(a.dtype, result.dtype)
-            result[:, : b.shape[1]] = a.to(wide) @ b.to(wide)
+            result[:, : b.shape[1]] = torch.nn.functional.linear(a.to(wide), b.to(wide).T, *given.values())
 
 
 class ChunkSum:
@@ -62,11 +82,11 @@ class ChunkSum:
         adds, result = bool(self._parts), self.result
         if not adds:
             self._parts = [result]
-            if self._chunks > 1 and result.dtype == torch.bfloat16 and steps.policy:
+            if self._chunks > 1 and result.dtype == torch.bfloat16 and steps.kernels:
                 self._parts.append(torch.empty_like(result, dtype=torch.int8))
             elif self._chunks > 1 and result.dtype.itemsize < 4:
                 self._parts = [torch.empty_like(result, dtype=torch.float32)]
-        if steps.policy:
+        if steps.kernels:
             spec = _sum_spec(slopes.dtype, tuple(each.dtype for each in self._parts), adds)
             steps.matmul(spec, "k", slopes.T, rows, *self._parts * (1 + adds))
         else:
@@ -88,9 +108,12 @@ def _counted() -> Builder:
 
 
 @lru_cache
-def _product_spec(name: str, dtype: torch.dtype, result: torch.dtype, scales: bool) -> Spec:
+def _product_spec(name: str, dtype: torch.dtype, result: torch.dtype, *vectors: tuple[str, torch.dtype]) -> Spec:
     build = _counted()
-    product = build("mul", build.accumulator(), build.input(torch.float32, "m")) if scales else build.accumulator()
+    product = build.accumulator()
+    for kind, own in vectors:
+        op, axis = ("add", "n") if kind == "bias" else ("mul", "m")
+        product = build(op, product, build.input(own, axis))
     return build.finish(name, dtype, [(result, "mn", [product])])
 
 

@@ -5,7 +5,7 @@ It returns matrices: the results, the tokens' statistics, the gradient of each t
 """
 
 import enum
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -16,9 +16,10 @@ from ...runtime.native import operators
 from ..batching import register_batching
 from ..derivatives import final_derivative
 from ..fused import library
-from ..products import policy, runs_kernels
+from ..products import runs_kernels
 from .chunks import STATISTICS, Evaluation, chunk_size, padded
 from .programs import LossPrograms, gradient_of, is_differentiated, programs_for
+from .steps import Kernels
 
 Tensor = torch.Tensor
 token_losses = operators._token_losses.default
@@ -58,6 +59,7 @@ def evaluate(
     kept: Sequence[Tensor] = (),
     shapes: Sequence[Any] = (),
     wide: bool = False,
+    op: Callable[..., list[Tensor]] = token_losses,
 ) -> tuple[Tensor, dict[int, Tensor], list[Tensor]]:
     """Calls the operator. Returns the results, the gradients by their operands' places, and what to keep.
 
@@ -73,7 +75,7 @@ def evaluate(
     matrices += [((tokens, padded(classes)), False)] * heads * (stage is Stage.KEEP)
     sizes = [size for shape, _ in matrices for size in shape]
     arguments = list(operands), list(upstream), list(kept), program.text, stage.value, list(trained), [classes, *sizes]
-    results, statistics, *rest = token_losses(*arguments, [is_wide for _, is_wide in matrices])
+    results, statistics, *rest = op(*arguments, [is_wide for _, is_wide in matrices])
     gradients = {place: each.view(shapes[place]) for place, each in zip(differentiated, rest, strict=False)}
     return results, gradients, [statistics, *rest[len(gradients) :]]
 
@@ -91,7 +93,14 @@ def matmuls_of(
     return matmuls
 
 
-def _run(
+def _run(operands: list[Tensor], *arguments: Any, simulate: bool = False) -> list[Tensor]:
+    has_kernels = runs_kernels("linear_cross_entropy", operands[0], simulate) and operands[0].shape[1] > 0
+    with torch.autocast(operands[0].device.type, enabled=False):
+        return run_on(Kernels.usual() if has_kernels else None, operands, *arguments)
+
+
+def run_on(
+    kernels: Kernels | None,
     operands: list[Tensor],
     upstream: list[Tensor],
     kept: list[Tensor],
@@ -100,8 +109,6 @@ def _run(
     trained: list[int],
     sizes: list[int],
     wide: list[bool],
-    *,
-    simulate: bool = False,
 ) -> list[Tensor]:
     program, classes, tokens = parse_rows(text), sizes[0], sizes[2]
     (x, weight), ports = operands[:2], operand_ports(program)
@@ -115,34 +122,31 @@ def _run(
     tensors |= dict(zip(STATISTICS, kept[0] if stage == Stage.KEPT else statistics.zero_(), strict=True))
     for name, port in (ports[each] for each in trained if stage != Stage.KEEP):
         gradient = rest.pop(0)
-        gradient = (
-            gradient if name.startswith("w_") and tokens else gradient.zero_()
-        )  # skipped tokens are never written
+        if not (name.startswith("w_") and tokens):
+            gradient.zero_()  # skipped tokens are never written
         tensors[f"{'summed' if port.axes == 'n' else 'of'}_{name}"] = gradient if port.axes == "mn" else gradient[0]
     if not tokens:
         return outputs
-    has_kernels = runs_kernels("linear_cross_entropy", x, simulate) and x.shape[1] > 0
-    run = Evaluation(programs_of(program, operands, trained), tensors, classes, policy("mk") if has_kernels else None)
-    with torch.autocast(x.device.type, enabled=False):
-        if stage != Stage.KEPT:
-            run.screen()
-        if stage == Stage.WHOLE:
-            sums_weights = any(name.startswith("of_w_") for name in tensors)
-            size = chunk_size(tokens, weight.shape[1], len(run.programs.heads), sums_weights)
-            logits = [run.new_logits(min(size, tokens)) for _ in run.programs.heads]
-            for steps in run.chunks(size):
-                run.forward(steps, logits, differentiates=bool(trained))
-            del logits
-        elif stage == Stage.KEEP:
-            run.forward(run.chunks(tokens)[0], rest, differentiates=False)
-            return outputs
-        elif stage == Stage.KEPT:
-            # It may fill in each label's slope, which nothing reads before that, so autograd need not know.
-            run.backward(run.chunks(tokens)[0], [each.data for each in kept[1:]])
-        else:
-            tensors["shift"], tensors["total"], returned = kept
-            run.backward_from_returned(run.chunks(tokens)[0], returned)
-        run.finish()
+    run = Evaluation(programs_of(program, operands, trained), tensors, classes, kernels)
+    if stage != Stage.KEPT:
+        run.screen()
+    if stage == Stage.WHOLE:
+        sums_weights = any(name.startswith("of_w_") for name in tensors)
+        size = chunk_size(tokens, weight.shape[1], len(run.programs.heads), sums_weights)
+        logits = [run.new_logits(min(size, tokens)) for _ in run.programs.heads]
+        for steps in run.chunks(size):
+            run.forward(steps, logits, differentiates=bool(trained))
+        del logits
+    elif stage == Stage.KEEP:
+        run.forward(run.chunks(tokens)[0], rest, differentiates=False)
+        return outputs
+    elif stage == Stage.KEPT:
+        # It may fill in each label's slope, which nothing reads before that, so autograd need not know.
+        run.backward(run.chunks(tokens)[0], [each.data for each in kept[1:]])
+    else:
+        tensors["shift"], tensors["total"], returned = kept
+        run.backward_from_returned(run.chunks(tokens)[0], returned)
+    run.finish()
     return outputs
 
 

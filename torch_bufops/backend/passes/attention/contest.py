@@ -12,7 +12,7 @@ from ....kernels.attention.recipe import Recipe, parse_recipe
 from ....kernels.attention.summarize import allocate_summary
 from ....ops.attention_fused import backward_operands, forward_operands, with_bias_gradient
 from ....runtime import tuning
-from ....toolchain.sizes import hint_of
+from ....toolchain.sizes import as_meta
 from ....toolchain.torch_private import real_tensors
 from ...workers import compile_in_workers
 
@@ -47,13 +47,13 @@ class Contest:
             return [self._problem(backward) for backward in range(1 + self.differentiated)]
 
     def _problem(self, backward: int) -> Problem:
-        q, k, v = map(_meta, self.attending)
-        masks = [] if self.mask is None else [_meta(self.mask)]
+        q, k, v = map(as_meta, self.attending)
+        masks = [] if self.mask is None else [as_meta(self.mask)]
         if masks and self.recipe.summary_rule(masks[0].dtype):
             masks.append(allocate_summary(masks[0], q.shape[2], k.shape[2]))
-        sinks = None if self.sinks is None else _meta(self.sinks)
+        sinks = None if self.sinks is None else as_meta(self.sinks)
         seeds = draw_seeds(q) if self.recipe.dropout else None
-        tensors = forward_operands(q, k, v, masks, list(map(_meta, self.inputs)), self.heads_inner, sinks, seeds)
+        tensors = forward_operands(q, k, v, masks, list(map(as_meta, self.inputs)), self.heads_inner, sinks, seeds)
         recipe = str(self.recipe)
         if backward:
             tensors = backward_operands(tensors, torch.empty_like(tensors.out), self.heads_inner)
@@ -70,10 +70,5 @@ def choose_tilings(problems: list[Problem], timed: bool) -> list[Any]:
 
 def problem_like(recipe: str, examples: Operands[Tensor]) -> Problem:
     with real_tensors(examples.q.device):
-        tensors = examples.refilled(list(map(_meta, examples.flat())))
+        tensors = examples.refilled(list(map(as_meta, examples.flat())))
         return replace(Problem.of(parse_recipe(recipe), tensors), device=examples.q.device)
-
-
-def _meta(tensor: Tensor) -> Tensor:
-    shape, strides = ([hint_of(number) for number in numbers] for numbers in (tensor.shape, tensor.stride()))
-    return torch.empty_strided(shape, strides, dtype=tensor.dtype, device="meta")

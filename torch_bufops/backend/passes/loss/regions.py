@@ -11,6 +11,7 @@ from ....toolchain.sizes import hint_of
 from ...dynamo import Editor, Step, Value
 from ...dynamo.steps import OUTPUT, comparable, hints, steps_behind
 from ...options import Options
+from .formulas import FORMULAS
 
 MIN_LOGITS = 2**26  # with fewer, the operator's many small launches cost more than the traffic that it saves
 MAX_STEPS = 256
@@ -21,7 +22,7 @@ PERMUTATIONS = {"transpose", "permute", "t"}
 CUTS = {"slice", "select"}
 SOFTMAXES = {"_softmax", "_log_softmax"}
 LIKELIHOODS = {"cross_entropy_loss", "nll_loss_nd"}
-REDUCTIONS = {"logsumexp", "sum", "mean", "amax", "amin", "argmax", "max", "gather", *LIKELIHOODS}
+REDUCTIONS = {"logsumexp", "sum", "mean", "amax", "amin", "argmax", "max", "gather", "index", *LIKELIHOODS}
 _COPIES = {"clone", "alias", "detach", "_to_copy"}
 _EXPONENTIALS = {*SOFTMAXES, "logsumexp", "cross_entropy_loss", "exp"}
 
@@ -85,7 +86,14 @@ def layer_operands(layer: Step) -> tuple[Value, Value, Value | None]:
 
 def is_elementwise(step: Step) -> bool:
     is_known = step.name in _COPIES or (step.op is not None and torch.Tag.pointwise in getattr(step.op, "tags", ()))
-    return (is_known or step.name in ("masked_fill", "rsub", "xlogy")) and not step.obstacle and len(step.results) == 1
+    return (is_known or step.name in ("masked_fill", "rsub", *FORMULAS)) and _is_plain(step)
+
+
+def cuts_nothing(step: Step) -> bool:
+    """Whether it is a slice of everything, or selects from an axis of size 1."""
+    if step.name == "select":
+        return step.source.shape[step["dim"]] == 1
+    return step.name == "slice" and step.result.shape == step.source.shape
 
 
 def one_class(value: Value, axis: int) -> list[Any]:
@@ -96,7 +104,7 @@ def one_class(value: Value, axis: int) -> list[Any]:
 def reduced_axes(step: Step) -> list[int]:
     """Counted from the end."""
     rank, given = step.source.rank, step.arguments.get("dim")
-    if step.name in LIKELIHOODS:
+    if step.name in (*LIKELIHOODS, "index"):
         return [min(1, rank - 1) - rank]
     axes = [given] if isinstance(given, int) else given or range(rank)
     return [axis % rank - rank for axis in axes]
@@ -113,7 +121,7 @@ def row_steps(loss: Loss, replaced: set[Step], with_cuts: bool) -> list[Step]:
     later = _dependents(step.result for step in loss.layers)
     for step in sorted({user for value in later for user in value.users}, key=lambda step: step.position):
         own, others = ([each for each in step.inputs if (each in rows) == side] for side in (True, False))
-        if not own or step in loss.steps or step in replaced or step.obstacle or len(step.results) != 1:
+        if not own or step in loss.steps or step in replaced or not _is_plain(step):
             continue
         is_plain = not any(each.memory.writes for each in (*own, step.result)) and _same_place(step, own[0].step)
         keeps_tokens = (
@@ -121,7 +129,9 @@ def row_steps(loss: Loss, replaced: set[Step], with_cuts: bool) -> list[Step]:
             and step.result.example.device == own[0].example.device
         )
         if step.name in RESHAPES | CUTS:
-            joins = step.result.dtype == own[0].dtype and (with_cuts if step.name in CUTS else keeps_tokens)
+            joins = step.result.dtype == own[0].dtype and (
+                (with_cuts or cuts_nothing(step)) if step.name in CUTS else keeps_tokens
+            )
         else:
             is_stored_exactly = step.result.dtype in (*MATMUL_DTYPES, torch.float32, torch.bool)
             has_sizes = any(isinstance(each, torch.SymInt) for each in step.arguments.values())
@@ -135,6 +145,11 @@ def row_steps(loss: Loss, replaced: set[Step], with_cuts: bool) -> list[Step]:
 def needed_by_logits(loss: Loss, steps: list[Step]) -> list[Step]:
     """Those of `steps` whose results go back into steps on logits, as a hand-written softmax's do."""
     return steps_behind((each for step in loss.steps for each in step.inputs), lambda each: each.step in steps)
+
+
+def _is_plain(step: Step) -> bool:
+    """Only its first result may be used, as of `log_sigmoid`."""
+    return bool(step.results) and not step.obstacle and not any(each.users for each in step.results[1:])
 
 
 def _same_place(one: Step, other: Step) -> bool:
@@ -193,6 +208,8 @@ def _walk(layer: Step) -> Loss:
 def _reduces(step: Step, value: Value, axis: int) -> bool:
     if step.obstacle or not step.results:
         return False
+    if step.name == "index":
+        return value is step.source and axis == -1 and _picks_for_each_row(step)
     if step.name in LIKELIHOODS and value is not step.source:  # probabilities from another head
         return value is step["target"] and reduced_axes(step) == [axis]
     if value is not step.source or (
@@ -205,9 +222,22 @@ def _reduces(step: Step, value: Value, axis: int) -> bool:
     return axes == [axis] or (axis in axes and step.name in ("sum", "mean"))
 
 
+def _picks_for_each_row(step: Step) -> bool:
+    """As `logits[arange(len(labels)), labels]` does."""
+    if step.source.rank != 2 or len(step["indices"]) != 2 or None in step["indices"]:
+        return False
+    counting = step["indices"][0].step
+    counting = counting.source.step if counting.name == "detach" else counting  # as PyTorch's factories end
+    counts = counting.name == "arange" and (counting.arguments.get("start", 0), counting.arguments.get("step", 1)) == (
+        0,
+        1,
+    )
+    return counts and not counting.obstacle and all(each.shape == step.source.shape[:1] for each in step["indices"])
+
+
 def _class_axis_after(step: Step, value: Value, axis: int) -> int | None:
     """None unless the step keeps each token's classes together, and the tokens in their order."""
-    if step.obstacle or len(step.results) != 1 or step.result.example.device != value.example.device:
+    if not _is_plain(step) or step.result.example.device != value.example.device:
         return None
     result, rank = step.result, value.rank
     if is_elementwise(step) or (step.name in SOFTMAXES and reduced_axes(step) == [axis]):

@@ -4,19 +4,24 @@ The graph still computes both, but without autograd. `attach_backward` gives the
 """
 
 import logging
+from functools import partial
+from typing import Any
 
 import torch
 
 from ....epilogue.builder import Unsupported
+from ....epilogue.rows import RowProgram
 from ....ops.losses.programs import result_name
 from ....ops.losses.returned import OF_SHOWN, attach_backward
-from ....ops.losses.token_losses import programs_of
+from ....ops.losses.token_losses import Stage, evaluate, programs_of
+from ....toolchain.sizes import as_meta
 from ...dynamo import Editor, Rewrite, Step, Value
 from ...dynamo.steps import steps_behind
 from ...options import Options
 from ...report.sites import current_record, site_of
 from .regions import CUTS, PERMUTATIONS, Loss, layer_operands, losses_in
 from .rewrite import check_size, replay
+from .sites import compile_ahead
 from .totals import divisor
 from .translation import Translation
 
@@ -51,6 +56,8 @@ def _shown(returned: Value) -> Value:
 def _attached(draft: Rewrite, loss: Loss, steps: list[Step], shown: Value) -> list[Value]:
     (layer,), (last,) = loss.layers, loss.reductions
     x, _, bias = layer_operands(layer)
+    if bias and bias.shape != layer.result.shape[-1:]:
+        raise Unsupported("its bias is not one number for each class")
     moves_tokens = any(step.name in CUTS | PERMUTATIONS and step.result.shape != step.source.shape for step in steps)
     if last["label_smoothing"] or last["target"].dtype != torch.int64 or last.source.rank != 2 or moves_tokens:
         raise Unsupported("it is not a cross-entropy of all the layer's tokens and classes, without smoothing")
@@ -63,9 +70,10 @@ def _attached(draft: Rewrite, loss: Loss, steps: list[Step], shown: Value) -> li
     alone, own = translation.finish({result_name(0, True): rows}, [rows])
     if [port for port in program.inputs if port != OF_SHOWN] != list(alone.inputs):
         raise Unsupported("the returned logits depend on a tensor that the loss does not")
-    programs_of(
-        alone, [each.example for each in own], [place for place, each in enumerate(own) if each.requires_grad]
-    ).from_logits(False)
+    examples, trained = [each.example for each in own], [place for place, each in enumerate(own) if each.requires_grad]
+    programs_of(alone, examples, trained).from_logits(False)  # raises if a step has no derivative
+    if examples[0].is_cuda:
+        compile_ahead(examples[0].device, partial(_backward_on_meta, alone, examples, trained))
     inner = {each for step in steps for each in step.results}
     new = {
         each: draft(aten.detach.default, draft.in_time(each))
@@ -76,9 +84,15 @@ def _attached(draft: Rewrite, loss: Loss, steps: list[Step], shown: Value) -> li
     replay(draft, [step for step in steps if step is not last], new)
     value, top, total, labels = _cross_entropy(draft, last, new[last.source])
     own[0] = draft.in_time(x)  # as the graph has it, so that it returns no second view
-    texts = [alone.text, program.text, translation.bias_name(layer) if bias else None]
+    texts = [alone.text, program.text]
     computed = value, new[layer.result], new[shown], [top, total], divisor(draft, last), labels
     return draft(attach_backward, own, *computed, texts)
+
+
+def _backward_on_meta(program: RowProgram, examples: list[torch.Tensor], trained: list[int], op: Any) -> None:
+    x, weight, *_ = operands = list(map(as_meta, examples))
+    rows = x.new_empty(len(x), dtype=torch.float32)
+    evaluate(program, Stage.RETURNED, operands, trained, [rows], [rows, rows, x.new_empty(len(x), len(weight))], op=op)
 
 
 def _cross_entropy(draft: Rewrite, last: Step, scores: Value) -> tuple[Value, ...]:

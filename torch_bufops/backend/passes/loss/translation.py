@@ -15,12 +15,13 @@ from ....epilogue.aten import Term
 from ....epilogue.builder import Unsupported
 from ....epilogue.calls import translate_call
 from ....epilogue.rows import RowBuilder, RowProgram
-from ....ops.losses.programs import cross_entropy, negative_likelihood
+from ....ops.losses.programs import bias_of, cross_entropy, negative_likelihood
 from ....toolchain.sizes import hint_of
 from ...dynamo import Rewrite, Step, Value
 from ...dynamo.steps import comparable, hints
 from ..attention.found import number
-from .regions import CUTS, PERMUTATIONS, REDUCTIONS, RESHAPES, SOFTMAXES, Loss, layer_operands, one_class
+from .formulas import FORMULAS
+from .regions import CUTS, PERMUTATIONS, REDUCTIONS, RESHAPES, SOFTMAXES, Loss, cuts_nothing, layer_operands, one_class
 
 aten = torch.ops.aten
 
@@ -66,9 +67,6 @@ class Translation:
             raise Unsupported(f"a head is empty, or has more than {MAX_CLASSES} classes")
         return program, operands
 
-    def bias_name(self, layer: Step) -> str | None:
-        return next((name for key, name in self._names.items() if key[0] == (layer, "bias")), None)
-
     def _of(self, value: Value, tokens: Cuts = (), classes: Cuts = ()) -> builder.Value:
         step = value.step
         if value.requires_grad and not any(each.requires_grad for each in step.inputs):
@@ -81,7 +79,7 @@ class Translation:
         build, step = self.build, value.step
         if step in self._loss.layers:
             return self._head(step, tokens, classes)
-        if step.name in RESHAPES | PERMUTATIONS or (step.name in CUTS and value.shape == step.source.shape):
+        if step.name in RESHAPES | PERMUTATIONS or cuts_nothing(step):
             return self.of(step.source, tokens, classes)
         if step.name in CUTS:
             is_of_classes = value in self._loss.class_axes and step["dim"] % step.source.rank == step.source.rank - 1
@@ -103,14 +101,14 @@ class Translation:
             else number(each)
             for name, each in step.arguments.items()
         }
-        if step.name == "xlogy":
-            x, y = (
-                build.cast(each.value, torch.float32) if isinstance(each, Term) else build.constant(each, torch.float32)
-                for each in terms.values()
-            )
-            return build(
-                "where", build("and", build("eq", x, 0), build("eq", y, y)), 0, build("mul", x, build("log", y))
-            )
+        if step.name in FORMULAS:
+            floats = {
+                name: build.cast(each.value, torch.float32)
+                if isinstance(each, Term)
+                else build.constant(each, torch.float32)
+                for name, each in terms.items()
+            }
+            return FORMULAS[step.name](build, **floats)
         return translate_call(build, step.name, terms, value.dtype)
 
     def _scores(self, step: Step, tokens: Cuts) -> builder.Value:
@@ -136,6 +134,10 @@ class Translation:
                 return build.pick(scores, column) if value is step.result and step.name == "max" else column
             case "gather":
                 return build.pick(scores, self._labels(step["index"], tokens))
+            case "index":
+                labels = self._labels(step["indices"][1], tokens)
+                classes = build.constant(number(step.source.example.shape[1]), labels.dtype)
+                return build.pick(scores, build("where", build("lt", labels, 0), build("add", labels, classes), labels))
         return self._likelihood(step, scores, tokens)
 
     def _likelihood(self, step: Step, scores: builder.Value, tokens: Cuts) -> builder.Value:
@@ -175,17 +177,16 @@ class Translation:
                 self._of_classes(weight, 0, classes),
             ]
         logits = self.build.read(name, "mn")
-        return (
-            self.build("add", logits, self._side(bias, layer.result, tokens, classes, (layer, "bias")))
-            if bias
-            else logits
-        )
+        if bias and bias.shape == layer.result.shape[-1:]:
+            self._operands[bias_of(name)] = [self._of_classes(draft.in_time(bias), 0, classes)]
+            return self.build("add", logits, self.build.read(bias_of(name), "n"))
+        return self.build("add", logits, self._side(bias, layer.result, tokens, classes)) if bias else logits
 
     def _operand(self, operand: Value, result: Value, tokens: Cuts, classes: Cuts) -> builder.Value:
         """As it broadcasts against `result`."""
         axis = self._loss.class_axes.get(result)
         if operand.step not in self._steps:
-            return self._side(operand, result, tokens, classes, operand)
+            return self._side(operand, result, tokens, classes)
         if operand in self._loss.class_axes:
             if self._loss.class_axes[operand] != axis:
                 raise Unsupported("its heads' classes lie along different axes")
@@ -194,7 +195,7 @@ class Translation:
             raise Unsupported(f"`{result.step.node.name}` mixes the tokens")
         return self.of(operand, tokens)
 
-    def _side(self, side: Value, result: Value, tokens: Cuts, classes: Cuts, key: Any) -> builder.Value:
+    def _side(self, side: Value, result: Value, tokens: Cuts, classes: Cuts) -> builder.Value:
         draft, axis, step = self._draft, self._loss.class_axes.get(result), side.step
         if step.name in (*_FILLS, "full_like", "new_full") and not (step.obstacle or side.requires_grad):
             fill = _FILLS[step.name] if step.name in _FILLS else number(step["fill_value"])
@@ -205,15 +206,15 @@ class Translation:
         if axis is None or sizes[axis] == 1:
             axes, shape = "t", one_class(result, axis) if axis else list(result.example.shape)
         elif all(size == 1 for place, size in enumerate(sizes, -len(sizes)) if place != axis):
-            return self._read(draft(aten.reshape.default, tensor, [-1]), "n", (), classes, key)
+            return self._read(draft(aten.reshape.default, tensor, [-1]), "n", (), classes, side)
         else:
             axes, shape = "tn", list(result.example.shape)
         tensor = draft(aten.expand.default, tensor, shape)
         tensor = draft(aten.movedim.int, tensor, axis, -1) if axes == "tn" else tensor
-        return self._read(tensor, axes, tokens, classes, (key, result.shape) if key is side else key)
+        return self._read(tensor, axes, tokens, classes, (side, result.shape))
 
     def _read(self, tensor: Value, axes: str, tokens: Cuts, classes: Cuts, key: Any = None) -> builder.Value:
-        name, is_new = self._name("side", key or _regrouped(tensor), tokens, classes if axes != "t" else ())
+        name, is_new = self._name("side", (key or _regrouped(tensor), axes), tokens, classes if axes != "t" else ())
         if is_new:
             own = self._draft.in_time(tensor)
             own = own if axes == "n" else self._of_tokens(own, tokens, own.example.shape[-1:] if axes == "tn" else ())
