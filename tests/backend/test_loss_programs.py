@@ -226,7 +226,8 @@ def test_no_logits_are_left(fn):
 
 @pytest.mark.parametrize("fn", [pytest.param(fn, marks=[slow] * (fn is not grpo)) for fn in WAYS])
 def test_lengths_change(fn):
-    assert ways_and_notes(fn, arguments(fn), arguments(fn, length=39), dynamic=True) == (WAYS[fn], [])
+    graphs = 2 if fn in (probabilities, margins) else 1  # PyTorch's own operators fix a size there
+    assert ways_and_notes(fn, arguments(fn), arguments(fn, length=39), dynamic=True) == (WAYS[fn] * graphs, [])
 
 
 @pytest.mark.parametrize("fn", [pytest.param(fn, marks=[slow] * (fn not in (z_loss, grpo))) for fn in WAYS])
