@@ -25,7 +25,7 @@ def through_flex(length, device):
     fused = torch.compile(flex_attention)  # in eager, its scores would not fit
 
     def attend(*qkv):
-        return fused(*(each.transpose(0, 1)[None] for each in qkv), block_mask=blocks)[0].transpose(0, 1)
+        return fused(*(each.transpose(0, 1)[None] for each in qkv), block_mask=blocks).squeeze(0).transpose(0, 1)
 
     return attend
 

@@ -55,7 +55,11 @@ def test_gradients_with_few_keys(device, case):
 
 @pytest.mark.parametrize(
     ("size", "value_size"),
-    [(8, 8), (20, 35), *(pytest.param(*pair, marks=slow) for pair in [(80, 80), (128, 128), (192, 128), (256, 256)])],
+    [
+        (8, 8),
+        (20, 35),
+        *(pytest.param(*pair, marks=slow) for pair in [(80, 80), (128, 128), (128, 40), (192, 128), (256, 256)]),
+    ],
 )
 def test_head_sizes(device, size, value_size):
     check_op(*qkv(device, 330, size=size, value_size=value_size, grad=True), is_causal=True)

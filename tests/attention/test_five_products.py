@@ -3,7 +3,7 @@
 import pytest
 import torch
 from attention_support import check_op, qkv
-from test_flex_attention import alibi, backward_on_the_cpu, check_flex, documents  # noqa: F401
+from test_flex_attention import backward_on_the_cpu, check_flex, documents  # noqa: F401
 
 from torch_bufops.kernels.attention import call
 from torch_bufops.kernels.attention.template import AttentionTemplate
@@ -53,7 +53,7 @@ def test_keys_past_the_end_add_nothing(device):
 @pytest.mark.parametrize("size", [64, 128])
 def test_under_block_lists(device, size):
     args = qkv(device, 424, heads=2, key_heads=1, size=size, grad=True)
-    assert ROUNDING in check_flex(args, alibi(device, 2), documents(device, 424))
+    assert ROUNDING in check_flex(args, mask_mod=documents(device, 424))
 
 
 @slow

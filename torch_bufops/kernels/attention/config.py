@@ -20,11 +20,12 @@ class Tiling:
     turns: bool = True  # the consumers issue their products in turn, so that one's softmax hides behind another's
     in_registers: bool = False  # a band's own operands leave shared memory, which spares its bandwidth
     adds_queries: bool = False  # one launch finds all three gradients, and adds up those of the queries by atomics
-    tiles_ahead: int = 0  # in backward, the next tiles whose own operands may be loaded early
+    tiles_ahead: int = 0  # the next tiles whose own operands may be loaded early
+    lag: int = 0  # 1 if a step's fifth product waits for the next step, so that no consumer waits for the other
 
     def __str__(self) -> str:
         extras = ", turns" * self.turns + ", operands in registers" * self.in_registers
-        extras += ", five products" * self.adds_queries
+        extras += ", five products" * self.adds_queries + ", lagging" * self.lag
         return f"{self.consumers * BAND_ROWS}x{self.block}, {self.stages} stages{extras}"
 
 
@@ -34,6 +35,8 @@ class Config:
 
     tiling: Tiling
     width: int  # the head size, padded
+    value_width: int = 0  # the values' own, padded, which is at most `width`
+    depth: int = 0  # of the width, the columns that the scores' product needs
     inputs: tuple[Access, ...] = ()  # of the score function
     mask: Access | None = None
     fill: float | None = None  # the score where a boolean mask is false; None for a mask that is added
@@ -49,6 +52,11 @@ class Config:
     moderate: bool = True  # a row's largest score and the logarithm of its total can share one float
     capped: bool = False  # the rounding of a saved log-sum-exp could push a weight far above 1
     few_keys: int = 0  # a tile whose bands each reach at most this many keys refines its rows' deltas
+
+    @property
+    def widths(self) -> tuple[int, int]:
+        """Of queries and keys, and of values and results."""
+        return self.width, self.value_width
 
     @property
     def by_keys(self) -> bool:

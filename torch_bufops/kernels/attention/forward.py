@@ -11,7 +11,16 @@ from .lists import first_column
 from .pacing import await_turn, pass_turn, skip, turns_for
 from .schedule import BAND, Schedule, is_edge, reach
 from .sinks import load_sinks, with_sinks
-from .tiles import apply_masks, as_operand, load_inputs, mask_listed_block, own_operand, result_queue, store_result
+from .tiles import (
+    apply_masks,
+    as_operand,
+    load_inputs,
+    mask_listed_block,
+    multiply_scores,
+    own_operand,
+    result_queue,
+    store_result,
+)
 
 LOWEST = gl.constexpr(-3.4028234663852886e38)  # as a row's first maximum, it spares the case of -inf - -inf
 EXACT_LIMIT = gl.constexpr(2.0**24)
@@ -118,20 +127,20 @@ def _attend(
     column = first_column(first, band[5], CONFIG)
     k = keys.wait(base + first)[0]
     await_turn(turns, base + first, WHO, CONFIG)
-    due = chained_mma(own_operand(q, WHO, base + first, CONFIG), k, bl.accumulator(BAND, BLOCK), False, True)
+    due = multiply_scores(own_operand(q, WHO, base + first, CONFIG), k, CONFIG)
     pass_turn(turns, base + first, WHO, CONFIG)
     products = mma_finish((due,))[0]
     keys.release(base + first)
     top = gl.full([BAND], LOWEST, gl.float32, ROWS)
     weights, sums, top, _ = _weigh(products, top, first, column, band, CONFIG, PROGRAMS)
-    operand = as_operand(weights, k.dtype, CONFIG)
-    result = gl.zeros([BAND, CONFIG.width], gl.float32, bl.accumulator_layout(CONFIG.width))
+    operand = as_operand(weights, k.dtype, CONFIG, OF_VALUES=True)
+    result = gl.zeros([BAND, CONFIG.value_width], gl.float32, bl.accumulator_layout(CONFIG.value_width))
     values.wait(base + first)
     for block in range(first + 1, last):
         step, next_column = base + block, first_column(block, band[5], CONFIG)
         next_k = keys.wait(step)[0]
         await_turn(turns, step, WHO, CONFIG)
-        products_due = chained_mma(own_operand(q, WHO, step, CONFIG), next_k, bl.accumulator(BAND, BLOCK), False, True)
+        products_due = multiply_scores(own_operand(q, WHO, step, CONFIG), next_k, CONFIG)
         result_due = chained_mma(operand, filled(values, step - 1)[0], result)
         pass_turn(turns, step, WHO, CONFIG)
         next_products = mma_finish((products_due,), 1)[0]
@@ -143,7 +152,7 @@ def _attend(
         result, operand = mma_finish((result_due, operand))
         values.release(step - 1)
         result *= for_rows(shrink, result)
-        operand = as_operand(next_weights, k.dtype, CONFIG)
+        operand = as_operand(next_weights, k.dtype, CONFIG, OF_VALUES=True)
     if not CONFIG.tiling.in_registers:
         queries.release(wave)
     last_due = chained_mma(operand, filled(values, base + last - 1)[0], result)
@@ -183,7 +192,7 @@ def _consume(
     else:
         rings[0].wait(wave)
         rings[0].release(wave)
-        result = gl.zeros([BAND, CONFIG.width], gl.float32, bl.accumulator_layout(CONFIG.width))
+        result = gl.zeros([BAND, CONFIG.value_width], gl.float32, bl.accumulator_layout(CONFIG.value_width))
         top, total = gl.zeros([BAND], gl.float32, ROWS), gl.zeros([BAND], gl.float32, ROWS)
     position = base + loaded[1]
     skip(rings[1:], turns, base + used[1], position, WHO, CONFIG)
@@ -221,9 +230,9 @@ def forward(
     """
     DTYPE: gl.constexpr = tensors[0].dtype
     CONSUMERS: gl.constexpr = CONFIG.tiling.consumers
-    rings = (bl.ring((bl.alloc(DTYPE, (1, CONSUMERS, BAND, CONFIG.width)),), CONSUMERS),)
-    for _ in gl.static_range(2):
-        blocks = bl.alloc(DTYPE, (CONFIG.tiling.stages, CONFIG.tiling.block, CONFIG.width))
+    rings = (bl.ring((bl.alloc(DTYPE, (1 + CONFIG.tiling.tiles_ahead, CONSUMERS, BAND, CONFIG.width)),), CONSUMERS),)
+    for index in gl.static_range(2):
+        blocks = bl.alloc(DTYPE, (CONFIG.tiling.stages, CONFIG.tiling.block, CONFIG.widths[index]))
         rings += (bl.ring((blocks,), CONSUMERS),)
     turns, tickets = turns_for(CONFIG), tickets_for(CONFIG)
     roles = ()

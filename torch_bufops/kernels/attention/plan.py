@@ -12,11 +12,11 @@ from ...runtime.launch import Launch, Pointer, Tiles, Wide
 from ...runtime.plan import Plan, Tensors
 from ...runtime.views import View, ceil_div
 from ..hopper import BAND_ROWS, processors
-from . import backward
 from .config import CHUNK, Config, Tiling
 from .problem import Problem, broadcast_strides
 from .query_sums import bufops_attention_round_queries
 from .recipe import Recipe
+from .row_terms import bufops_attention_prepare_rows
 from .schedule import Schedule
 from .source import main_module
 
@@ -67,22 +67,21 @@ def main_launch(problem: Problem, gradients: str, tiling: Tiling) -> Launch:
     views, recipe, config = problem.views, problem.recipe, problem.config(gradients, tiling)
     schedule = _schedule(problem, config)
     grid = (min(schedule.all_heads * schedule.tiles, processors(problem.device)), 1, 1)
-    band, block, chunk = (BAND_ROWS, config.width), (tiling.block, config.width), (BAND_ROWS, CHUNK)
     rates = exponent_rates(recipe)
     kernel = main_module(problem.programs, bool(gradients)).kernel
     limits = config.launch_registers, CROWDED_BYTES if config.listed or tiling.adds_queries else PARKED_BYTES
     arguments: tuple[Any, ...]
     if not gradients:
-        outputs = (*_tiles([views.out], chunk), Pointer(views.statistics, False))
-        tensors = _tiles([views.q], band) + _tiles([views.k, views.v], block)
+        outputs = (_tiles(views.out, BAND_ROWS, CHUNK), Pointer(views.statistics, False))
+        tensors = (_tiles(views.q, BAND_ROWS, config.width), *_pair([views.k, views.v], tiling.block, config))
         arguments = (tensors, outputs, problem.sides(config), rates, schedule)
         return Launch(kernel, grid, arguments, config, *limits)
     owned, streamed = [views.q, views.gradients[0]], [views.k, views.v]
     if config.by_keys:
         owned, streamed = streamed, owned
     arguments = (
-        _tiles(owned, band) + _tiles(streamed, block),
-        _tiles([views.gradients[" qkv".index(name)] for name in gradients], chunk),
+        _pair(owned, BAND_ROWS, config) + _pair(streamed, tiling.block, config),
+        tuple(_tiles(views.gradients[" qkv".index(name)], BAND_ROWS, CHUNK) for name in gradients),
         Tiles(problem.terms, (1, tiling.block)) if config.by_keys else Pointer(problem.terms, True),
         _sums(problem, tiling),
         problem.sides(config),
@@ -103,8 +102,13 @@ def _copy_out(view: View, copy: View, tensors: Tensors) -> None:
     tensors[view.source].copy_(tensors[copy.source][..., : view.shape[-1]])
 
 
-def _tiles(views: Sequence[View], block: tuple[int, int]) -> tuple[Tiles, ...]:
-    return tuple(Tiles(view.for_tma() or view, block) for view in views)
+def _tiles(view: View, rows: int, columns: int) -> Tiles:
+    return Tiles(view.for_tma() or view, (rows, columns))
+
+
+def _pair(views: Sequence[View], rows: int, config: Config) -> tuple[Tiles, ...]:
+    """Of (q, dout) or (k, v)."""
+    return tuple(_tiles(view, rows, width) for view, width in zip(views, config.widths, strict=True))
 
 
 def _sums(problem: Problem, tiling: Tiling) -> tuple[Pointer, ...]:
@@ -120,7 +124,7 @@ def _prepare_rows(problem: Problem, config: Config) -> Launch:
     tensors = _by_rows(views.out), _by_rows(views.gradients[0])
     pointers = Pointer(views.statistics, False), of_totals, _sums(problem, config.tiling), Pointer(problem.terms, True)
     arguments = tensors, *pointers, problem.recipe.scale * LOG2_E, views.out.shape[1:]
-    return _for_each_band(problem, backward.bufops_attention_prepare_rows, arguments, config.moderate)
+    return _for_each_band(problem, bufops_attention_prepare_rows, arguments, config.moderate)
 
 
 def _round_queries(problem: Problem, sums: View) -> Launch:

@@ -158,8 +158,12 @@ class Problem:
         return Listing(given, self.recipe.block_size[::way], rows, columns, self.workspace, start)
 
     @property
+    def value_width(self) -> int:
+        return _padded_size(self.views.v.shape[3])
+
+    @property
     def width(self) -> int:
-        return max(64, 1 << (max(self.views.q.shape[3], self.views.v.shape[3]) - 1).bit_length())
+        return max(_padded_size(self.views.q.shape[3]), self.value_width)
 
     @property
     def passes(self) -> tuple[str, ...]:
@@ -174,7 +178,8 @@ class Problem:
         return bool(self.views.sinks or self.views.of_bias or self._few_keys())
 
     def config(self, gradients: str, tiling: Tiling) -> Config:
-        recipe, config = self.recipe, Config(tiling, self.width, gradients=gradients)
+        depth = 192 if 128 < self.views.q.shape[3] <= 192 else self.width
+        recipe, config = self.recipe, Config(tiling, self.width, self.value_width, depth, gradients=gradients)
         inputs = [
             _TABLE if index in recipe.tables else self._side(view, config).access
             for index, view in enumerate(self.views.inputs)
@@ -264,6 +269,10 @@ class Problem:
     def _side(self, view: View, config: Config) -> Reached:
         side = replace(view, shape=(*self.views.q.shape[:3], self.keys), strides=broadcast_strides(view))
         return along_axes(side.transposed() if config.by_keys else side)
+
+
+def _padded_size(size: int) -> int:
+    return max(64, 1 << (size - 1).bit_length())
 
 
 def broadcast_strides(view: View) -> tuple[int, ...]:

@@ -22,9 +22,10 @@ _AS_HELD = gl.constexpr(gl.BlockedLayout([4], [32], [4], [0]))
 def exchanges_for(DTYPE: gl.constexpr, CONFIG: gl.constexpr) -> gl.tuple:
     """For each consumer a ring to the other, and then the stack of both their tiles."""
     if CONFIG.tiling.adds_queries:
-        SHAPE: gl.constexpr = (1, BAND, CONFIG.tiling.block)
-        stack = bl.alloc(DTYPE, (2, BAND, CONFIG.tiling.block))
-        return bl.ring((stack.subview((0, 0, 0), SHAPE),)), bl.ring((stack.subview((1, 0, 0), SHAPE),)), stack
+        SLOTS: gl.constexpr = 1 + CONFIG.tiling.lag
+        SHAPE: gl.constexpr = (SLOTS, BAND, CONFIG.tiling.block)
+        stack = bl.alloc(DTYPE, (2 * SLOTS, BAND, CONFIG.tiling.block))
+        return bl.ring((stack.subview((0, 0, 0), SHAPE),)), bl.ring((stack.subview((SLOTS, 0, 0), SHAPE),)), stack
     else:
         return ()
 
@@ -36,17 +37,21 @@ def _piece(tile: bl.buffer, WHO: gl.constexpr) -> bl.buffer:
 
 
 @gluon.jit
-def multiply_keys(
-    exchanges: gl.tuple, gradient: gl.tensor, keys: bl.buffer, step: gl.tensor, WHO: gl.constexpr
-) -> gl.base_value:
-    """Start two products, of this band's keys and of the other's."""
+def share_gradient(exchanges: gl.tuple, gradient: gl.tensor, step: gl.tensor, WHO: gl.constexpr) -> None:
     exchanges[WHO].put(step, (gl.convert_layout(gradient, bl.accumulator_layout(gradient.shape[1])),))
+
+
+@gluon.jit
+def multiply_keys(exchanges: gl.tuple, keys: bl.buffer, step: gl.tensor, WHO: gl.constexpr) -> gl.base_value:
+    """Start two products, of this band's keys and of the other's."""
+    SLOTS: gl.constexpr = exchanges[2].shape[0] // 2
     due = bl.accumulator(BAND, BAND)
     for turn in gl.static_range(2):
         if turn:
             exchanges[1 - WHO].wait(step)
         band = (WHO ^ turn) + (step >> 31)  # ties the descriptors to the step, as in `own_operand`
-        due = chained_mma(_piece(exchanges[2][band], WHO), _piece(keys[band], WHO), due, turn == 1, transpose_a=True)
+        gradient = exchanges[2][band * SLOTS + (step & SLOTS - 1)]
+        due = chained_mma(_piece(gradient, WHO), _piece(keys[band], WHO), due, turn == 1, transpose_a=True)
     return due
 
 

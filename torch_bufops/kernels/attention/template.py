@@ -38,8 +38,10 @@ LISTED_TILINGS = {
 # By padded head size: backward as one launch with five products. Its sums do not repeat bit for bit.
 FIVE_PRODUCTS = {
     64: [Tiling(2, 128, 2, adds_queries=True, tiles_ahead=1)],
-    128: [Tiling(2, 64, 3, adds_queries=True)],
+    128: [Tiling(2, 64, 3, adds_queries=True, lag=1)],
 }
+LISTED_FIVE_PRODUCTS = FIVE_PRODUCTS | {128: [Tiling(2, 64, 3, adds_queries=True)]}  # a lag's buffers would not fit
+NARROW_VALUES = Tiling(2, 64, 2)  # for every pass, at a padded head size of 256 whose values have at most 128
 SMALLEST_BLOCK = 16
 
 
@@ -80,7 +82,8 @@ class AttentionTemplate(Template[Tilings]):
         by_pass = map(self._tilings, self.problem.passes)
         choices = list(itertools.product(*by_pass))
         if self.problem.views.gradients and self.policy.timed and not self.problem.needs_query_pass:
-            choices += [(each,) for each in FIVE_PRODUCTS.get(self.problem.width, ())]
+            by_width = LISTED_FIVE_PRODUCTS if self.problem.views.lists else FIVE_PRODUCTS
+            choices += [(each,) for each in by_width.get(self.problem.width, ())]
         return list(map(Tilings, choices))
 
     def fallbacks(self) -> Iterator[Tilings]:
@@ -120,6 +123,8 @@ class AttentionTemplate(Template[Tilings]):
         return tuning.choose(AttentionTemplate(self.problem.forward(), self.policy)).each
 
     def _tilings(self, name: str) -> list[Tiling]:
+        if self.problem.value_width < self.problem.width == 256:
+            return [NARROW_VALUES]
         key = name, self.problem.width
         return LISTED_TILINGS.get(key, TILINGS[key]) if self.problem.views.lists else TILINGS[key]
 

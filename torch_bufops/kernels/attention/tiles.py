@@ -4,7 +4,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from ... import language as bl
-from ...language.attention_parts import operand_layout
+from ...language.attention_parts import chained_mma, operand_layout
 from . import config
 from .schedule import BAND, Schedule
 
@@ -138,9 +138,21 @@ def own_operand(source: gl.base_value, who: gl.tensor, step: gl.tensor, CONFIG: 
 
 
 @gluon.jit
-def as_operand(tile: gl.tensor, DTYPE: gl.constexpr, CONFIG: gl.constexpr) -> gl.tensor:
+def multiply_scores(own: gl.base_value, block: bl.buffer, CONFIG: gl.constexpr) -> gl.base_value:
+    """Start `own @ block.mT`. A head size of 192 lies in buffers of 256, whose last quarter is left out."""
+    BLOCK: gl.constexpr = CONFIG.tiling.block
+    due = bl.accumulator(BAND, BLOCK)
+    if CONFIG.depth == CONFIG.width:
+        return chained_mma(own, block, due, False, True)
+    else:
+        due = chained_mma(own.subview((0, 0), (BAND, 128)), block.subview((0, 0), (BLOCK, 128)), due, False, True)
+        return chained_mma(own.subview((0, 128), (BAND, 64)), block.subview((0, 128), (BLOCK, 64)), due, True, True)
+
+
+@gluon.jit
+def as_operand(tile: gl.tensor, DTYPE: gl.constexpr, CONFIG: gl.constexpr, OF_VALUES: gl.constexpr = 0) -> gl.tensor:
     """A tile of weights, ready to multiply a block. No data moves between threads."""
-    return gl.convert_layout(tile.to(DTYPE), operand_layout(CONFIG.width))
+    return gl.convert_layout(tile.to(DTYPE), operand_layout(CONFIG.widths[OF_VALUES]))
 
 
 @gluon.jit
