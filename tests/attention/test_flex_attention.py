@@ -7,7 +7,7 @@ import torch
 from attention_support import BACKWARD, FORWARD, INF, qkv
 from support import judge
 from support.graphs import outline, rewritten
-from support.kernels import check_values, random
+from support.kernels import check_values, kernels_run, random
 from torch.nn.attention import flex_attention as flex
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, create_block_mask, flex_attention
 
@@ -154,6 +154,26 @@ def test_log_sum_exp_and_its_gradient(device, uses_result):
         return (result if uses_result else v), totals.to(q.dtype)
 
     assert BACKWARD in check_values(judge.compile_fresh(attend, "bufops"), expected, qkv(device, 300, grad=True))
+
+
+@pytest.mark.gpu
+def test_beside_inductors_backward():
+    """The slopes need a gradient, so only forward is ours. PyTorch gives the largest scores on a GPU alone."""
+    blocks = create_block_mask(causal, None, None, 300, 300)
+
+    def attend(q, k, v, slopes):
+        request = AuxRequest(lse=True, max_scores=True)
+        result, extras = flex_attention(
+            q, k, v, lambda score, b, h, i, j: score + slopes[h] * (j - i), blocks, return_aux=request
+        )
+        return result, *extras
+
+    args = (*qkv("cuda", 300, grad=True), torch.tensor([0.1, 0.02], device="cuda", requires_grad=True))
+    with kernels_run("cuda") as names:
+        ours = judge.execute(judge.compile_fresh(attend, "bufops"), args).results
+    assert FORWARD in names and BACKWARD not in names
+    for name, theirs in judge.execute(judge.compile_fresh(attend, "inductor"), args).results.items():
+        assert torch.dist(ours[name].float(), theirs.float()) <= 0.02 * theirs.float().norm(), name
 
 
 @slow

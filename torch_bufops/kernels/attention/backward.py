@@ -194,7 +194,7 @@ def _consume(
                     )
             if LAG:
                 corner, step = (batch, query_head, first_column(used[1] - 1, clear, CONFIG)), base + used[1] - 1
-                finish_piece(multiply_keys(exchanges, own[0], step, WHO), band, corner, step, 0, WHO, CONFIG)
+                finish_piece(multiply_keys(exchanges, stacks[0], step, WHO), band, corner, step, 0, WHO, CONFIG)
         position = base + loaded[1]
         skip((streamed,), turns, base + used[1], position, WHO, CONFIG)
     if not CONFIG.tiling.in_registers:
