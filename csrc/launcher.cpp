@@ -82,6 +82,7 @@ struct Parameter {
 struct Launch {
   CUfunction function;
   CUlaunchConfig config;
+  c10::SmallVector<CUlaunchAttribute, 2> attributes;
   std::vector<Parameter> parameters;
 };
 
@@ -127,11 +128,21 @@ Launch read_launch(Reader& reader) {
   Launch launch{};
   launch.function = reinterpret_cast<CUfunction>(reader.next());
   CUlaunchConfig& config = launch.config;
-  for (unsigned* field : {&config.gridDimX, &config.gridDimY, &config.gridDimZ, &config.blockDimX,
-                          &config.sharedMemBytes, &config.numAttrs}) {
+  for (unsigned* field : {&config.gridDimX, &config.gridDimY, &config.gridDimZ, &config.blockDimX, &config.sharedMemBytes}) {
     *field = reader.next();
   }
   config.blockDimY = config.blockDimZ = 1;
+  if (reader.next()) {
+    // The kernel sets itself up while its predecessor ends, and waits for it before touching global memory.
+    CUlaunchAttribute& overlap = launch.attributes.emplace_back();
+    overlap.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+    overlap.value.programmaticStreamSerializationAllowed = 1;
+  }
+  if (const unsigned blocks = reader.next(); blocks > 1) {
+    CUlaunchAttribute& cluster = launch.attributes.emplace_back();
+    cluster.id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
+    cluster.value.clusterDim = {blocks, 1, 1};
+  }
   for (int64_t count = reader.next(); count > 0; --count) launch.parameters.push_back(read_parameter(reader));
   return launch;
 }
@@ -192,14 +203,10 @@ void run(const Launch& launch, at::ArrayRef<char*> addresses, CUstream stream) {
       encode(value.map, parameter, addresses.at(parameter.tensor) + parameter.value);
     }
   }
-  // The kernel sets itself up while its predecessor ends, and waits for it before touching global memory. A plan
-  // turns this off by counting no attribute.
-  CUlaunchAttribute overlap{};
-  overlap.id = CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
-  overlap.value.programmaticStreamSerializationAllowed = 1;
   CUlaunchConfig config = launch.config;
   config.hStream = stream;
-  config.attrs = &overlap;
+  config.attrs = const_cast<CUlaunchAttribute*>(launch.attributes.data());
+  config.numAttrs = launch.attributes.size();
   DRIVER(cuLaunchKernelEx, &config, launch.function, arguments.data(), nullptr);
 }
 

@@ -73,6 +73,7 @@ class Launch:
     config: Any
     registers: int = LAUNCH_REGISTERS  # that each thread starts with
     spill_limit: int = 0  # bytes
+    cluster: int = 1  # blocks that are placed side by side on the GPU
 
     @cached_property
     def variant(self) -> tuple[Any, ...]:
@@ -161,7 +162,7 @@ def encode(launch: Launch, scratch: Sequence[list[int]] = (_NULL, _NULL)) -> lis
         )
     words = itertools.chain(*(words for _, words in parameters))
     overlaps = not any(binary.scratch_bytes)  # scratch is set up at once, where the last kernel may still be at work
-    return [*launch.grid, binary.threads, binary.shared_bytes, int(overlaps), len(parameters), *words]
+    return [*launch.grid, binary.threads, binary.shared_bytes, int(overlaps), launch.cluster, len(parameters), *words]
 
 
 def _simulate(launches: Sequence[Launch], tensors: Sequence[torch.Tensor]) -> None:

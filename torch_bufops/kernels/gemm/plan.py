@@ -140,11 +140,16 @@ def fused_plan(problem: Problem, config: Config, slices: int = 1) -> Plan:
     factors = config.factors if isinstance(config, Fp8Config) else ()
     line_scales = tuple(tuple(problem.inputs[index].by_pointer() for index in each) for each in factors)
     arguments = Arguments(k_segments, inputs, outputs, partials, schedule, scales, line_scales)
-    launches = [Launch(module.main_kernel, grid, (arguments,), config)]
+    launches = [Launch(module.main_kernel, grid, (arguments,), config, cluster=_cluster(tiling, blocks))]
     if schedule.sliced_tiles:
         grid = (schedule.sliced_tiles, tiling.rows // config.strip[0], 1)
         launches.append(Launch(module.slices_kernel, grid, (partials, *_by_pointer(problem), schedule), config))
     return Plan(tuple(launches), tuple(operands.stages), 4 * partial_sums)
+
+
+def _cluster(tiling: Tiling, blocks: int) -> int:
+    """Small tiles are bound by L2's bandwidth. Two blocks that share an operand tile read it faster side by side."""
+    return 2 if tiling.rows * tiling.all_columns <= 64 * 128 and blocks % 2 == 0 else 1
 
 
 def library_plan(problem: Problem) -> Plan:
