@@ -20,9 +20,8 @@ from torch._dynamo.exc import BackendCompilerFailed
 from training_programs import AttentionProgram, LossProgram
 
 SEEDS = int(os.environ.get("BUFOPS_TEST_SEEDS", 60))
-# The caller writes to returned hidden states, a head's bias, attention's weights, its result at dynamic sizes,
-# and the mask of attention that stays unfused.
-RARE_SEEDS = (149, 171, 420, 938, 2158)
+# In each, the caller writes to an input or a result that backward must not read afterwards.
+RARE_SEEDS = (149, 171, 420, 938, 2158, 3689)
 
 
 @dataclass

@@ -1,4 +1,4 @@
-"""Backward must not read an input that has been overwritten since forward read it."""
+"""Backward must not read an input or a result that has been overwritten since forward read it."""
 
 from torch.fx import Graph, Node
 from torch.utils.checkpoint import CheckpointPolicy
@@ -29,14 +29,16 @@ def _may_be_read_in_backward(node: Node) -> bool:
 
 
 def save_inputs_whole(graph: Graph, options: Options) -> None:
-    """Where backward reads a view of an input, save the input itself.
+    """Where backward reads a view of an input or of a result, save that tensor itself.
 
-    Inductor's views have version counters of their own. A caller could overwrite such an input before backward, and
+    Inductor's views have version counters of their own. A caller could overwrite such a tensor before backward, and
     get wrong gradients where eager raises.
     """
+    results = {node for node in graph.output_node().all_input_nodes if not is_in_backward(node)}
     views: dict[Node, None] = {}
-    for node in graph.nodes:
-        if is_view(node) and (first_input(node) in views or first_input(node).name.startswith("primals")):
+    for node in filter(is_view, graph.nodes):
+        source = first_input(node)
+        if node not in results and (source in views or source in results or source.name.startswith("primals")):
             views[node] = None
     needed: set[Node] = set()
     for view in reversed(views):
