@@ -184,6 +184,12 @@ class Config:
         return (240, 24) if self.crowded or self.span or self.laps > 1 else (232, 40)
 
     @property
+    def spill_limit(self) -> int:
+        """Bytes. Beside a head's norm and RoPE's tables, a few addresses wait on the stack, outside the main loop."""
+        has_tables = any(each.has_rows and each.has_columns and not each.by_tma for each in self.inputs)
+        return 128 if has_tables and self.span >= 128 else 0
+
+    @property
     def input_registers(self) -> int:
         """For the producers of streamed inputs, which share the loader's warpgroup."""
         return self.registers[1]

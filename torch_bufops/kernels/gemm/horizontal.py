@@ -138,7 +138,8 @@ def joint_plan(problems: Sequence[Problem], tiling: Tiling) -> Plan:
         members.append(tuple(alike))
     module = joint_module(tuple(spec for spec, _ in kinds), joint_name([each.spec for each in problems]))
     constants = Configs(tuple(kind[0][0].config for kind in kinds.values()))
-    return Plan((Launch(module.kernel, (first_block, 1, 1), (tuple(members),), constants),))
+    spill_limit = sum(config.spill_limit for config in constants.each)
+    return Plan((Launch(module.kernel, (first_block, 1, 1), (tuple(members),), constants, spill_limit=spill_limit),))
 
 
 def _configs(problems: Sequence[Problem], tiling: Tiling) -> list[Config]:

@@ -140,7 +140,8 @@ def fused_plan(problem: Problem, config: Config, slices: int = 1) -> Plan:
     factors = config.factors if isinstance(config, Fp8Config) else ()
     line_scales = tuple(tuple(problem.inputs[index].by_pointer() for index in each) for each in factors)
     arguments = Arguments(k_segments, inputs, outputs, partials, schedule, scales, line_scales)
-    launches = [Launch(module.main_kernel, grid, (arguments,), config, cluster=_cluster(tiling, blocks))]
+    settings = {"spill_limit": config.spill_limit, "cluster": _cluster(tiling, blocks)}
+    launches = [Launch(module.main_kernel, grid, (arguments,), config, **settings)]
     if schedule.sliced_tiles:
         grid = (schedule.sliced_tiles, tiling.rows // config.strip[0], 1)
         launches.append(Launch(module.slices_kernel, grid, (partials, *_by_pointer(problem), schedule), config))
