@@ -1,6 +1,7 @@
 """Work within each attention head: RoPE in its spellings, and per-head norms."""
 
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -8,6 +9,8 @@ import torch.nn.functional as F
 from support import judge, kernels
 from support.graphs import outline, rewrites_only, rewritten, specs_of
 from support.kernels import check_fused
+
+from torch_bufops.runtime.plan import Plan
 
 
 @pytest.fixture
@@ -171,3 +174,14 @@ def test_cosines_that_many_heads_read_are_stored_once(heads, stored):
 
     _, (graph,) = rewritten(rotate, kernels.random(heads, 1024, 64), torch.randn(1024, 64))
     assert outline(graph).count("force_stride_order") == 2 * stored
+
+
+@pytest.mark.parametrize(("size", "heads"), [(128, 3), pytest.param(256, 1, marks=pytest.mark.slow)])
+def test_a_layer_norm_and_interleaved_rope_take_two_passes(random, size, heads):
+    def project(x, w, cos, sin, gain):
+        normed = F.layer_norm(F.linear(x, w).unflatten(-1, (-1, size)), (size,), gain).transpose(1, 2)
+        return every_other(normed.float(), cos.float(), sin.float()).to(x.dtype)
+
+    with mock.patch.object(Plan, "run", autospec=True, side_effect=Plan.run) as run:
+        (name,) = check_fused(project, (*arguments(random, size, heads, length=70), random(size)))
+    assert "stack" in name and run.call_args.args[0].launches[0].config.two_passes

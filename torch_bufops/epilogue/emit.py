@@ -28,11 +28,18 @@ def emit_epilogue(spec: Spec, name: str = "epilogue") -> str:
 
     The spec must be generic. A program with indices or reductions also takes `place`: the batch, the rows, the
     columns, and which of these rows and columns exist.
+
+    With `FIRST_PASS` it returns the reductions along rows instead. Given those as `statistics`, it can take any part of
+    their span.
     """
-    lines = ["@gluon.jit", f"def {name}(acc, inputs, place=()):"]
-    lines += [f"    v{position} = {expression_of(step, spec.program)}" for position, step in enumerate(spec.program)]
+    lines = ["@gluon.jit", f"def {name}(acc, inputs, place=None, statistics=None, FIRST_PASS: gl.constexpr = False):"]
+    given = {at: f"statistics[{index}] if statistics is not None else " for index, at in enumerate(spec.row_reductions)}
+    lines += [
+        f"    v{at} = {given.get(at, '')}{expression_of(step, spec.program)}" for at, step in enumerate(spec.program)
+    ]
     results = [f"v{index}" + ".to(gl.uint8)" * (spec.program[index].dtype == torch.bool) for index in spec.stored]
-    return "\n".join([*lines, f"    return ({', '.join(results)},)", ""])
+    first_pass = f"({''.join(f'v{at}, ' for at in given)}) if FIRST_PASS else " if given else ""
+    return "\n".join([*lines, f"    return {first_pass}({', '.join(results)},)", ""])
 
 
 def expression_of(step: Instruction, program: Sequence[Instruction]) -> str:

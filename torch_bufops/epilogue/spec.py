@@ -167,6 +167,17 @@ class Spec:
         return not any(step.op in REDUCTIONS or step.op in PAIRINGS for step in self.program)
 
     @cached_property
+    def row_reductions(self) -> tuple[int, ...]:
+        return tuple(
+            at for at, step in enumerate(self.program) if step.op in REDUCTIONS and REDUCTIONS[step.op].along_row
+        )
+
+    @cached_property
+    def pair_distance(self) -> int:
+        """Of the pairs of columns that lie furthest apart, or 0."""
+        return max((PAIRINGS[step.op].distance for step in self.program if step.op in PAIRINGS), default=0)
+
+    @cached_property
     def instructions(self) -> float:
         """Roughly how many the program takes for each element."""
         costs = {name: each.instructions for table in (OPERATIONS, REDUCTIONS) for name, each in table.items()}  # type: ignore[attr-defined]

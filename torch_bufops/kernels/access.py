@@ -28,6 +28,11 @@ class Access:
     halved: bool = False  # it holds the first of each pair of columns
     applied: bool = False  # a factor that the main loop has applied already, and that the epilogue reads as 1
 
+    @property
+    def is_table(self) -> bool:
+        """Whether it differs by row and by column, and yet is read through pointers, as RoPE's cosines are."""
+        return self.has_rows and self.has_columns and not self.by_tma
+
 
 @dataclass(frozen=True)
 class Passed:

@@ -51,13 +51,14 @@ class Config:
     b_transposed: bool  # stored as [N, K]
     inputs: tuple[Access, ...]
     outputs: tuple[Access, ...]
-    span: int = 0  # of row reductions and pairs, which a chunk must equal
+    span: int = 0  # of row reductions and pairs, which a chunk must equal unless there are two passes
     whole_spans: bool = False  # no span hangs over the last column
     chunk: int = 64  # the epilogue works on one band by this many columns at a time
     laps: int = 1  # a loop of this many steps takes the chunks, where unrolling them all would outgrow the cache
     input_stages: int = 2
     output_stages: int = 2
     strip_elements: int = 1024  # few, so that many blocks add up a tile's slices
+    two_passes: bool = False  # the first reduces each span, and the second takes narrower chunks
     consumer: int = 0  # whose view of the kernel this is
 
     @property
@@ -98,7 +99,7 @@ class Config:
     @property
     def prefetched_chunks(self) -> int:
         """Whose column vectors are loaded ahead of the main loop."""
-        return 0 if self.laps > 1 or not self.vectors_ahead else 1 if self.crowded else self.chunks
+        return 0 if self.laps > 1 or not self.vectors_ahead else 1 if self.crowded or self.two_passes else self.chunks
 
     @property
     def vectors_ahead(self) -> int:
@@ -186,8 +187,8 @@ class Config:
     @property
     def spill_limit(self) -> int:
         """Bytes. Beside a head's norm and RoPE's tables, a few addresses wait on the stack, outside the main loop."""
-        has_tables = any(each.has_rows and each.has_columns and not each.by_tma for each in self.inputs)
-        return 128 if has_tables and self.span >= 128 else 0
+        is_tight = self.span >= 128 and any(each.is_table for each in self.inputs)
+        return (384 if SPILLS_SOONER else 128) if is_tight else 0
 
     @property
     def input_registers(self) -> int:
@@ -212,12 +213,15 @@ class Config:
         if self.width < max(self.span, 64 * (self.n_segments > 1)):
             return None  # a span must lie within a tile, and segments must not share a swizzled row
         laps = self._laps_for(instructions + 10 * self.scattered)
+        if self.two_passes and laps > 1:
+            return replace(self, two_passes=False).fitted(instructions)
         if self.crowded and (self.span or self.scattered or laps > 1):
             return None  # beside so many accumulators a whole span spills, as do an address for each row and a loop
+        narrowest = 32 if self.two_passes else self.span
         tight = self.crowded or (laps > 1 and self.streamed_inputs < len(self.inputs))
         first = (32 if tight else 64, 2, 2)
         options = (
-            replace(self, chunk=self.span or chunk, input_stages=input_stages, output_stages=output_stages)
+            replace(self, chunk=narrowest or chunk, input_stages=input_stages, output_stages=output_stages)
             for chunk, input_stages, output_stages in (first, (32, 3, 2), (32, 2, 2), (32, 2, 1), (32, 1, 1))
         )
         # A second output stage is worth more than a fifth operand stage: without it, each chunk waits for a copy.

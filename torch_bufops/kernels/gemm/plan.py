@@ -71,7 +71,20 @@ def configure(problem: Problem, tiling: Tiling) -> Config | None:
         factors = leading_factors(problem.spec)
         return fitted_config(Fp8Config, problem, tiling, False, True, fp8=problem.spec.fp8, factors=factors)
     operands = Operands(problem)
-    return fitted_config(Config, problem, tiling, operands.a_transposed, operands.b_transposed)
+    layouts = operands.a_transposed, operands.b_transposed
+    return fitted_config(Config, problem, tiling, *layouts, two_passes=_takes_two_passes(problem))
+
+
+def _takes_two_passes(problem: Problem) -> bool:
+    """A whole span of tables would not fit in registers. Only pointers can be read in both passes."""
+    spec, inputs = problem.spec, [each.access for each in problem.inputs]
+    can_be_cut = spec.n_segments == 1 and spec.pair_distance <= 16 and not any(each.grouped for each in problem.outputs)
+    return (
+        can_be_cut
+        and spec.span >= 128
+        and any(each.is_table for each in inputs)
+        and not any(each.by_tma for each in inputs)
+    )
 
 
 def fitted_config(

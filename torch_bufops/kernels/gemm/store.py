@@ -58,6 +58,8 @@ class EpilogueStore(Record):
         """`first_step` counts the chunks that this store has finished before."""
         LAP: gl.constexpr = CONFIG.chunks // CONFIG.laps
         parts = [bl.split_columns(total, CONFIG.chunk) for total in totals]
+        if CONFIG.two_passes:
+            prefetched += (_first_pass(self, totals, extent, origin, CONFIG),)
         if CONFIG.laps == 1:
             _finish_chunks(self, parts, prefetched, extent, origin, first_step, CONFIG)
         else:
@@ -135,11 +137,34 @@ def _load_row_vectors(tensors: gl.tuple, extent: Extent, origin: gl.tuple, CONFI
 
 
 @gluon.jit
+def _first_pass(
+    store: "EpilogueStore", totals: gl.tuple, extent: Extent, origin: gl.tuple, CONFIG: gl.constexpr
+) -> gl.tuple:
+    """The rows' statistics, by band and span. The compiler drops the loads that these do not need."""
+    SHAPE: gl.constexpr = (BAND, CONFIG.span)
+    LAYOUT: gl.constexpr = bl.accumulator_layout(CONFIG.span)
+    by_band = ()
+    for band in gl.static_range(CONFIG.bands):
+        spans, by_span = bl.split_columns(totals[band], CONFIG.span), ()
+        for span in gl.static_range(len(spans)):
+            at, inputs, statistics = (origin[0], origin[1] + band * BAND, origin[2] + span * CONFIG.span), (), ()
+            for i in gl.static_range(len(CONFIG.inputs)):
+                inputs += (load_tile(store.input_pointers[i], extent, at, SHAPE, LAYOUT, CONFIG.inputs[i]),)
+            found = store.epilogue((spans[span],), inputs, place_of(extent, at, SHAPE, LAYOUT, CONFIG), None, True)
+            for i in gl.static_range(len(found)):
+                statistics += (gl.convert_layout(found[i], bl.accumulator_layout(CONFIG.chunk), assert_trivial=True),)
+            by_span += (statistics,)
+        by_band += (by_span,)
+    return by_band
+
+
+@gluon.jit
 def _finish_chunk(
     store: "EpilogueStore",
     sums: gl.tuple,
     vectors: gl.tuple,
     by_rows: gl.tuple,
+    statistics: gl.tuple,
     extent: Extent,
     origin: gl.tuple,
     step: gl.tensor,
@@ -160,7 +185,7 @@ def _finish_chunk(
             inputs += (load_tile(tensor, extent, origin, (BAND, CONFIG.chunk), LAYOUT, CONFIG.inputs[i]),)
         else:
             inputs += (vectors[i],)
-    results = store.epilogue(sums, inputs, place_of(extent, origin, (BAND, CONFIG.chunk), LAYOUT, CONFIG))
+    results = store.epilogue(sums, inputs, place_of(extent, origin, (BAND, CONFIG.chunk), LAYOUT, CONFIG), statistics)
     queued = ()
     for i in gl.static_range(len(results)):
         if CONFIG.outputs[i].by_tma:
@@ -193,7 +218,7 @@ def _finish_chunks(
     """One lap: the first chunks of each band's `parts`. Each chunk's vectors are loaded a chunk ahead, or earlier."""
     LAP: gl.constexpr = CONFIG.chunks // CONFIG.laps
     batch, row, column = origin
-    vectors, by_rows = prefetched
+    vectors, by_rows = prefetched[0], prefetched[1]
     finished = ()
     for chunk in gl.static_range(LAP):
         for ahead in gl.static_range(len(vectors), min(chunk + 1 + CONFIG.vectors_ahead, LAP)):
@@ -204,7 +229,8 @@ def _finish_chunks(
                 sums += (parts[band][segment * CONFIG.chunks + chunk],)
             at = (batch, row + band * BAND, column + chunk * CONFIG.chunk)
             step = first_step + (chunk * CONFIG.bands + band)
-            results = _finish_chunk(store, sums, vectors[chunk], by_rows[band], extent, at, step, CONFIG)
+            statistics = prefetched[2][band][chunk * CONFIG.chunk // CONFIG.span] if CONFIG.two_passes else None
+            results = _finish_chunk(store, sums, vectors[chunk], by_rows[band], statistics, extent, at, step, CONFIG)
             if CONFIG.defers_groups:
                 finished += ((at, results),)
             else:

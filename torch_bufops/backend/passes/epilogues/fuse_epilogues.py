@@ -30,6 +30,7 @@ log = logging.getLogger(__name__)
 
 REQUIRED_GAIN = 1.01  # over the unfused form; timing is no finer than this
 REDUCTION_SLOWNESS = 1.5  # Inductor's reductions took 1.5 to 3.5 times as long as a plain pass over their bytes
+NORM_AND_ROPE_SLOWNESS = 3  # it runs a head's norm and RoPE as two kernels, which took 4 to 7 times as long
 
 Times = tuple[float, float] | None  # microseconds, fused and unfused
 
@@ -81,7 +82,7 @@ class _Fusion:
         return [self.sites[matmul] for matmul in matmuls]
 
     def _template(self, candidate: Candidate) -> Any:
-        unfused_bytes = int(candidate.saved_bytes * (REDUCTION_SLOWNESS if candidate.region.partials else 1))
+        unfused_bytes = int(candidate.saved_bytes * _slowness(candidate))
         stays_cached = self.matmul_bytes <= reusable_cache_bytes(candidate.problem.device)
         return template_for(candidate.problem, candidate.policy, unfused_bytes, stays_cached)
 
@@ -175,6 +176,14 @@ class _Fusion:
     def _be_strict(self, matmul: Node, complaint: str) -> None:
         if complaint and self.options.strict:
             raise NotFused(self.sites[matmul], complaint)
+
+
+def _slowness(candidate: Candidate) -> float:
+    """Of the kernels that Inductor would run after the matmul, over a plain pass."""
+    spec = candidate.problem.spec
+    if spec.row_reductions and spec.pair_distance:
+        return NORM_AND_ROPE_SLOWNESS
+    return REDUCTION_SLOWNESS if candidate.region.partials else 1
 
 
 def _may_join(group: list[Candidate]) -> bool:
