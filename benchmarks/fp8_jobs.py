@@ -29,6 +29,14 @@ class TorchaoDecodingStep(TorchaoStep, DecodingStep):
     pass
 
 
+class WeightOnlyDecodingStep(DecodingStep):
+    def set_up(self):
+        from torchao import quantization
+
+        quantization.quantize_(self.model.model, quantization.Float8WeightOnlyConfig(set_inductor_config=False))
+        super().set_up()
+
+
 class FluxStep(Step):
     """One denoising step, on `job.length` image tokens and an eighth as many of text."""
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from fp8_jobs import under_torchao
+from fp8_jobs import WeightOnlyDecodingStep, under_torchao
 from jobs import JOBS, GraphedStep, Job, Step
 from model_worker import Worker, all_prepared, race_workers, selected_cases
 
@@ -24,6 +24,7 @@ WORKLOADS = {
     **{f"llama:step{rows}": JOBS[f"llama1b:decode{rows}"].resized(**LLAMA) for rows in (1, 32)},
     "llama:lora": replace(JOBS["llama1b:train"].resized(**LLAMA), lora=torch.bfloat16),
     "llama:fp32_lora": JOBS["llama1b:lora"].resized(**LLAMA),
+    "llama:weight_only": replace(JOBS["llama1b:decode1"].resized(**LLAMA), step=WeightOnlyDecodingStep),
     "llama:torchao": under_torchao("llama1b:train").resized(**LLAMA),
     "llama:fp8": JOBS["llama1b:infer"].resized(**LLAMA),
     "llama:fp8_train": JOBS["llama1b:train"].resized(**LLAMA),
@@ -65,6 +66,7 @@ ACTS_ON = {
     "returned_logits": ["gpt2:train"],
     "arrange_adapters": ["llama:lora", "llama:fp32_lora"],
     "share_quantized_operands": ["llama:fp8"],
+    "scale_after_matmuls": ["llama:weight_only"],
     "transpose_in_casts": ["llama:torchao"],
     "find_maxima_by_tiles": ["llama:fp8_train"],
     "split_projections": ["phi3:infer"],

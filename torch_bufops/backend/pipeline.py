@@ -29,6 +29,7 @@ from .passes.fp8.maxima import find_maxima_by_tiles
 from .passes.fp8.quantization import open_quantization
 from .passes.fp8.rewrite import lower_precision
 from .passes.fp8.transposed_casts import transpose_in_casts
+from .passes.fp8.weight_scales import scale_after_matmuls
 from .passes.guard_attention import guard_attention
 from .passes.guarded_floats import specialize_guarded_floats
 from .passes.inline_ops import inline_ops
@@ -108,6 +109,7 @@ PASSES = (
     Pass("share_padded_copies", Stage.POST_GRAD, _beside_kernels(share_padded_copies), _EPILOGUES),
     Pass("arrange_adapters", Stage.POST_GRAD, _beside_kernels(arrange_adapters), _EPILOGUES),
     Pass("share_quantized_operands", Stage.POST_GRAD, share_quantized_operands, _EPILOGUES),
+    Pass("scale_after_matmuls", Stage.POST_GRAD, scale_after_matmuls, (*_EPILOGUES, "few_row_matmuls")),
     Pass("transpose_in_casts", Stage.POST_GRAD, transpose_in_casts),
     Pass("split_projections", Stage.POST_GRAD, split_projections, (*_EPILOGUES, "join_siblings")),
     Pass("pack_interleaved", Stage.POST_GRAD, pack_interleaved, _EPILOGUES),

@@ -16,6 +16,7 @@ from triton.experimental.gluon import language as gl
 from ... import language as bl
 from ..pointers import Extent, load_tile, place_of, row_major_layout, store_group, store_tile
 from .arrivals import arrive, load_published, peek, start_counting
+from .eight_bit import add_products
 from .gemm_config import tile_layout
 from .norms import Norm, normalize, statistics
 
@@ -111,18 +112,24 @@ def _multiply(rings: gl.tuple, span: gl.tuple, norm: Norm, known: gl.tuple, CONF
     position, steps = span
     totals = ()
     for _ in gl.static_range(CONFIG.products):
-        totals += (bl.accumulator(CONFIG.run * CONFIG.slices, CONFIG.a_block[0]),)
+        totals += (bl.accumulator(CONFIG.run * CONFIG.slices, CONFIG.a_block[0], CONFIG.row_itemsize),)
+    if CONFIG.weight_itemsize == 1:
+        totals = bl.mma_result(totals)
     if CONFIG.normalizes:
         squares = normalize(row_ring, position, norm, known, CONFIG)
     for step in range(position, position + steps):
         a, weights, issued = row_ring.wait(step), weight_ring.wait(step), ()
-        for segment in gl.static_range(CONFIG.products):
-            issued += (bl.mma(weights[segment], a[0], totals[segment], True, not CONFIG.b_transposed, True),)
+        if CONFIG.weight_itemsize == 1:
+            totals = add_products(weights, a[0], totals, CONFIG)
+        else:
+            for segment in gl.static_range(CONFIG.products):
+                issued += (bl.mma(weights[segment], a[0], totals[segment], True, not CONFIG.b_transposed, True),)
         if CONFIG.normalizes:  # noqa: SIM102  # one condition is known at compile time, the other is not
             if step + 1 < position + steps:
                 squares += normalize(row_ring, step + 1, norm, known, CONFIG)
-        # Waiting for these products, not the step before's, frees their slot for the memory a step sooner.
-        totals = bl.mma_wait(issued, 0)
+        if CONFIG.weight_itemsize == 2:
+            # Waiting for these products, not the step before's, frees their slot for the memory a step sooner.
+            totals = bl.mma_wait(issued, 0)
         weight_ring.release(step)
         row_ring.release(step)
     sums = [_join_slices(total, CONFIG).permute(1, 0) for total in bl.mma_result(totals)]
@@ -288,7 +295,7 @@ def few_row_gemm(arguments: Arguments, CONFIG: gl.constexpr, EPILOGUE: gl.conste
             bl.start_next_kernel()
         weights, rows = (), (bl.alloc(DTYPE, (CONFIG.row_stages, CONFIG.a_block[0], CONFIG.depth)),)
         for _ in gl.static_range(CONFIG.products):
-            weights += (bl.alloc(DTYPE, CONFIG.weight_stack),)
+            weights += (bl.alloc(arguments.weights[0].dtype, CONFIG.weight_stack),)
         for index in gl.static_range(1, len(arguments.a)):
             rows += (bl.alloc(arguments.a[index].dtype, (CONFIG.row_stages, CONFIG.slices, CONFIG.depth)),)
         rings = (bl.ring(weights), bl.ring(rows))

@@ -33,6 +33,8 @@ class Config:
     pair_distances: tuple[int, ...]  # between the columns that the epilogue pairs
     inputs: tuple[Access, ...]
     outputs: tuple[Access, ...]
+    row_itemsize: int
+    weight_itemsize: int
     shares_tiles: bool = True  # among blocks; the code for that is a third of the kernel
 
     registers = (216, 40)  # of the consumer's threads and the loaders'
@@ -80,7 +82,7 @@ class Config:
     @property
     def step_bytes(self) -> int:
         """Of weights."""
-        return 2 * self.products * self.run * self.slices * self.depth
+        return self.weight_itemsize * self.products * self.run * self.slices * self.depth
 
     @property
     def stages(self) -> int:
@@ -116,7 +118,7 @@ class Config:
 
     @property
     def _row_bytes(self) -> int:
-        return self.depth * self.slices * (2 * self.rows + self.vector_bytes)
+        return self.depth * self.slices * (self.row_itemsize * self.rows + self.vector_bytes)
 
     @property
     def _ring_bytes(self) -> int:

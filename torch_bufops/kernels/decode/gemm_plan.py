@@ -11,8 +11,9 @@ import torch
 from ...epilogue.table import PAIRINGS, REDUCTIONS
 from ...runtime.launch import Launch, Pointer, Tiles
 from ...runtime.plan import Plan
-from ...runtime.views import ALIGNED_COLUMNS, View, ceil_div
+from ...runtime.views import View, ceil_div
 from ...toolchain.capacity import SHARED_BYTES
+from ...toolchain.descriptors import TMA_ALIGNMENT
 from ..access import Reached
 from ..gemm.plan import Staging
 from ..gemm.problem import Problem, tensor_ranges
@@ -30,7 +31,7 @@ SMALLEST_DEPTH = 64
 
 @dataclass(frozen=True)
 class Streaming:
-    depth: int  # of one K step, where a tile is narrow enough for it
+    depth: int  # of one K step of 16-bit weights, where a tile is narrow enough for it
     leaves_room: bool  # it takes half of the shared memory, so that the next kernel can load its weights meanwhile
     stream_k: bool  # all blocks get the same steps, or else each gets whole tiles or an equal part of one
     slices: int = 1  # of K, in a tile that is as many times narrower
@@ -58,7 +59,10 @@ def few_row_plan(group: Group, streaming: Streaming) -> Plan:
     ]
     as_rows = (replace(each, shape=(1, *each.shape), strides=(0, *each.strides)) for each in group.vectors)
     vectors = list(map(staging.addressable, as_rows))
-    operands = [(staging.addressable(each.a[0]), *staging.oriented(each.b)) for each in problems]
+    layouts = [each.b[0].dtype.itemsize == 1 or None for each in problems]  # 8-bit weights need K innermost
+    operands = [
+        (staging.addressable(p.a[0]), *staging.oriented(p.b, each)) for p, each in zip(problems, layouts, strict=True)
+    ]
     outputs = [[_output(group, each) for each in problem.outputs] for problem in problems]
     configs = [
         _configure(group, problem, streaming, matrices, [reached for reached, _ in own])
@@ -120,7 +124,7 @@ def _runs(weights: View, config: Config) -> list[View]:
 
 def _can_slice(matrix: View, slices: int) -> bool:
     rows, depth = matrix.shape
-    return depth % (slices * ALIGNED_COLUMNS) == 0 and (rows == 1 or matrix.strides[0] == depth)
+    return depth * matrix.dtype.itemsize % (slices * TMA_ALIGNMENT) == 0 and (rows == 1 or matrix.strides[0] == depth)
 
 
 def _configure(
@@ -145,7 +149,7 @@ def _configure(
         rows=BAND_ROWS if reduces_columns else max(8 // slices, 1 << (problem.rows - 1).bit_length()),
         width=width,
         slices=slices,
-        depth=max(SMALLEST_DEPTH, min(streaming.depth, MAX_STEP_BYTES // (2 * spec.n_segments * columns))),
+        depth=_depth(problem, streaming, spec.n_segments * columns),
         shared_bytes=(SHARED_BYTES - RESERVED_BYTES) // 2 if streaming.leaves_room else SHARED_BYTES,
         n_segments=spec.n_segments,
         b_transposed=b_transposed,
@@ -156,7 +160,16 @@ def _configure(
         pair_distances=tuple(distances),
         inputs=tuple(each.access for each in problem.inputs),
         outputs=tuple(each.access for each in outputs),
+        row_itemsize=a.dtype.itemsize,
+        weight_itemsize=b[0].dtype.itemsize,
     )
+
+
+def _depth(problem: Problem, streaming: Streaming, columns: int) -> int:
+    """With 8-bit weights a step takes twice the K, within what the tensor cores may sum, or registers hold widened."""
+    itemsize, fp8 = problem.b[0].dtype.itemsize, problem.spec.fp8
+    most = (fp8.interval or MAX_STEP_BYTES) if fp8 else MAX_STEP_BYTES // (2 * columns)
+    return max(SMALLEST_DEPTH, min(streaming.depth * 2 // itemsize, MAX_STEP_BYTES // (itemsize * columns), most))
 
 
 def _schedules(problems: Sequence[Problem], configs: Sequence[Config], stream_k: bool, early: bool) -> list[Schedule]:

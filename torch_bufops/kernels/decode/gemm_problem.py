@@ -85,6 +85,11 @@ class Group:
         return self.views[start : start + norm.vectors] if norm else ()
 
     @property
+    def widens(self) -> bool:
+        """Whether some weights are stored in 8 bits, beside rows of 16."""
+        return any(each.b[0].dtype.itemsize < each.spec.dtype.itemsize for each in self.problems)
+
+    @property
     def rows(self) -> int:
         return self.views[0].shape[0]
 
@@ -107,7 +112,7 @@ class Group:
 def suits(problem: Problem) -> bool:
     """Whether the kernel can run `problem`."""
     is_one_product = type(problem) is Problem and problem.spec.k_segments == 1 and len(problem.a[0].shape) == 2
-    return is_one_product and not problem.spec.fp8 and problem.rows <= MAX_ROWS and all(problem.sizes.values())
+    return is_one_product and not problem.block_scales and problem.rows <= MAX_ROWS and all(problem.sizes.values())
 
 
 def _tensor_count(spec: Spec) -> int:

@@ -48,7 +48,9 @@ class FewRowTemplate(Template[Streaming]):
     @cached_property
     def key(self) -> object:
         """Left out are early loads, so that a graph's first layer shares the others' choice; and the exact rows."""
-        problems = [(to_text(each.spec.generic()), each.columns, each.depths) for each in self.group.problems]
+        problems = [
+            (to_text(each.spec.generic()), each.columns, each.depths, each.b[0].dtype) for each in self.group.problems
+        ]
         return problems, self.group.folded.writes, self.plan(Streaming(128, True, True)).launches[0].config
 
     def candidates(self) -> list[Streaming]:
@@ -105,7 +107,7 @@ class FewRowTemplate(Template[Streaming]):
 
     @property
     def baseline(self) -> Baseline | None:
-        sizes = self.unfused_bytes
+        sizes = () if self.group.widens else self.unfused_bytes  # expanding the weights would move five times the bytes
         return (
             Baseline((sizes, self.group.rows), partial(trial.unfused_calls, self.group.problems, sizes))
             if sizes
@@ -165,6 +167,9 @@ def _run_many_rows(group: Group, dense: Dispatcher, tensors: Tensors) -> None:
         rows = norm.apply(plain[0], [tensors[each.source] for each in group.vectors])
         for own in ranges:
             plain[own.start] = rows
+    for problem, own in zip(group.problems, ranges, strict=True):
+        for source in (own.start + each.source for each in problem.b if not problem.spec.fp8):
+            plain[source] = plain[source].to(problem.spec.dtype)
     dense(*plain)
 
 
