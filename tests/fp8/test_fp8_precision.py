@@ -20,6 +20,7 @@ from torch_bufops.backend.passes.fp8 import layers
 from torch_bufops.backend.passes.fp8.rewrite import lower_precision
 from torch_bufops.backend.report.sites import recording
 from torch_bufops.ops.fp8_linear import reference_product
+from torch_bufops.ops.fused import fused_gemm
 
 BF16, E4M3 = torch.bfloat16, torch.float8_e4m3fn
 FP8 = {"bufops.precision": "fp8"}
@@ -210,6 +211,17 @@ def test_a_block_trains_on_our_kernels(device, dynamic):
         for rows in (200, 136)[: 1 + dynamic]:
             assert_near_float64(fn, block, device, rows)
     assert any("silu_backward" in name for name in names) and "bufops_fp8_maxima" in names
+
+
+def test_layers_that_share_a_launch_read_one_copy_of_their_input():
+    def layers(x, *weights):
+        return [F.linear(x, each).relu() for each in weights]
+
+    with torch.no_grad():
+        _, (graph,) = rewritten(lambda x, *weights: layers(x.exp(), *weights), *random(3, 144, 144), **FP8)
+    (call,) = graph.graph.find_nodes(op="call_function", target=fused_gemm)
+    assert outline(graph).count("amax") == 1 and specs_of(graph).count("scaled_mm_relu") == 2
+    assert not any("\n" in each for each in call.args if isinstance(each, str)), "Inductor prints these in comments"
 
 
 def test_a_changed_weight_is_quantized_anew():

@@ -16,6 +16,7 @@ from torch_bufops.backend.passes.attention import contest
 from torch_bufops.backend.passes.epilogues import fuse_epilogues
 from torch_bufops.epilogue.evaluate import evaluate
 from torch_bufops.epilogue.table import GROUP_ROWS
+from torch_bufops.epilogue.text import BETWEEN_SPECS
 from torch_bufops.kernels.attention.recipe import parse_recipe
 from torch_bufops.kernels.attention.reference import reference
 from torch_bufops.kernels.counting_sort import template as sorting
@@ -185,7 +186,7 @@ def rewritten(fn, *args, **options):
 def specs_of(module):
     """Each fused operator's spec, one statement to a line."""
     calls = module.graph.find_nodes(op="call_function", target=fused_gemm)
-    specs = (spec for call in calls for spec in kernel_arguments(call.args)[0].split("\n"))
+    specs = (spec for call in calls for spec in kernel_arguments(call.args)[0].split(BETWEEN_SPECS))
     return "\n\n".join(spec.replace("; ", "\n") for spec in specs)
 
 

@@ -20,6 +20,8 @@ _DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
 _TYPE = "|".join(_DTYPES)
 _HEADER = rf"(\w+) ({_TYPE}) k(\d+) n(\d+)(?: s(\d+))?(?: ragged_(\w))?((?: g\d+)*)"
 _HEADER += rf"(?: fp8_({_TYPE})_(\d+)_([a-z]+)_([a-z]+))?"
+# Between the specs of one launch. Inductor prints an operator's arguments into comments, which a line break would end.
+BETWEEN_SPECS = " | "
 
 
 def to_text(spec: Spec) -> str:

@@ -9,7 +9,7 @@ import torch
 
 from ..epilogue.spec import Spec
 from ..epilogue.table import GROUP_ROWS
-from ..epilogue.text import to_text
+from ..epilogue.text import BETWEEN_SPECS, to_text
 from ..kernels.gemm.call import kernel, kernel_for, specs_in
 from ..runtime.native import operators
 from ..runtime.tuning import Policy
@@ -35,7 +35,7 @@ def describe(specs: Sequence[Spec], policy: Policy) -> tuple[Any, ...]:
         for spec, start in zip(specs, starts, strict=False)
         for output in spec.outputs
     ]
-    return *map(list, zip(*outputs, strict=True)), "\n".join(map(to_text, specs)), *astuple(policy)
+    return *map(list, zip(*outputs, strict=True)), BETWEEN_SPECS.join(map(to_text, specs)), *astuple(policy)
 
 
 def kernel_arguments(arguments: Sequence[Any]) -> tuple[Any, ...]:

@@ -142,7 +142,7 @@ class FewRowTemplate(Template[Streaming]):
 
 @lru_cache(maxsize=4096)
 def kernel(text: str, folded: str, dynamic: str, timed: bool) -> Dispatcher:
-    """Call the result with the tensors of a `Group`. `text` has a spec to a line, and the last two are a Policy's."""
+    """Call the result with the tensors of a `Group`. `text` has its specs, and the last two are a Policy's."""
 
     def plan(views: tuple[View, ...], device: torch.device) -> Plan:
         group = Group(specs_in(text), Folded.parse(folded), views, device)

@@ -58,8 +58,8 @@ class Fp8Config(Config):
     @property
     def prefetched_chunks(self) -> int:
         """The vectors of a whole wide tile may spill."""
-        spare = max(0, self._spare_registers - self.span // 4 - self._scale_registers)
-        return min(super().prefetched_chunks, spare // max(1, self._vector_registers))
+        spare = max(0, self._spare_registers - self.span // 4 - self.scale_registers)
+        return min(super().prefetched_chunks, spare // max(1, self.vector_registers))
 
     @property
     def vectors_ahead(self) -> int:
@@ -84,16 +84,16 @@ class Fp8Config(Config):
         inputs = tuple(_APPLIED if index in applied else each for index, each in enumerate(self.inputs))
         scales = tuple(tuple(self.inputs[index] for index in each) for each in self.factors)
         config = replace(self, inputs=inputs, scales=scales)
-        fits = config._scale_registers + config._vector_registers <= self._spare_registers and not self.crowded
+        fits = config.scale_registers + config.vector_registers <= self._spare_registers and not self.crowded
         return config if fits else replace(self, factors=())
 
     @property
-    def _vector_registers(self) -> int:
+    def vector_registers(self) -> int:
         """That the epilogue's column vectors take for each chunk."""
         return sum(self.chunk // 4 for each in self.inputs if each.has_columns and not each.has_rows)
 
     @property
-    def _scale_registers(self) -> int:
+    def scale_registers(self) -> int:
         return sum(self.width // 4 for segment in self.scales for each in segment if each.has_columns)
 
     @property

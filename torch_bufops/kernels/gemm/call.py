@@ -7,7 +7,7 @@ from functools import lru_cache, partial
 import torch
 
 from ...epilogue.spec import Spec
-from ...epilogue.text import parse
+from ...epilogue.text import BETWEEN_SPECS, parse
 from ...runtime import tuning
 from ...runtime.dispatch import Dispatcher
 from ...runtime.plan import Plan
@@ -43,7 +43,7 @@ def template_for(
 
 @lru_cache(maxsize=4096)
 def kernel(text: str, dynamic: str, forced: bool, timed: bool) -> Dispatcher:
-    """Inductor's generated code calls this once for each text, a spec to a line, with the fields of a Policy.
+    """Inductor's generated code calls this once for each text, of one spec or several, with the fields of a Policy.
 
     Call the result with each spec's tensors in turn.
     """
@@ -53,7 +53,7 @@ def kernel(text: str, dynamic: str, forced: bool, timed: bool) -> Dispatcher:
 
 @lru_cache(maxsize=4096)
 def specs_in(text: str) -> tuple[Spec, ...]:
-    return tuple(map(parse, text.split("\n")))
+    return tuple(map(parse, text.split(BETWEEN_SPECS)))
 
 
 def _plan_together(specs: tuple[Spec, ...], policy: Policy, views: tuple[View, ...], device: torch.device) -> Plan:

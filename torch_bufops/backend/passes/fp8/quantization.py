@@ -15,7 +15,7 @@ from ....kernels.fp8.cast_templates import MAX_ROW
 from ....kernels.fp8.recipe import ALIGNMENT, E4M3, factors_and_scales, quantized
 from ....ops.fp8_casts import cast_both_ways, quantize_rows
 from ....ops.fp8_linear import quantize
-from ....toolchain.inductor import inline
+from ....toolchain.inductor import inline, stored_with_strides
 from ....toolchain.sizes import hint_of
 from ...options import Options
 from ..epilogues.regions.growth import same_value
@@ -58,7 +58,10 @@ def _quantize(straight: bool, transposed: bool, flips: bool, is_stored: bool, ma
         return *results[2:], *results[:2]
     if not transposed:
         fits = isinstance(columns := matrix.shape[1], int) and columns <= MAX_ROW
-        return *(quantize_rows if is_stored and fits and matrix.is_contiguous() else quantized)(matrix), None, None
+        if is_stored and fits and matrix.is_contiguous():
+            return *quantize_rows(matrix), None, None
+        values, scales = quantized(matrix)
+        return stored_with_strides(values, values.stride()), scales, None, None  # or each matmul may get its own copy
     matrix = matrix.contiguous()
     magnitudes = matrix.abs()
     column_factors, column_scales = factors_and_scales(magnitudes.amax(0).unsqueeze(1))

@@ -108,8 +108,8 @@ class _Model:
         self.softmax_bytes = self.product_bytes * second_read * bool(self.chains)
         # What follows an FP8 matmul is quantized again. Inductor runs through it once for the maxima, and once to cast.
         maxima = {each.op for each in region.partials.values() if scales_of(region.matmuls[0])}
-        row_pass = 1 if hint_of(product.shape[-1]) > CACHED_ROW else 0.25
-        self.passes_for_maxima = ("column_max" in maxima) + row_pass * ("row_max" in maxima)
+        # Even where a row stays in L2, its second reading took as long as the first.
+        self.passes_for_maxima = len(maxima & {"column_max", "row_max"})
 
     def descend(self, cut: Cut) -> Cut:
         """Drop a member and all that follows from it, for as long as that helps."""
