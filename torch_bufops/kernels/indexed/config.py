@@ -23,6 +23,7 @@ class Config:
     pair_distances: tuple[int, ...]  # between the columns that the epilogue pairs
     inputs: tuple[Access, ...]
     outputs: tuple[Access, ...]
+    early: bool = False
 
     whole_spans = False
 

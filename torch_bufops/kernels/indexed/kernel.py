@@ -41,31 +41,36 @@ def _offsets(positions: gl.tensor, stride: gl.tensor, IS_INNER: gl.constexpr, IS
 
 
 @gluon.jit
-def _multiply(arguments: Arguments, origin: gl.tuple, CONFIG: gl.constexpr) -> gl.tuple:
-    """The sums of each N segment, as [1, columns]."""
-    LAYOUT: gl.constexpr = weight_layout(CONFIG)
+def _depths(arguments: Arguments, step: gl.tensor, CONFIG: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
+    """A step's places along K, and which of them exist."""
+    ks = step * CONFIG.depth + gl.arange(0, CONFIG.depth, gl.SliceLayout(0, weight_layout(CONFIG)))[None, :]
+    return ks, ks < _whole_runs(arguments.depth, CONFIG.a_aligned or (CONFIG.b_aligned and CONFIG.b_transposed))
+
+
+@gluon.jit
+def _load_weights(arguments: Arguments, origin: gl.tuple, step: gl.tensor, CONFIG: gl.constexpr) -> gl.tuple:
     ALONG_K: gl.constexpr = CONFIG.b_transposed
-    group, row, column = origin
-    columns = column + gl.arange(0, CONFIG.width, gl.SliceLayout(1, LAYOUT))[:, None]
-    column_exists = columns < _whole_runs(arguments.extent.columns, CONFIG.b_aligned and not ALONG_K)
-    depth = _whole_runs(arguments.depth, CONFIG.a_aligned or (CONFIG.b_aligned and ALONG_K))
-    a = arguments.a.pointer + row * _whole_runs(arguments.a.strides[0], CONFIG.a_aligned)
-    totals = [gl.zeros([CONFIG.width], gl.float32, gl.SliceLayout(1, LAYOUT)) for _ in arguments.tables]
-    for step in range(gl.cdiv(depth, CONFIG.depth)):
-        ks = step * CONFIG.depth + gl.arange(0, CONFIG.depth, gl.SliceLayout(0, LAYOUT))[None, :]
-        weights = ()
-        for segment in gl.static_range(CONFIG.n_segments):
-            pointer, strides = arguments.tables[segment]
-            pointer += group * _whole_runs(strides[0], CONFIG.b_aligned)
-            pointer += _offsets(columns, strides[2], not ALONG_K, CONFIG.b_aligned)
-            pointer += _offsets(ks, strides[1], ALONG_K, CONFIG.b_aligned)
-            weights += (gl.load(pointer, column_exists & (ks < depth), 0.0, eviction_policy="evict_first"),)
-        values = gl.load(a + _offsets(ks, arguments.a.strides[1], True, CONFIG.a_aligned), ks < depth, 0.0)
-        added = ()
-        for segment in gl.static_range(CONFIG.n_segments):
-            added += (totals[segment] + gl.sum(weights[segment].to(gl.float32) * values.to(gl.float32), 1),)
-        totals = added
-    return [gl.convert_layout(total.reshape(1, CONFIG.width), epilogue_layout(CONFIG)) for total in totals]
+    group, _, column = origin
+    ks, exists = _depths(arguments, step, CONFIG)
+    columns = column + gl.arange(0, CONFIG.width, gl.SliceLayout(1, weight_layout(CONFIG)))[:, None]
+    exists &= columns < _whole_runs(arguments.extent.columns, CONFIG.b_aligned and not ALONG_K)
+    weights = ()
+    for segment in gl.static_range(CONFIG.n_segments):
+        pointer, strides = arguments.tables[segment]
+        pointer += group * _whole_runs(strides[0], CONFIG.b_aligned)
+        pointer += _offsets(columns, strides[2], not ALONG_K, CONFIG.b_aligned)
+        pointer += _offsets(ks, strides[1], ALONG_K, CONFIG.b_aligned)
+        weights += (gl.load(pointer, exists, 0.0, eviction_policy="evict_first"),)
+    return weights
+
+
+@gluon.jit
+def _multiply(arguments: Arguments, row: gl.tensor, step: gl.tensor, weights: gl.tuple, CONFIG: gl.constexpr) -> gl.tuple:
+    ks, exists = _depths(arguments, step, CONFIG)
+    pointer, strides = arguments.a
+    pointer += row * _whole_runs(strides[0], CONFIG.a_aligned)
+    values = gl.load(pointer + _offsets(ks, strides[1], True, CONFIG.a_aligned), exists, 0.0).to(gl.float32)
+    return [gl.sum(each.to(gl.float32) * values, 1) for each in weights]
 
 
 @gluon.jit
@@ -75,14 +80,25 @@ def indexed_gemv(arguments: Arguments, CONFIG: gl.constexpr, EPILOGUE: gl.conste
     TILE: gl.constexpr = (1, CONFIG.width)
     extent = arguments.extent
     row, column = gl.program_id(0) % extent.rows, gl.program_id(0) // extent.rows * CONFIG.width
-    bl.follow_previous_kernel(after=(row, column))
+    if not CONFIG.early:
+        bl.follow_previous_kernel(after=(row, column))
     # The graph asserts that the index is in range. The clamp only guards memory.
     group = gl.load(arguments.index.pointer + row * arguments.index.strides[0]).to(gl.int32)
     origin = (gl.minimum(gl.maximum(group, 0), arguments.groups - 1), row, column)
+    weights = _load_weights(arguments, origin, 0, CONFIG)
+    if CONFIG.early:
+        bl.follow_previous_kernel()
     inputs = ()
     for i in gl.static_range(len(arguments.inputs)):
         inputs += (load_tile(arguments.inputs[i], extent, origin, TILE, LAYOUT, CONFIG.inputs[i]),)
-    results = EPILOGUE(_multiply(arguments, origin, CONFIG), inputs, place_of(extent, origin, TILE, LAYOUT, CONFIG))
+    totals = _multiply(arguments, row, 0, weights, CONFIG)
+    for step in range(1, gl.cdiv(arguments.depth, CONFIG.depth)):
+        terms, added = _multiply(arguments, row, step, _load_weights(arguments, origin, step, CONFIG), CONFIG), ()
+        for segment in gl.static_range(CONFIG.n_segments):
+            added += (totals[segment] + terms[segment],)
+        totals = added
+    sums = [gl.convert_layout(total.reshape(TILE), LAYOUT) for total in totals]
+    results = EPILOGUE(sums, inputs, place_of(extent, origin, TILE, LAYOUT, CONFIG))
     for i in gl.static_range(len(results)):
         if CONFIG.outputs[i].grouped != "":
             store_group(arguments.outputs[i], extent, origin, results[i], TILE, CONFIG.outputs[i])
