@@ -61,6 +61,7 @@ def test_what_a_layer_fuses_and_saves(monkeypatch, name):
     assert "silu" in gate.name and gate.outputs[-1].axes == "gm", (
         "the gate's and the scores' gradients are not one kernel"
     )
+    assert sum(len(each.values) for each in gate.outputs[:-1]) == 3, "the gate's result is no byproduct"
     # The gate's input, and a few numbers for each row.
     assert saved_bytes(forward) <= TOKENS * CHOSEN * (2 * 2 * INNER + 48)
 

@@ -16,6 +16,7 @@ from ....toolchain.torch_private import real_tensors
 from ...options import Options
 from .few_rows import has_few_rows
 from .regions.branches import Branches
+from .regions.byproducts import LIGHT_EPILOGUE, add_byproducts
 from .regions.description import Description, describe_region
 from .regions.destinations import destinations_of
 from .regions.feeds import steps_from_result
@@ -105,6 +106,10 @@ class Finder:
         if region.is_gate and not region.segments_meet:
             return self.find(matmul, 0)  # the gate itself was not worth fusing
         description = describe_region(region, branches)
+        is_retry = max_operations < MAX_OPERATIONS or not whole_rows  # of a region that was too large
+        has_room = description.spec.instructions <= LIGHT_EPILOGUE and not is_retry
+        if has_room and (spared := add_byproducts(region, branches)):
+            description, saved_bytes = describe_region(region, branches), saved_bytes + spared
         layouts = [region.members[node].layout for node in region.stored]
         layouts += [reduction.layout for reduction in region.partials.values()]
         results = list(map(steps_from_result, layouts))

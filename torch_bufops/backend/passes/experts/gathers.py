@@ -1,7 +1,9 @@
 """Show `fuse_epilogues` each gather that a matmul could do itself as one node, masks included."""
 
 import contextlib
+import itertools
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch.fx import Graph, Node
@@ -10,7 +12,19 @@ from ....ops.indexed_mm import by_copying, indexed_mm
 from ....toolchain.inductor import inline
 from ...options import Options
 from ..epilogues.regions.elementwise import is_elementwise
-from ..epilogues.regions.nodes import aten, consumers, example, matmul_operands, ragged_axis, shape_of, take_rows
+from ..epilogues.regions.growth import are_available
+from ..epilogues.regions.nodes import (
+    aten,
+    consumers,
+    example,
+    matmul_operands,
+    offsets_of,
+    ragged_axis,
+    shape_of,
+    take_rows,
+)
+from ..epilogues.regions.region import GraphFacts, Region
+from ..epilogues.regions.splice import hoist
 from .chosen_weights import multiply_in_place
 from .dense import as_one_group
 from .rows import Rows, Writer, flatten_indices, gather_at, grouped_matmuls, ragged_operands, rows_in
@@ -27,6 +41,7 @@ def gathers_as_nodes(graph: Graph, options: Options) -> Iterator[None]:
             flatten_indices(graph)
             stack.enter_context(as_one_group(graph, options))
             _mark_all(graph, grouped_matmuls(graph, options))
+        _input_gradients_first(graph, grouped_matmuls(graph, options))
         yield
     for target, definition in ((indexed_mm, by_copying), (take_rows, take_rows)):
         if graph.find_nodes(op="call_function", target=target):
@@ -47,6 +62,22 @@ def _mark_all(graph: Graph, matmuls: list[Node]) -> None:
             _mark(node, Rows(node), made)
     if made:
         graph.eliminate_dead_code()
+
+
+def _input_gradients_first(graph: Graph, matmuls: list[Node]) -> None:
+    """Autograd takes the weight's gradient first. Its other operand can be a byproduct of the input's gradient."""
+    for by_depth, by_rows in itertools.combinations(matmuls, 2):
+        if (ragged_axis(by_depth), ragged_axis(by_rows)) != ("k", "m"):
+            continue
+        operands, (gradient, weight, _) = ragged_operands(by_depth), matmul_operands(by_rows)
+        if gradient not in operands or offsets_of(by_depth) is not offsets_of(by_rows) or not all(operands):
+            continue
+        other: Any = operands[operands[0] is gradient]
+        first, facts = min(other.users), GraphFacts(graph)
+        needed = filter(None, (gradient, weight, offsets_of(by_rows)))
+        can_move = facts.run_together(first, by_rows) and are_available(needed, Region((first,)), facts)
+        if can_move and is_elementwise(other):
+            hoist([by_rows], first)
 
 
 def _groups_named_by(index: Node, table: Node) -> list[Node]:
