@@ -31,6 +31,7 @@ def test_a_layer_decodes_in_two_kernels(device, family, tokens):
 def test_one_token_is_neither_copied_nor_clamped(monkeypatch, family):
     (graph,) = judged_rewrites(monkeypatch, *hugging_face(family, tokens=1, implementation="batched_mm"))
     assert [(spec.ragged, spec.gathered) for spec in specs(graph)] == [("i", ())] * 2
+    assert [spec.early for spec in specs(graph)] == [False, True]
     assert {"clone", "index", "clamp_max", "topk", "sum"}.isdisjoint(outline(graph).split())
 
 

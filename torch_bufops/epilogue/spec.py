@@ -114,6 +114,7 @@ class Spec:
     ragged: str = ""  # "m", "k" or "i"
     gathered: tuple[int, ...] = ()
     fp8: Fp8 | None = None
+    early: bool = False  # an indexed product's index and weights may be read while the previous kernel runs
 
     def __post_init__(self) -> None:
         _require(re.fullmatch(r"\w+", self.name, re.ASCII), f"the name {self.name!r} is not an identifier")

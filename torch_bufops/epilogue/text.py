@@ -19,7 +19,7 @@ SEPARATOR = "; "
 _DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
 _TYPE = "|".join(_DTYPES)
 _HEADER = rf"(\w+) ({_TYPE}) k(\d+) n(\d+)(?: s(\d+))?(?: ragged_(\w))?((?: g\d+)*)"
-_HEADER += rf"(?: fp8_({_TYPE})_(\d+)_([a-z]+)_([a-z]+))?"
+_HEADER += rf"(?: fp8_({_TYPE})_(\d+)_([a-z]+)_([a-z]+))?( early)?"
 # Between the specs of one launch. Inductor prints an operator's arguments into comments, which a line break would end.
 BETWEEN_SPECS = " | "
 
@@ -31,6 +31,7 @@ def to_text(spec: Spec) -> str:
         + (f" ragged_{spec.ragged}" if spec.ragged else "")
         + "".join(f" g{position}" for position in spec.gathered)
         + (" fp8_{}_{}_{}_{}".format(DTYPE_NAMES[spec.fp8.b_dtype], *spec.fp8[1:]) if spec.fp8 else "")
+        + (" early" if spec.early else "")
     ]
     statements += [f"in {_operand(operand)}" for operand in spec.inputs]
     statements += itertools.starmap(instruction_text, enumerate(spec.program))
@@ -60,7 +61,7 @@ def parse(text: str) -> Spec:
     head = header[1], _DTYPES[header[2]], int(header[3]), int(header[4])
     body = tuple(inputs), tuple(program), tuple(outputs), int(header[5] or 0)
     fp8 = Fp8(_DTYPES[header[8]], int(header[9]), header[10], header[11]) if header[8] else None
-    return Spec(*head, *body, header[6] or "", _indices(header[7]), fp8)
+    return Spec(*head, *body, header[6] or "", _indices(header[7]), fp8, bool(header[12]))
 
 
 def instruction_text(position: int, step: Instruction) -> str:

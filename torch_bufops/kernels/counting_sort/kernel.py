@@ -12,8 +12,7 @@ from ... import language as bl
 
 BLOCK_KEYS = 128  # one for each thread
 THREADS = gl.constexpr(BLOCK_KEYS)
-SHARED = gl.constexpr(32)  # values that every thread holds at once
-LAYOUT = gl.constexpr(gl.BlockedLayout([1, 1], [1, 32], [1, 4], [1, 0]))  # of [SHARED, THREADS]
+LAYOUT = gl.constexpr(gl.BlockedLayout([4, 1], [1, 32], [1, 4], [1, 0]))  # of [what all threads hold, threads]
 
 
 class Keys(NamedTuple):
@@ -21,7 +20,7 @@ class Keys(NamedTuple):
     count: int
     bins: int  # each key is below this
     blocks: int
-    histograms: Any  # [blocks, bins]
+    histograms: Any  # [bins, blocks]
 
 
 class Results(NamedTuple):
@@ -32,34 +31,29 @@ class Results(NamedTuple):
 
 
 @gluon.jit
-def _axes() -> tuple[gl.tensor, gl.tensor]:
-    return gl.arange(0, SHARED, gl.SliceLayout(1, LAYOUT)), gl.arange(0, THREADS, gl.SliceLayout(0, LAYOUT))
+def _threads() -> gl.tensor:
+    return gl.arange(0, THREADS, gl.SliceLayout(0, LAYOUT))
 
 
 @gluon.jit
-def _load(keys: Keys, positions: gl.tensor) -> gl.tensor:
+def _shared(values: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
+    """Each thread's value, in all threads, as a column; and the column of the threads' numbers."""
+    COLUMN: gl.constexpr = gl.SliceLayout(1, LAYOUT)
+    return gl.convert_layout(values, COLUMN)[:, None], gl.arange(0, THREADS, COLUMN)[:, None]
+
+
+@gluon.jit
+def _own_keys(keys: Keys) -> gl.tensor:
+    positions = gl.program_id(0) * THREADS + _threads()
     return gl.load(keys.pointer + positions, positions < keys.count, -1).to(gl.int32)
 
 
 @gluon.jit
-def _equals_before(keys: Keys, values: gl.tensor, limits: gl.tensor) -> gl.tensor:
-    """How many of the block's keys equal each thread's value, and stand before its limit."""
-    shared, _ = _axes()
-    counts = gl.zeros_like(values)
-    for first in gl.static_range(0, THREADS, SHARED):
-        positions = gl.program_id(0) * THREADS + first + shared
-        matches = (_load(keys, positions)[:, None] == values[None, :]) & (positions[:, None] < limits[None, :])
-        counts += gl.sum(matches.to(gl.int32), 0)
-    return counts
-
-
-@gluon.jit
 def _keys_below(keys: Keys, counts: gl.tensor, values: gl.tensor) -> gl.tensor:
-    shared, _ = _axes()
     below = gl.zeros_like(values)
-    for first in range(0, keys.bins, SHARED):
-        loaded = gl.load(counts + first + shared, first + shared < keys.bins, 0)
-        below += gl.sum(gl.where((first + shared)[:, None] < values[None, :], loaded[:, None], 0), 0)
+    for first in range(0, keys.bins, THREADS):
+        loaded, bins = _shared(gl.load(counts + first + _threads(), first + _threads() < keys.bins, 0))
+        below += gl.sum(gl.where(bins < (values - first)[None, :], loaded, 0), 0)
     return below
 
 
@@ -71,10 +65,10 @@ def _add(left: gl.tensor, right: gl.tensor) -> gl.tensor:
 @gluon.jit
 def bufops_count_keys(keys: Keys, results: Results, CONFIG: gl.constexpr) -> None:
     """A thread counts one bin of its block's histogram."""
-    bins = gl.program_id(1) * THREADS + _axes()[1]
+    bins = gl.program_id(1) * THREADS + _threads()
     bl.follow_previous_kernel()
-    counts = _equals_before(keys, bins, gl.zeros_like(bins) + keys.count)
-    gl.store(keys.histograms + gl.program_id(0) * keys.bins + bins, counts, bins < keys.bins)
+    counts = gl.sum((_shared(_own_keys(keys))[0] == bins[None, :]).to(gl.int32), 0)
+    gl.store(keys.histograms + bins * keys.blocks + gl.program_id(0), counts, bins < keys.bins)
 
 
 @gluon.jit
@@ -85,10 +79,8 @@ def bufops_add_counts(keys: Keys, results: Results, CONFIG: gl.constexpr) -> Non
     bl.follow_previous_kernel()
     total = 0
     for first in range(0, keys.blocks, STEP):
-        entries, exists = (
-            keys.histograms + (first + offsets) * keys.bins + gl.program_id(0),
-            first + offsets < keys.blocks,
-        )
+        entries = keys.histograms + gl.program_id(0) * keys.blocks + first + offsets
+        exists = first + offsets < keys.blocks
         counts = gl.load(entries, exists, 0)
         gl.store(entries, total + gl.associative_scan(counts, 0, _add) - counts, exists)
         total += gl.sum(counts, 0)
@@ -98,12 +90,14 @@ def bufops_add_counts(keys: Keys, results: Results, CONFIG: gl.constexpr) -> Non
 @gluon.jit
 def bufops_place_keys(keys: Keys, results: Results, CONFIG: gl.constexpr) -> None:
     """A key goes after all smaller keys, and after the equal ones of earlier blocks and of its own."""
-    positions = gl.program_id(0) * THREADS + _axes()[1]
+    positions = gl.program_id(0) * THREADS + _threads()
     exists = positions < keys.count
     bl.follow_previous_kernel()
-    own = _load(keys, positions)
-    places = gl.load(keys.histograms + gl.program_id(0) * keys.bins + own, exists, 0)
-    places += _equals_before(keys, own, positions) + _keys_below(keys, results.counts, own)
+    own = _own_keys(keys)
+    places = gl.load(keys.histograms + own * keys.blocks + gl.program_id(0), exists, 0)
+    others, threads = _shared(own)
+    places += gl.sum(((others == own[None, :]) & (threads < _threads()[None, :])).to(gl.int32), 0)
+    places += _keys_below(keys, results.counts, own)
     gl.store(results.order + places, positions.to(gl.int64), exists)
     gl.store(results.inverse + positions, places.to(gl.int64), exists)
     if gl.program_id(0) * THREADS < keys.bins:

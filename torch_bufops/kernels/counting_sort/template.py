@@ -53,7 +53,7 @@ class CountingSortTemplate(Template[OnlyChoice]):
             raise ValueError(f"bufops: {count} choices of experts are too many to sort; the most is {MAX_KEYS}")
         blocks, bin_blocks = max(ceil_div(count, BLOCK_KEYS), 1), ceil_div(self.bins, BLOCK_KEYS)
         results = Results(*(Pointer(each, False) for each in self._results))
-        histograms = View.dense(1 + len(results), torch.int32, (blocks, self.bins))
+        histograms = View.dense(1 + len(results), torch.int32, (self.bins, blocks))
         arguments = Keys(Pointer(self.keys, False), count, self.bins, blocks, Pointer(histograms, False)), results
         launches = (
             Launch(bufops_count_keys, (blocks, bin_blocks, 1), arguments, choice),

@@ -23,7 +23,7 @@ class Config:
     pair_distances: tuple[int, ...]  # between the columns that the epilogue pairs
     inputs: tuple[Access, ...]
     outputs: tuple[Access, ...]
-    early: bool = False
+    early: bool  # the first step's weights are loaded while the previous kernel runs
 
     whole_spans = False
 

@@ -65,7 +65,9 @@ def _load_weights(arguments: Arguments, origin: gl.tuple, step: gl.tensor, CONFI
 
 
 @gluon.jit
-def _multiply(arguments: Arguments, row: gl.tensor, step: gl.tensor, weights: gl.tuple, CONFIG: gl.constexpr) -> gl.tuple:
+def _multiply(
+    arguments: Arguments, row: gl.tensor, step: gl.tensor, weights: gl.tuple, CONFIG: gl.constexpr
+) -> gl.tuple:
     ks, exists = _depths(arguments, step, CONFIG)
     pointer, strides = arguments.a
     pointer += row * _whole_runs(strides[0], CONFIG.a_aligned)

@@ -53,7 +53,8 @@ class IndexedTemplate(ProductTemplate[Tile]):
         widths = [spec.span] if spec.span else [8, 16, 32] if self._is_transposed else [32, 64]
         steps = (_STEP_ELEMENTS, 2 * _STEP_ELEMENTS)
         tiles = [Tile(width, max(_SHALLOWEST, step // width // spec.n_segments)) for step in steps for width in widths]
-        return sorted(dict.fromkeys(tiles), key=lambda tile: round(-depth % tile.depth / depth, 1))[:3]
+        ranked = sorted(dict.fromkeys(tiles), key=lambda tile: round(-depth % tile.depth / depth, 1))
+        return ranked[:1] if spec.early else ranked[:3]  # timing one kernel cannot show how it overlaps with another
 
     def fallbacks(self) -> list[Tile]:
         return [Tile(self.problem.spec.span or 32, _SHALLOWEST)]
@@ -101,6 +102,7 @@ class IndexedTemplate(ProductTemplate[Tile]):
             tuple(sorted({PAIRINGS[step.op].distance for step in spec.program if step.op in PAIRINGS})),
             tuple(each.access for each in problem.inputs),
             tuple(each.access for each in problem.outputs),
+            spec.early,
         )
 
 

@@ -5,7 +5,6 @@ that does has such a launch among its ancestors, so when it starts, all work bef
 is the graph's own work, which cannot touch an input that it never writes.
 """
 
-import operator
 from typing import Any
 
 from torch.fx import Graph, Node
@@ -13,11 +12,7 @@ from torch.fx import Graph, Node
 from ....ops.few_row_gemm import few_row_gemm
 from ....ops.fused import by_spec
 from ....toolchain.origin import stream_of
-from ....toolchain.tracing import writes_an_argument
-from ..epilogues.regions.nodes import SPLITS, aten, first_input, is_view, reachable
-
-# Inductor expresses these by strides alone. A reshape can become a copy, which a kernel in flight would be writing.
-_FREE_VIEWS = (aten.permute.default, aten.slice.Tensor, aten.select.int, *SPLITS)
+from ..epilogues.regions.nodes import is_settled
 
 
 def early_launches(graph: Graph) -> set[Node]:
@@ -28,16 +23,9 @@ def early_launches(graph: Graph) -> set[Node]:
     for node in graph.nodes:
         if any(each.target is few_row_gemm or each in followers for each in node.all_input_nodes):
             followers.add(node)
-    return {node for node in followers if node.target is few_row_gemm and all(map(_is_settled, _weights(node)))}
+    return {node for node in followers if node.target is few_row_gemm and all(map(is_settled, _weights(node)))}
 
 
 def _weights(call: Node) -> list[Node]:
     arguments: Any = call.args
     return [weight for spec, own in by_spec(arguments[3], arguments[0]) for weight in own[1 : 1 + spec.n_segments]]
-
-
-def _is_settled(weight: Node) -> bool:
-    while weight.target in _FREE_VIEWS or (weight.target is operator.getitem and is_view(weight)):
-        weight = first_input(weight)
-    is_given = weight.op in ("placeholder", "get_attr")
-    return is_given and not any(writes_an_argument(user.target) for user in reachable(weight, is_view))

@@ -1,5 +1,6 @@
 """The operands of a grouped matmul, in the form that its spec takes: offsets, indices and tables."""
 
+import operator
 from dataclasses import replace
 from typing import Any
 
@@ -7,10 +8,22 @@ from torch.fx import Node
 
 from .....epilogue.spec import Spec
 from .....ops.indexed_mm import indexed_mm
+from .....toolchain.origin import stream_of
 from .branches import Side
 from .feeds import Feed, feed_for
 from .layout import Piece
-from .nodes import aten, first_input, offsets_of, ragged_axis, shape_of, take_rows
+from .nodes import (
+    aten,
+    base_of,
+    example,
+    first_input,
+    is_settled,
+    offsets_of,
+    ragged_axis,
+    reachable,
+    shape_of,
+    take_rows,
+)
 from .region import Region
 
 
@@ -25,7 +38,7 @@ def as_grouped(spec: Spec, feeds: list[Feed], side_tables: dict[int, Feed], matm
         if b.target is take_rows and spec.n_segments == 1:
             tables[1], feeds[1] = Feed(first_input(b)), _spread_index(b, shape_of(b)[1])
     elif matmul.target is indexed_mm:
-        ragged = "i"
+        ragged, spec = "i", replace(spec, early=_may_load_early(matmul, feeds[1 : spec.first_input]))
     elif a.target is take_rows:
         tables[0], feeds[0] = Feed(first_input(a)), _spread_index(a, shape_of(a)[1])
     tables |= {spec.first_input + number: table for number, table in side_tables.items()}
@@ -46,6 +59,15 @@ def gathered_side(side: Side, part: int, region: Region) -> tuple[Feed, str, Fee
         return None
     is_by_groups = node.args[2:] == (offsets_of(region.matmuls[0]),)
     return (feed, "bn", None) if is_by_groups else (_spread_index(node, extents["n"]), "mn", feed)
+
+
+def _may_load_early(matmul: Node, weights: list[Feed]) -> bool:
+    """Whether an earlier matmul, which this one must follow, has waited for the same index already."""
+    index: Any = offsets_of(matmul)
+    is_stored = base_of(index).target is operator.getitem and example(base_of(index)).is_contiguous()
+    earlier = (user for user in index.users if user.target is indexed_mm and stream_of(user) == stream_of(matmul))
+    follows = any(matmul in reachable(each, lambda _: True) for each in earlier)
+    return follows and is_stored and example(index).is_contiguous() and all(is_settled(each.node) for each in weights)
 
 
 def _index_of(gather: Node) -> Node:

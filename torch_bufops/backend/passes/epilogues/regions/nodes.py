@@ -15,6 +15,7 @@ from .....ops.indexed_mm import indexed_mm
 from .....toolchain.origin import inherit_origin
 from .....toolchain.sizes import expression_of, hint_of
 from .....toolchain.torch_private import parameter_names
+from .....toolchain.tracing import writes_an_argument
 
 aten = torch.ops.aten
 
@@ -34,6 +35,8 @@ MATMULS += (*GROUPED_MMS, *SCALED_MMS)
 RESHAPES: tuple[Any, ...] = (aten.reshape.default, aten.view.default, aten._unsafe_view.default, aten.alias.default)
 RESHAPES += (aten.unsqueeze.default, aten.squeeze.dim, aten.squeeze.dims, aten.squeeze.default)
 SPLITS = (aten.split.Tensor, aten.split_with_sizes.default, aten.unbind.int)
+# Inductor expresses these by strides alone. A reshape can become a copy, which a kernel in flight would be writing.
+_FREE_VIEWS = (aten.permute.default, aten.slice.Tensor, aten.select.int, *SPLITS)
 _ALSO_FUSED_BY_INDUCTOR = {"cat", "convert_element_type", "copy", "fma", "slice_scatter", "constant_pad_nd", "var_mean"}
 _ALSO_FUSED_BY_INDUCTOR |= {"gather"}
 
@@ -153,6 +156,14 @@ def reachable(node: Node, through: Callable[[Node], bool]) -> Iterator[Node]:
 def consumers(node: Node) -> Iterator[Node]:
     """Whatever reads the data of `node`, directly or through views."""
     return (user for user in reachable(node, is_view) if not is_view(user))
+
+
+def is_settled(weight: Node) -> bool:
+    """Whether it is a view of an input that the graph never writes."""
+    while weight.target in _FREE_VIEWS or (weight.target is operator.getitem and is_view(weight)):
+        weight = first_input(weight)
+    is_given = weight.op in ("placeholder", "get_attr")
+    return is_given and not any(writes_an_argument(user.target) for user in reachable(weight, is_view))
 
 
 def inductor_fuses(node: Node) -> bool:
