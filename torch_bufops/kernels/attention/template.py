@@ -38,9 +38,8 @@ LISTED_TILINGS = {
 # By padded head size: backward as one launch with five products. Its sums do not repeat bit for bit.
 FIVE_PRODUCTS = {
     64: [Tiling(2, 128, 2, adds_queries=True, tiles_ahead=1)],
-    128: [Tiling(2, 64, 3, adds_queries=True, lag=1)],
+    128: [Tiling(2, 64, 3, adds_queries=True, lag=1), Tiling(2, 64, 3, adds_queries=True)],
 }
-LISTED_FIVE_PRODUCTS = FIVE_PRODUCTS | {128: [Tiling(2, 64, 3, adds_queries=True)]}  # a lag's buffers would not fit
 NARROW_VALUES = Tiling(2, 64, 2)  # for every pass, at a padded head size of 256 whose values have at most 128
 SMALLEST_BLOCK = 16
 
@@ -82,8 +81,8 @@ class AttentionTemplate(Template[Tilings]):
         by_pass = map(self._tilings, self.problem.passes)
         choices = list(itertools.product(*by_pass))
         if self.problem.views.gradients and self.policy.timed and not self.problem.needs_query_pass:
-            by_width = LISTED_FIVE_PRODUCTS if self.problem.views.lists else FIVE_PRODUCTS
-            choices += [(each,) for each in by_width.get(self.problem.width, ())]
+            five = FIVE_PRODUCTS.get(self.problem.width, ())
+            choices += [(each,) for each in five if not (each.lag and self.problem.views.lists)]  # both do not fit
         return list(map(Tilings, choices))
 
     def fallbacks(self) -> Iterator[Tilings]:
