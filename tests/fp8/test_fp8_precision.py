@@ -353,3 +353,27 @@ def test_hugging_face_models_train_with_all_but_the_head_in_fp8(device, family, 
     wide(**inputs).loss.backward()
     got, wanted = (torch.cat([each.grad.flatten() for each in one.parameters()]) for one in (model, wide))
     assert 0.005 < distance(got, wanted) < 0.1 and "bufops_fp8_cast" in names
+
+
+@pytest.mark.slow
+def test_inference_of_a_llama(device):
+    config = SMALL | {"num_hidden_layers": 2, "num_key_value_heads": 1, "hidden_size": 384, "head_dim": 64}
+    model = models.build("llama", device, **config | {"intermediate_size": 512, "vocab_size": 256}).eval()
+    inputs = models.inputs_for(model, 2, 72, training=False)
+    with torch.no_grad(), kernels_run(device) as names:
+        got = compiled(model)(**inputs).logits
+    assert 0.01 < distance(got, model.double()(**inputs).logits) < 0.12
+    assert "bufops_fp8_rows" in names and all(any(word in name for name in names) for word in ("silu", "neg_cat"))
+
+
+@pytest.mark.slow
+def test_inference_of_siblings_behind_a_norm(device):
+    def layers(x, *weights):
+        normed = F.rms_norm(x, (144,), eps=1e-6)
+        return torch.stack([F.linear(normed, weights[0]).relu(), F.linear(normed, weights[1]).relu()])
+
+    tensors = [random(144, 144, device=device) for _ in range(3)]
+    with kernels_run(device) as names:
+        got = compiled(layers)(*tensors)
+    assert distance(got, layers(*(each.double() for each in tensors))) < 0.05
+    assert names == ["bufops_fp8_rows", "bufops_fp8_rows", "bufops_scaled_mm_relu_x2"]
