@@ -1,5 +1,7 @@
 """The backward pass that adds up the queries' gradients by atomics."""
 
+import itertools
+
 import pytest
 import torch
 from attention_support import check_op, qkv
@@ -18,7 +20,8 @@ def five_products_win(monkeypatch):
 
     def only_five(template):
         choices = candidates(template)
-        return [choice for choice in choices if choice.each[0].adds_queries] or choices
+        five = (choice for choice in choices if choice.each[0].adds_queries and template.plan(choice).fits)
+        return list(itertools.islice(five, 1)) or choices
 
     monkeypatch.setattr(AttentionTemplate, "candidates", only_five)
     monkeypatch.setattr(AttentionTemplate, "key", property(lambda template: (key(template), "five")))
@@ -30,8 +33,8 @@ def five_products_win(monkeypatch):
 @pytest.mark.parametrize(
     ("queries", "keys", "size", "options"),
     [
-        (330, 330, 128, {"is_causal": True}),
-        pytest.param(330, 270, 64, {"is_causal": True}, marks=slow),
+        (330, 270, 64, {"is_causal": True}),
+        pytest.param(330, 330, 128, {"is_causal": True}, marks=slow),
         pytest.param(130, 530, 40, {}, marks=slow),
         pytest.param(530, 130, 96, {"window": (200, 70), "softcap": 5.0}, marks=slow),
     ],
