@@ -1,11 +1,48 @@
-"""The losses of fine-tuning and reinforcement learning, with backward and default settings, against Inductor."""
+"""Fine-tuning and reinforcement learning against Inductor: whole steps, and losses with their backward pass."""
 
 import pytest
 import torch
 import torch.nn.functional as F
 from compiling import compiled, ours, peak_mb, random, weight, with_backward
+from jobs import JOBS
+from model_worker import Worker, all_prepared, race_workers, selected_cases
 
+TARGETS = {"finetune": 1.20, "lora": 1.25}
+SAVED_MB = 4 * 1024
 SEQUENCES, LENGTH, WIDTH, CLASSES = 16, 1024, 2048, 128256
+
+
+@pytest.fixture(scope="module")
+def workers(request):
+    """By job and contender."""
+    contenders = {"inductor": ("inductor", None), "bufops": ("bufops", None)}
+    contenders["discarding"] = "bufops", {"bufops.discard_logits": True}
+    jobs = dict.fromkeys(case["job"] for case in selected_cases(request) if "job" in case)
+    started = {(job, name): Worker(JOBS[f"llama1b:{job}"], *each) for job in jobs for name, each in contenders.items()}
+    with all_prepared(started.values()):
+        yield started
+
+
+def race_steps(contest, worker, peers, target):
+    """Returns our peak memory, and the peer's."""
+    (peer,), kernel_ms = peers.values(), race_workers(contest, {"bufops": worker, **peers}, target)["bufops"]
+    contest.note("; ".join(f"{ms:.2f} ms {kernel[:50]}" for kernel, ms in kernel_ms.most_common(24)))
+    assert "bufops_cross_entropy_mm" in kernel_ms
+    torch.testing.assert_close(worker.facts["result"], peer.facts["result"], rtol=0.02, atol=0)
+    return worker.facts["peak_mb"], peer.facts["peak_mb"]
+
+
+@pytest.mark.parametrize("job", TARGETS)
+def test_step(contest, workers, job):
+    mine, theirs = race_steps(contest, workers[job, "bufops"], {"inductor": workers[job, "inductor"]}, TARGETS[job])
+    assert mine <= theirs
+
+
+@pytest.mark.parametrize("job", TARGETS)
+def test_step_without_logits(contest, workers, job):
+    """Against our own default."""
+    mine, default = race_steps(contest, workers[job, "discarding"], {"default": workers[job, "bufops"]}, 1.0)
+    assert mine <= default - SAVED_MB
 
 
 def logits_of(x, w):

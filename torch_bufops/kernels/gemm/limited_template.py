@@ -62,19 +62,20 @@ class LimitedTemplate(GemmTemplate):
         assert config is not None, "only tilings that fit are offered"
         whole = fused_plan(problem, config)
         (gemm,), module = whole.launches, _module_of(problem.spec.generic(), "sliced" if choice.sliced else self.axis)
-        if not choice.sliced:
-            blocks = (
-                gemm.grid[0] if self.axis == "k" else min(gemm.arguments[0].schedule.units, processors(self.device))
-            )
-            return replace(whole, launches=(replace(gemm, kernel=module.main_kernel, grid=(blocks, 1, 1)),))
+        if self.axis == "k":
+            return replace(whole, launches=(replace(gemm, kernel=module.main_kernel),))
+        # The number of tiles is unknown, so the grid fills the GPU.
         blocks, tiling = processors(self.device), choice.tiling
+        gemm = replace(gemm, kernel=module.main_kernel, grid=(blocks, 1, 1), cluster=1)
+        if not choice.sliced:
+            return replace(whole, launches=(gemm,))
         sums = limits.SLICED_WAVES * blocks * tiling.rows * tiling.columns
         partials = Pointer(View.dense(len(problem.views) + len(whole.stages), torch.float32, (sums,)), True)
         arguments = gemm.arguments[0]._replace(partials=partials)
         sides = (tuple(each.by_pointer() for each in side) for side in (problem.inputs, problem.outputs))
         grid = blocks, tiling.rows // config.strip[0], 1
         finish = Launch(module.slices_kernel, grid, (partials, *sides, arguments.schedule), config)
-        return Plan((Launch(module.main_kernel, (blocks, 1, 1), (arguments,), config), finish), whole.stages, 4 * sums)
+        return Plan((replace(gemm, arguments=(arguments,)), finish), whole.stages, 4 * sums)
 
     def scratch(self) -> Scratch:
         scratch = super().scratch()
