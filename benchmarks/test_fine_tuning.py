@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from compiling import compiled, ours, peak_mb, random, weight, with_backward
 from jobs import JOBS
 from model_worker import Worker, all_prepared, race_workers, selected_cases
+from support import judge
 
 TARGETS = {"finetune": 1.20, "lora": 1.25}
 SAVED_MB = 4 * 1024
@@ -80,9 +81,12 @@ def arguments(fn, sequences=SEQUENCES):
 
 @pytest.mark.parametrize("fn", [grpo, z_loss, distillation])
 def test_loss_of_statistics(contest, fn):
-    ours(fn, *arguments(fn, sequences=5))  # the float64 reference of all tokens would not fit the card
+    ours(fn, *arguments(fn, sequences=4))  # the float64 reference of all tokens would not fit the card
     args = arguments(fn)
-    steps = {name: with_backward(compiled(fn, *args, backend=name)) for name in ("bufops", "inductor")}
+    calls = {name: compiled(fn, *args, backend=name) for name in ("bufops", "inductor")}
+    steps = {name: with_backward(call) for name, call in calls.items()}
+    for got, theirs in zip(*(judge.execute(step.func, args).results.values() for step in calls.values()), strict=True):
+        assert torch.dist(got.float(), theirs.float()) <= 0.01 * theirs.float().norm()
     memory = {name: round(peak_mb(step)) for name, step in steps.items()}
     contest(steps["bufops"], {"inductor": steps["inductor"]}, 1.0, repeats=1, details={"peak_mb": memory})
     assert memory["bufops"] <= 0.3 * memory["inductor"]

@@ -5,12 +5,12 @@ from dataclasses import replace
 import gpu_lock
 import pytest
 import torch
-from jobs import JOBS, MAIN_JOBS, DecodingStep, DenoisingStep
+from jobs import JOBS, MAIN_JOBS, DecodingStep, DenoisingStep, FineTuningStep
 from model_worker import Worker, all_prepared, race_workers, selected_cases
 from support import judge
 
 TARGETS = {
-    **{name: {"inductor": 1.0} for name in JOBS},
+    **{name: {"inductor": 1.0} for name in JOBS if JOBS[name].step is not FineTuningStep},
     **{name: {"unmasked": 1.0} for name in JOBS if "_body" in name},
     **{name: {"inductor": 1.12} for name, job in JOBS.items() if job.step is DenoisingStep},
     "flux:infer": {"inductor": 1.11},
