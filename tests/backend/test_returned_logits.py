@@ -40,23 +40,49 @@ def capped(x, w, labels):
     return loss_of(logits, labels), widen(logits)
 
 
+def shifted(x, w, labels):
+    logits = widen(F.linear(x, w))
+    return loss_of(logits[:, :-1].contiguous(), labels[:, 1:]), logits
+
+
+def smoothed(x, w, labels):
+    logits = F.linear(x, w) / 2
+    return loss_of(logits, labels, label_smoothing=0.1), logits
+
+
+def shifted_with_z_loss(x, w, labels):
+    logits = widen(F.linear(x, w))
+    with torch.no_grad():
+        spread = logits.amax(-1) - logits.mean(-1)
+    return loss_of(logits[:, :-1], labels[:, 1:]) + 0.1 * logits.logsumexp(-1).square().mean(), logits, spread
+
+
+def by_token(x, w, labels):
+    logits = F.linear(x, w)
+    return widen(logits).log_softmax(-1).gather(-1, labels[..., None]), logits
+
+
+FORMS = [as_accelerate, widened_first, sliced, capped, shifted, smoothed, shifted_with_z_loss, by_token]
+
+
 def arguments(device="cpu"):
     x, w = random(2, 35, 32, device=device, grad=True), random(CLASSES, 32, scale=0.3, device=device, grad=True)
     return x, w, torch.randint(CLASSES, (2, 35), device=device)
 
 
-@pytest.mark.parametrize(
-    "fn", [as_accelerate, *(pytest.param(fn, marks=pytest.mark.slow) for fn in (widened_first, sliced))]
-)
+@pytest.mark.parametrize("fn", [as_accelerate, *(pytest.param(fn, marks=pytest.mark.slow) for fn in FORMS[1:])])
 def test_the_layers_backward_runs_on_our_kernels(device, fn):
     assert "bufops_cross_entropy_mm" in check_fused(fn, arguments(device))
 
 
-@pytest.mark.parametrize("fn", [as_accelerate, widened_first, sliced])
-def test_backward_is_handed_no_gradient_of_the_logits(fn):
+@pytest.mark.parametrize("fn", FORMS)
+@pytest.mark.parametrize("used", [1, 2], ids=["loss", "loss_and_logits"])
+def test_backward_is_handed_no_gradient_of_the_logits(fn, used, monkeypatch):
+    monkeypatch.setenv("BUFOPS_SIMULATE", "1")
+    args, compiled = arguments(), judge.compile_fresh(fn, "bufops", dynamic=fn is shifted and used == 1)
     with rewrites_only() as graphs, kernels_by_definition():
-        torch.compiler.reset()
-        torch.compile(fn, backend="bufops", options={"bufops.simulate": True})(*arguments())[0].backward()
+        got = judge.execute(lambda *args: compiled(*args)[:used], args)
+    judge.verdict(fn.__name__, got, lambda *args: fn(*args)[:used], args)
     assert len(graphs) == 1  # the forward graph
 
 

@@ -255,7 +255,7 @@ class LossProgram(TrainingProgram):
                 "logits = logits + logits.detach()",
                 "logits = logits * hidden[..., :1].sigmoid()",
             )
-        if self.chance(0.35):
+        if self.chance(0.45):
             self.results.append("logits")
             self.is_plain = False
 

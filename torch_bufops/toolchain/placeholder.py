@@ -13,6 +13,7 @@ class Placeholder(torch.Tensor):
     complaint: str
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
+    @torch.compiler.disable  # a compiled caller would try to trace it
     def __new__(cls, like: torch.Tensor, dtype: Any = None, device: Any = None) -> Any:
         return torch.Tensor._make_wrapper_subclass(
             cls, like.shape, dtype=dtype or like.dtype, device=device or like.device

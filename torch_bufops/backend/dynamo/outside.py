@@ -57,7 +57,10 @@ def _runs_alike(steps: list[Step], final: Context, drafts: Drafts) -> bool:
     if all(step.context == final for step in steps):
         return True
     own = steps[0].context
-    if (own.graph, own.stream, own.modes.grad) != (final.graph, final.stream, final.modes.grad):
+    needs_mode = own.modes.grad != final.modes.grad and any(
+        each.requires_grad for step in steps for each in step.inputs
+    )
+    if (own.graph, own.stream) != (final.graph, final.stream) or needs_mode:
         return False
     _, calls = drafts.run(final, lambda: tracing.record(lambda: run_node(steps[0].node), WHOLE))
     again = [(call.op, tracing.tensors_in(call.result)[0].dtype) for call in calls]

@@ -40,6 +40,8 @@ def run_reference(program: RowProgram, tokens: Tensor, *tensors: Tensor) -> None
     ):
         matrix = tensor if tensor.dim() == 2 else tensor[:, None]
         rows = tokens if port.axes[0] == "t" else torch.arange(len(tokens), device=tokens.device)
+        if matrix.stride(0) == 0:  # all rows write to one
+            matrix, rows = matrix[:1], rows * 0
         if column is None:
             matrix[rows] = value.to(matrix.dtype)
         else:

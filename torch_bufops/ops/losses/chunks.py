@@ -98,9 +98,9 @@ class Evaluation:
         else:
             self._from_logits(steps, own, self.programs.from_logits(False))
 
-    def backward_from_returned(self, steps: Steps, logits: Tensor) -> None:
-        """From all tokens' logits in their own order, and their softmax's statistics."""
-        program = _by_tokens(self.programs.from_logits(False, reads_statistics=True))
+    def backward_from_returned(self, steps: Steps, logits: Tensor, has_statistics: bool) -> None:
+        """From all tokens' logits, in their own order."""
+        program = _by_tokens(self.programs.from_logits(False, has_statistics))
         self._from_logits(steps, self.tensors | {self.programs.heads[0].name: logits}, program)
 
     def finish(self) -> None:

@@ -1,4 +1,4 @@
-"""The backward pass of a head and its cross-entropy whose logits the caller has too, outside the compiled graph.
+"""The backward pass of a head and its loss whose logits the caller has too, outside the compiled graph.
 
 A compiled backward would be handed a whole matrix of zeros for logits that nobody differentiates. This one is not.
 """
@@ -16,71 +16,65 @@ from .token_losses import Stage, evaluate, operand_ports
 
 Tensor = torch.Tensor
 OF_SHOWN = Port("of_shown", "tn")
+MEAN = "mean"  # as a divisor: the number of tokens
 
 
 class _KeptLogits(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, computed: Any, texts: Any, *operands: Tensor) -> tuple[Tensor, Tensor]:
-        loss, logits, shown, statistics, divisor = computed
+    def forward(ctx: Any, computed: Any, texts: Any, *operands: Tensor) -> tuple[Tensor, ...]:
+        results, ctx.divisors, (logits, *statistics) = computed
         ctx.set_materialize_grads(False)
         # Eager saves no logits, so the caller may write to them. Backward then computes them again.
-        ctx.save_for_backward(divisor, *statistics, logits.data, *operands)
+        ctx.save_for_backward(*operands, logits.data, *statistics)
         ctx.texts, ctx.logits_changed = texts, watch_for_writes(logits)
-        return loss.detach(), shown.detach()
+        shown, *ends = (each.detach() for each in results)
+        ctx.mark_non_differentiable(*(end for end, divisor in zip(ends, ctx.divisors, strict=True) if divisor is False))
+        return shown, *ends
 
     @staticmethod
-    def backward(ctx: Any, of_loss: Tensor | None, of_shown: Tensor | None) -> tuple[Tensor | None, ...]:
-        if of_loss is None and of_shown is None:
+    def backward(ctx: Any, of_shown: Tensor | None, *of_ends: Tensor | None) -> tuple[Tensor | None, ...]:
+        if all(each is None for each in (of_shown, *of_ends)):
             return (None,) * len(ctx.needs_input_grad)
-        (divisor, top, total, logits, *given), (alone, with_shown) = ctx.saved_tensors, ctx.texts
-        tokens, classes, names = len(top), logits.shape[-1], [name for name, _ in operand_ports(parse_rows(alone))]
-        tensors = dict(zip(names, given, strict=True)) | {names[0]: given[0].reshape(tokens, given[0].shape[-1])}
-        upstream = top.new_zeros(()) if of_loss is None else of_loss.float() if divisor is None else of_loss / divisor
-        upstreams, program = (
-            [upstream.reshape(-1).expand(tokens)],
-            parse_rows(alone if of_shown is None else with_shown),
-        )
+        names, saved = [name for name, _ in operand_ports(parse_rows(ctx.texts[0]))], ctx.saved_tensors
+        given, (logits, *statistics) = dict(zip(names, saved, strict=False)), saved[len(names) :]
+        logits, one = logits.flatten(0, -2), logits.new_ones((), dtype=torch.float32)
+        tensors = given | {names[0]: given[names[0]].flatten(0, -2)}
+        pairs = ((each, divisor) for each, divisor in zip(of_ends, ctx.divisors, strict=True) if divisor is not False)
+        upstream = [_for_each_token(one * 0 if each is None else each, divisor, len(logits)) for each, divisor in pairs]
         if of_shown is not None:
-            tensors[OF_SHOWN.name] = of_shown.reshape(tokens, classes)
-            upstreams.append(top.new_ones(()).expand(tokens))
-        stage, kept = (
-            (Stage.WHOLE, [])
-            if ctx.logits_changed()
-            else (Stage.RETURNED, [top[:, 0], total[:, 0], logits.reshape(tokens, classes)])
-        )
+            tensors[OF_SHOWN.name] = of_shown.reshape(logits.shape)
+            upstream.append(one.expand(len(logits)))
+        program = parse_rows(ctx.texts[of_shown is not None])
         order = [name for name, _ in operand_ports(program)]
         trained = [order.index(name) for name, wants in zip(names, ctx.needs_input_grad[2:], strict=True) if wants]
-        known = evaluate(program, stage, [tensors[name] for name in order], trained, upstreams, kept)[1]
-        gradients = (known.get(order.index(name)) for name in names)
-        return (
-            None,
-            None,
-            *(
-                None
-                if each is None
-                else in_eagers_layout(
-                    each.view(like.shape).to(like.dtype), name.startswith("w_") and is_column_major(like)
-                )
-                for name, each, like in zip(names, gradients, given, strict=True)
-            ),
-        )
+        kept = [] if ctx.logits_changed() else [logits, *(each[:, 0] for each in statistics)]
+        stage = Stage.RETURNED if kept else Stage.WHOLE
+        known = evaluate(program, stage, [tensors[name] for name in order], trained, upstream, kept)[1]
+        gradients = {order[place]: _like(each, order[place], given[order[place]]) for place, each in known.items()}
+        return None, None, *map(gradients.get, names)
+
+
+def _for_each_token(gradient: Tensor, divisor: Any, tokens: int) -> Tensor:
+    gradient = (
+        gradient.float() if divisor is None else gradient.float() / (tokens if isinstance(divisor, str) else divisor)
+    )
+    return gradient.reshape(-1).expand(tokens)
+
+
+def _like(gradient: Tensor, name: str, operand: Tensor) -> Tensor:
+    gradient = gradient.view(operand.shape).to(operand.dtype)
+    return in_eagers_layout(gradient, name.startswith("w_") and is_column_major(operand))
 
 
 def attach_backward(
-    operands: list[Tensor],
-    loss: Tensor,
-    logits: Tensor,
-    shown: Tensor,
-    statistics: list[Tensor],
-    divisor: Any,
-    labels: Tensor,
-    texts: Any,
-) -> tuple[Tensor, Tensor]:
-    """Ties a loss and the logits that the caller is `shown`, both computed without autograd, to the loss's operands.
+    operands: list[Tensor], results: list[Tensor], divisors: list[Any], kept: list[Tensor], labels: Any, texts: Any
+) -> tuple[Tensor, ...]:
+    """Ties `results`, which were computed without autograd, to the loss's operands.
 
-    `logits` are the layer's own, and `statistics` their softmax's maximum and total. `texts` are the loss's program,
-    and that program with a gradient of the shown logits.
+    They are the logits that the caller is shown, and then the loss's own. Each of the latter has a divisor for its
+    gradient, which is False if it has none. `kept` are the layer's logits, and perhaps their softmax's maximum and
+    total. `texts` are the loss's program, and that program with a gradient of the shown logits.
     """
-    if not is_plain(labels):  # a fake tensor has no labels to check
-        check_labels(labels, logits.shape[-1])
-    return _KeptLogits.apply((loss, logits, shown, statistics, divisor), texts, *operands)
+    if labels is not None and not is_plain(labels):  # a fake tensor has no labels to check
+        check_labels(labels, kept[0].shape[-1])
+    return _KeptLogits.apply((results, divisors, kept), texts, *operands)

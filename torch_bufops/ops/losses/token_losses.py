@@ -29,7 +29,7 @@ class Stage(enum.StrEnum):
     WHOLE = "whole"  # the results, and the gradients of whatever is trained
     KEEP = "keep"  # the results, and what KEPT needs
     KEPT = "kept"  # the gradients. An operand that they do not need may have no rows.
-    RETURNED = "returned"  # the gradients, from the shift, total and logits of one softmax
+    RETURNED = "returned"  # the gradients, from logits in the tokens' order, and perhaps their shift and total
 
 
 def operand_ports(program: RowProgram) -> list[tuple[str, Port]]:
@@ -144,8 +144,8 @@ def run_on(
         # It may fill in each label's slope, which nothing reads before that, so autograd need not know.
         run.backward(run.chunks(tokens)[0], [each.data for each in kept[1:]])
     else:
-        tensors["shift"], tensors["total"], returned = kept
-        run.backward_from_returned(run.chunks(tokens)[0], returned)
+        tensors |= dict(zip(("shift", "total"), kept[1:], strict=False))
+        run.backward_from_returned(run.chunks(tokens)[0], kept[0], has_statistics=len(kept) > 1)
     run.finish()
     return outputs
 

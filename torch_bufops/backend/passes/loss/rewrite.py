@@ -44,6 +44,10 @@ def check_size(loss: Loss, options: Options) -> None:
         raise Unsupported("there are too few of them to repay its many launches")
 
 
+def stopping_steps(steps: list[Step]) -> list[Step]:
+    return [step for step in steps if not any(each.requires_grad for each in step.results)]
+
+
 def replay(draft: Rewrite, steps: list[Step], new: dict[Value, Value]) -> None:
     """Drafts `steps` again, and adds their results to `new`, which has the operands that differ."""
     for step in steps:
@@ -68,8 +72,8 @@ def _rewrite(editor: Editor, loss: Loss, steps: list[Step], options: Options) ->
     if loss.obstacle or loss.returned:
         raise Unsupported(loss.obstacle or "they are used elsewhere too, by the graph's caller")
     check_size(loss, options)
-    ends, rest = _leaving(steps), _rest_of_calls(steps)
-    if not (results := sorted(_leaving([*steps, *rest]), key=lambda each: not each.requires_grad)):
+    ends, rest = leaving(steps), _rest_of_calls(steps)
+    if not (results := sorted(leaving([*steps, *rest]), key=lambda each: not each.requires_grad)):
         raise Unsupported("nothing uses the loss")
     first = min(each.step.position for each in results)
     places = [
@@ -79,8 +83,7 @@ def _rewrite(editor: Editor, loss: Loss, steps: list[Step], options: Options) ->
     ]
     if not places or any(step.written or step.obstacle or step.context != steps[-1].context for step in rest):
         raise Unsupported("one of its calls goes on in a way that cannot be followed")
-    stopping = [step for step in steps if not any(each.requires_grad for each in step.results)]
-    draft = editor.join([*steps, *rest], *results, stopping=stopping, place=places[-1])
+    draft = editor.join([*steps, *rest], *results, stopping=stopping_steps(steps), place=places[-1])
     if draft.anchor.context.is_selective:
         raise Unsupported("a checkpoint's policy says whether to keep them")
     translation, differentiated = Translation(draft, loss, steps), [each for each in ends if each.requires_grad]
@@ -145,7 +148,7 @@ def _is_mild(loss: Loss, steps: list[Step]) -> bool:
     return factor <= 2 and not others and not has_weights
 
 
-def _leaving(steps: Collection[Step]) -> list[Value]:
+def leaving(steps: Collection[Step]) -> list[Value]:
     return [each for step in steps for each in step.results if any(user not in steps for user in each.users)]
 
 
@@ -154,7 +157,7 @@ def _rest_of_calls(steps: list[Step]) -> list[Step]:
     rest: list[Step] = []
     while new := [
         user
-        for value in _leaving([*steps, *rest])
+        for value in leaving([*steps, *rest])
         for user in value.users
         if user.node is value.step.node and user not in (*steps, *rest)
     ]:

@@ -4,7 +4,7 @@ It goes back from the results. A cut of the tokens or the classes is carried alo
 """
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Mapping, Sequence
 from functools import cache
 from typing import Any
 
@@ -14,7 +14,7 @@ from ....epilogue import builder
 from ....epilogue.aten import Term
 from ....epilogue.builder import Unsupported
 from ....epilogue.calls import translate_call
-from ....epilogue.rows import RowBuilder, RowProgram
+from ....epilogue.rows import Port, RowBuilder, RowProgram
 from ....ops.losses.programs import bias_of, cross_entropy, negative_likelihood
 from ....toolchain.sizes import hint_of
 from ...dynamo import Rewrite, Step, Value
@@ -32,7 +32,17 @@ Cuts = tuple[Step, ...]  # those that follow a value, in order
 
 
 class Translation:
-    def __init__(self, draft: Rewrite, loss: Loss, steps: Collection[Step]) -> None:
+    """It passes over the `skipped` cuts of the tokens. The losses after them then read `labels` for all tokens."""
+
+    def __init__(
+        self,
+        draft: Rewrite,
+        loss: Loss,
+        steps: Collection[Step],
+        skipped: Collection[Step] = (),
+        labels: Mapping[Step, Value] | None = None,
+    ) -> None:
+        self._skipped, self._all_labels = skipped, labels or {}
         self.build = RowBuilder()
         self._draft, self._loss, self._steps = draft, loss, steps
         self._operands: dict[str, list[Value]] = {}
@@ -44,14 +54,19 @@ class Translation:
             self.build.write(name, "t", self.build.cast(value, torch.float32))
         return self.build.program("loss")
 
+    def reached_from(self, results: list[builder.Value]) -> set[Port]:
+        """The inputs that a gradient of `results` reaches."""
+        reached = map(self.build.instruction, self.build.behind(*results, follows=self.build.passes_gradient))
+        ports = {self.build.ports[int(step.literal or 0)] for step in reached if step.op == "input"}
+        return {port for port in ports if any(each.requires_grad for each in self._operands.get(port.name, ()))}
+
     def finish(
         self, outputs: dict[str, builder.Value], differentiated: list[builder.Value]
     ) -> tuple[RowProgram, list[Value]]:
         """The program that writes `outputs`, and its operands. Those that no gradient reaches are detached."""
-        build, draft = self.build, self._draft
+        draft = self._draft
         program = self.program(outputs)
-        reached = map(build.instruction, build.behind(*differentiated, follows=build.passes_gradient))
-        trained = {build.ports[int(step.literal or 0)] for step in reached if step.op == "input"}
+        trained = self.reached_from(differentiated)
         operands = []
         for port in program.inputs:
             own = self._operands[port.name]
@@ -79,7 +94,7 @@ class Translation:
         build, step = self.build, value.step
         if step in self._loss.layers:
             return self._head(step, tokens, classes)
-        if step.name in RESHAPES | PERMUTATIONS or cuts_nothing(step):
+        if step.name in RESHAPES | PERMUTATIONS or cuts_nothing(step) or step in self._skipped:
             return self.of(step.source, tokens, classes)
         if step.name in CUTS:
             is_of_classes = value in self._loss.class_axes and step["dim"] % step.source.rank == step.source.rank - 1
@@ -153,7 +168,7 @@ class Translation:
             )
             terms = build("mul", build.log_softmax(scores), build("mul", shares, weights) if weights else shares)
             return build("mul", build.reduce("row_sum", terms), -1)
-        labels = self._labels(target, tokens), number(step["ignore_index"])
+        labels = self._labels(self._all_labels.get(step, target), tokens), number(step["ignore_index"])
         if step.name == "nll_loss_nd":
             return negative_likelihood(build, scores, *labels, weights)
         return cross_entropy(build, scores, *labels, smoothing, weights)
@@ -173,7 +188,7 @@ class Translation:
         if is_new:
             weight = draft.in_time(weight) if layer.name == "linear" else draft(aten.t.default, draft.in_time(weight))
             self._operands[name] = [
-                self._of_tokens(draft.in_time(x), tokens, x.example.shape[-1:]),
+                cut_tokens(self._draft, self._loss, draft.in_time(x), tokens, x.example.shape[-1:]),
                 self._of_classes(weight, 0, classes),
             ]
         logits = self.build.read(name, "mn")
@@ -217,7 +232,11 @@ class Translation:
         name, is_new = self._name("side", (key or _regrouped(tensor), axes), tokens, classes if axes != "t" else ())
         if is_new:
             own = self._draft.in_time(tensor)
-            own = own if axes == "n" else self._of_tokens(own, tokens, own.example.shape[-1:] if axes == "tn" else ())
+            own = (
+                own
+                if axes == "n"
+                else cut_tokens(self._draft, self._loss, own, tokens, own.example.shape[-1:] if axes == "tn" else ())
+            )
             self._operands[name] = [own if axes == "t" else self._of_classes(own, -1, classes)]
         return self.build.read(name, axes, tensor.dtype)
 
@@ -225,19 +244,20 @@ class Translation:
         is_new = (key := (source, _key(tokens), _key(classes))) not in self._names
         return self._names.setdefault(key, f"{kind}{len(self._names)}"), is_new
 
-    def _of_tokens(self, tensor: Value, cuts: Cuts, rest: Any) -> Value:
-        """With one axis for the tokens that the cuts leave, followed by the `rest` of its sizes."""
-        for cut in cuts:
-            sizes = cut.source.example.shape[: -1 if cut.source in self._loss.class_axes else None]
-            tensor = self._draft(aten.reshape.default, tensor, [*sizes, *rest])
-            tensor = self._draft(cut.op, **cut.arguments | {"self": tensor, "dim": cut["dim"] % cut.source.rank})
-        sizes = tensor.example.shape[: tensor.rank - len(rest)]
-        return self._draft(aten.reshape.default, tensor, [math.prod(sizes), *rest])
-
     def _of_classes(self, tensor: Value, axis: int, cuts: Cuts) -> Value:
         for cut in cuts:
             tensor = self._draft(cut.op, **cut.arguments | {"self": tensor, "dim": axis})
         return tensor
+
+
+def cut_tokens(draft: Rewrite, loss: Loss, tensor: Value, cuts: Sequence[Step], rest: Any) -> Value:
+    """With one axis for the tokens that the cuts leave, followed by the `rest` of its sizes."""
+    for cut in cuts:
+        sizes = cut.source.example.shape[: -1 if cut.source in loss.class_axes else None]
+        tensor = draft(aten.reshape.default, tensor, [*sizes, *rest])
+        tensor = draft(cut.op, **cut.arguments | {"self": tensor, "dim": cut["dim"] % cut.source.rank})
+    sizes = tensor.example.shape[: tensor.rank - len(rest)]
+    return draft(aten.reshape.default, tensor, [math.prod(sizes), *rest])
 
 
 def _regrouped(labels: Value) -> Value:
