@@ -5,7 +5,6 @@ import sysconfig
 from functools import partial
 from pathlib import Path
 from pydoc_data.topics import topics
-from unittest import mock
 
 import pytest
 import torch
@@ -14,10 +13,13 @@ from support import models
 from support.kernels import kernels_run
 from test_loss_curve import SMALL_LLAMA
 
-from torch_bufops.ops.fp8_linear import reference_product
+from torch_bufops.ops import fp8_linear
 
 WINDOWS, WINDOW = 32, 512
-STEPS, BATCH, LENGTH, DEVICE = 1000, 16, 256, "cuda"
+STEPS = 1000
+TINY_LLAMA = SMALL_LLAMA | {"hidden_size": 128, "intermediate_size": 384, "num_hidden_layers": 2}
+TINY_LLAMA |= {"num_attention_heads": 2, "num_key_value_heads": 1}
+RUNS = {"cuda": (SMALL_LLAMA, 16, 256), "cpu": (TINY_LLAMA, 8, 64)}  # the model, and a batch's rows and length
 
 
 def torchao_product(x, weight):
@@ -34,7 +36,7 @@ def run_blocks_by(model, product):
     def forward(layer, x):
         weight = layer.weight if isinstance(layer, torch.nn.Linear) else layer.weight.T
         result = product(x.flatten(0, -2), weight) + (0 if layer.bias is None else layer.bias)
-        return result.to(x.dtype).unflatten(0, x.shape[:-1])
+        return result.bfloat16().unflatten(0, x.shape[:-1])
 
     for layer in model.base_model.modules():
         if isinstance(layer, torch.nn.Linear | transformers.Conv1D):
@@ -51,7 +53,7 @@ def test_perplexity(record_property, request, name):
     windows = tokens[0].unfold(0, WINDOW, WINDOW)
     windows = windows[torch.linspace(0, len(windows) - 1, WINDOWS).long()]
     model, perplexity = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16), {}
-    for recipe, product in {"bf16": None, "torchao": torchao_product, "bufops": reference_product}.items():
+    for recipe, product in {"bf16": None, "torchao": torchao_product, "bufops": fp8_linear.reference_product}.items():
         if product:
             run_blocks_by(model, product)
         with torch.no_grad():
@@ -61,36 +63,60 @@ def test_perplexity(record_property, request, name):
     assert perplexity["bf16"] != perplexity["bufops"] <= 1.005 * perplexity["torchao"]
 
 
-def trained_loss(seed, options=None):
-    """On held-out pieces, after training on the bytes of the standard library. Without options, eagerly."""
+def trained_loss(device, seed, prepare=lambda model: model, steps=STEPS):
+    """On held-out pieces and in bf16, after training `prepare(model)` on the bytes of the standard library."""
+    sizes, rows, length = RUNS[device]
     files = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
     text = torch.frombuffer(bytearray(b"".join(map(Path.read_bytes, files))), dtype=torch.uint8)
-    pieces = text.unfold(0, LENGTH, LENGTH).to(DEVICE).long()
+    pieces = text.unfold(0, length, length).to(device).long()
     pieces = pieces[torch.randperm(len(pieces), generator=torch.Generator().manual_seed(0))]
     held_out, pieces = pieces[:512], pieces[512:]
-    config = models.build("llama", "meta", **SMALL_LLAMA).config
+    config = models.build("llama", "meta", **sizes).config
     torch.manual_seed(seed)
-    model = transformers.LlamaForCausalLM(config).to(DEVICE).train()
-    forward = torch.compile(model, backend="bufops", fullgraph=True, options=options) if options else model
+    model = transformers.LlamaForCausalLM(config).to(device).train()
+    forward = prepare(model)
     optimizer = torch.optim.AdamW(model.parameters(), 1e-3, (0.9, 0.95), fused=True)
-    schedule = transformers.get_cosine_schedule_with_warmup(optimizer, STEPS // 10, STEPS)
-    for batch in torch.randint(len(pieces), (STEPS, BATCH)).to(DEVICE):
-        with torch.autocast(DEVICE, torch.bfloat16):
+    schedule = transformers.get_cosine_schedule_with_warmup(optimizer, steps // 10, steps)
+    for batch in torch.randint(len(pieces), (steps, rows)).to(device):
+        with torch.autocast(device, torch.bfloat16):
             loss = forward(input_ids=pieces[batch], labels=pieces[batch]).loss
         optimizer.zero_grad()
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         schedule.step()
-    with torch.no_grad(), torch.autocast(DEVICE, torch.bfloat16):
-        return float(model(input_ids=held_out, labels=held_out).loss)
+    plain = transformers.LlamaForCausalLM(config).to(device)
+    plain.load_state_dict(model.state_dict())
+    with torch.no_grad(), torch.autocast(device, torch.bfloat16):
+        return float(plain(input_ids=held_out, labels=held_out).loss)
+
+
+def compare_training(note, device, prepare):
+    first, second, ours = trained_loss(device, 0), trained_loss(device, 1), trained_loss(device, 0, prepare)
+    note(f"final loss {ours:.4f} in FP8; in bf16 {first:.4f} with the same seed, and {second:.4f} with another")
+    assert first != ours <= 1.01 * first
 
 
 def test_training(contest):
-    first, second = trained_loss(0), trained_loss(1)
-    with mock.patch.dict(globals(), STEPS=1), kernels_run(DEVICE) as names:
-        trained_loss(0, options := {"bufops.precision": "fp8", "bufops.force": True})
-    ours = trained_loss(0, options)
-    contest.note(f"final loss {ours:.4f} in FP8; in bf16 {first:.4f} with the same seed, and {second:.4f} with another")
+    options = {"bufops.precision": "fp8", "bufops.force": True}
+    prepare = partial(torch.compile, backend="bufops", fullgraph=True, options=options)
+    with kernels_run("cuda") as names:
+        trained_loss("cuda", 0, prepare, steps=1)
     assert "bufops_fp8_cast" in names and any("scaled_mm_silu" in name for name in names)
-    assert ours <= 1.01 * first
+    compare_training(contest.note, "cuda", prepare)
+
+
+@pytest.mark.slow
+def test_training_on_the_cpu(record_property, monkeypatch):
+    """The option's own operator, eagerly, with its matmuls summed in float32."""
+
+    def product(left, right, **_):
+        with torch.autocast("cpu", enabled=False):
+            return (left[0].float() @ right[0].float().T * left[1] * right[1].T).bfloat16()
+
+    def prepare(model):
+        run_blocks_by(model, lambda x, weight: fp8_linear.fp8_linear(x.bfloat16(), weight, None))
+        return model
+
+    monkeypatch.setattr(fp8_linear, "_product", product)
+    compare_training(partial(record_property, "note"), "cpu", prepare)

@@ -65,7 +65,7 @@ def check(fn, x, *weights, **settings):
     ("linear", "stored", "dtype", "rows"),
     [
         (scaled_first, E4M3, BF16, 1),
-        (both_in_fp8, E4M3, BF16, 3),
+        slow(both_in_fp8, E4M3, BF16, 3),
         slow(scaled_last, torch.int8, BF16, 1),
         slow(scaled_first, torch.int8, BF16, 20),
         slow(scaled_last, torch.int8, F16, 5),
@@ -109,6 +109,7 @@ def test_rows_that_outgrow_the_kernel(device):
         )
 
 
+@pytest.mark.slow
 def test_scales_that_change_along_k_stay_on_the_weights(device):
     x, (w, _) = random(2, 128, device=device), weight(128, 128, E4M3, device)
     check(lambda x, w, scale: x @ (w.T.float() * scale).to(x.dtype), x, w, scales(128, 1).to(device))
