@@ -155,6 +155,31 @@ def test_the_graph_overwrites_a_mask_that_backward_needs():
         assert_close(run_compiled(program, "cpu")[0], run(program, "cpu", lambda same: same))
 
 
+def small_classifier(x, w, bias, labels):
+    hidden = x.tanh() + 1
+    logits = F.linear(hidden, w).float() + bias
+    return logits.log_softmax(-1).gather(-1, labels[..., None]), logits, hidden
+
+
+@pytest.mark.parametrize("written", ["bias", "hidden states"])
+def test_writes_beside_a_loss_that_is_too_small_to_fuse(written):
+    """Eager saves the hidden states, and so raises; it does not save the bias."""
+
+    def program(compile, device):
+        x, w, labels = classifier(device)
+        bias = random(72, grad=True)
+        loss, _, hidden = compile(small_classifier)(x.view(2, 35, 32), w, bias, labels.view(2, 35))
+        overwrite(bias if written == "bias" else hidden)
+        return gradients(loss, x, w)
+
+    with rewrites_only():
+        got, _ = run_compiled(program, "cpu")
+    if written == "bias":
+        assert_close(got, run(program, "cpu", lambda same: same))
+    else:
+        assert "by an inplace operation" in str(got)
+
+
 def with_logits(x, w, labels):
     hidden = x * 2
     logits = F.linear(hidden, w)

@@ -21,7 +21,7 @@ from training_programs import AttentionProgram, LossProgram
 
 SEEDS = int(os.environ.get("BUFOPS_TEST_SEEDS", 60))
 # In each, the caller writes to an input or a result that backward must not read afterwards.
-RARE_SEEDS = (149, 171, 420, 938, 2158, 3689)
+RARE_SEEDS = (420, 641, 938, 2158)
 
 
 @dataclass
@@ -34,7 +34,7 @@ def overwrite(tensor):
     tensor.detach().copy_(tensor.detach().roll(1, -1) if tensor.dim() else tensor.detach() * 2)
 
 
-def train(program, function, device="cpu", float64=False, writes=True):
+def train(program, function, device="cpu", float64=False, writes=True, every_result=False):
     args, _ = judge.replicate([each.detach().to(device) for each in program.args.values()], float64)
     trained = zip(program.args.items(), args, strict=True)
     leaves = {name: copy.requires_grad_() for (name, given), copy in trained if given.requires_grad}
@@ -45,7 +45,9 @@ def train(program, function, device="cpu", float64=False, writes=True):
     for tensors, written in ((args, program.written_arguments), (results, program.written_results)) if writes else ():
         for index in written:
             overwrite(tensors[index])
-    roots = [results[index] for index in program.roots if results[index].requires_grad]
+    roots = [
+        each for index, each in enumerate(results) if each.requires_grad and (every_result or index in program.roots)
+    ]
     upstream = [judge.upstream_gradient(root, seed) for seed, root in enumerate(roots)]
     try:
         gradients = torch.autograd.grad(roots, list(leaves.values()), upstream, materialize_grads=True)
@@ -75,7 +77,8 @@ def first_difference(program, backend, device):
         got = train(program, torch.compile(program.function, backend=backend, dynamic=program.dynamic), device)
     except BackendCompilerFailed as error:
         return f"compiling raises {type(error.inner_exception).__name__}", traceback.format_exc()
-    if got.gradients is None and train(program, program.function, device).gradients is not None:
+    # A compiled graph is one node to autograd, which checks what it saves for any of the results.
+    if got.gradients is None and train(program, program.function, device, every_result=True).gradients is not None:
         return "autograd refuses, though in eager it runs", ""
     references = (train(program, program.function, device, float64, writes=False) for float64 in (False, True))
     eager, exact = (each.forward | each.gradients for each in references)

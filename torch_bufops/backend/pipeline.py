@@ -38,7 +38,7 @@ from .passes.masks import recover_masks
 from .passes.moments import spell_moments_as_means
 from .passes.quantized_operands import share_quantized_operands
 from .passes.rotations import respell_rotations
-from .passes.saved_inputs import copy_overwritten_inputs, save_inputs_whole
+from .passes.saved_inputs import copy_overwritten_inputs, save_derived_masks, save_inputs_whole
 from .passes.small_logits import copy_small_logits
 from .passes.split_projections import split_projections
 from .passes.summed_losses import sum_losses_in_turn
@@ -93,6 +93,7 @@ PASSES = (
     Pass("gather_again_in_backward", Stage.JOINT, gather_again_in_backward, _GATHERS),
     Pass("save_interleaved_whole", Stage.JOINT, save_interleaved_whole, (*_EPILOGUES, "pack_interleaved")),
     Pass("copy_overwritten_inputs", Stage.JOINT, copy_overwritten_inputs, required=True),
+    Pass("save_derived_masks", Stage.JOINT, save_derived_masks, required=True),
     Pass("save_inputs_whole", Stage.JOINT, save_inputs_whole, required=True),
     Pass("inline_ops", Stage.POST_GRAD, inline_ops, required=True),
     Pass("open_quantization", Stage.POST_GRAD, open_quantization, required=True),

@@ -47,9 +47,7 @@ def current_meta() -> dict[str, Any]:
 
 
 def reshaped_like(tensor: Any, other: Any) -> Any:
-    view = lowering.view(tensor, other.get_size())
-    view.origins.clear()  # Inductor prints a kernel's origins in a comment, which a spec of several lines would break
-    return view
+    return lowering.view(tensor, other.get_size())
 
 
 def settled(operand: Any) -> Any:

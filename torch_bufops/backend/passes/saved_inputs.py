@@ -1,12 +1,24 @@
 """Backward must not read an input or a result that has been overwritten since forward read it."""
 
+import torch
 from torch.fx import Graph, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
 from ...ops.snapshots import snapshot
 from ...toolchain.inductor import is_in_backward
 from ..options import Options
-from .epilogues.regions.nodes import add_call, aten, first_input, inductor_fuses, is_view, reachable
+from .epilogues.regions.nodes import (
+    add_call,
+    aten,
+    bytes_of,
+    consumers,
+    example,
+    first_input,
+    inductor_fuses,
+    is_tensor,
+    is_view,
+    reachable,
+)
 
 
 def copy_overwritten_inputs(graph: Graph, options: Options) -> None:
@@ -26,6 +38,19 @@ def _may_be_read_in_backward(node: Node) -> bool:
         return is_view(user) or inductor_fuses(user) or user.target is aten.select_scatter.default
 
     return any(map(is_in_backward, reachable(node, is_cheap)))
+
+
+def save_derived_masks(graph: Graph, options: Options) -> None:
+    """Where eager saves only what it computes from labels or a mask, backward does not compute that again.
+
+    The caller may refill such a buffer before backward.
+    """
+    for given in filter(is_tensor, graph.find_nodes(op="placeholder")):
+        readers = list(consumers(given)) if example(given).dtype in (torch.bool, torch.int32, torch.int64) else []
+        if not any(map(is_in_backward, readers)):
+            for reader in filter(is_tensor, readers):
+                if bytes_of(reader) <= bytes_of(given):
+                    reader.meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)
 
 
 def save_inputs_whole(graph: Graph, options: Options) -> None:
