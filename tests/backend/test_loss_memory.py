@@ -55,6 +55,7 @@ def chunked(reduction, checkpointed):
 def test_peak_is_no_higher_than_inductors(device, tokens_per_width, reduction, checkpointed, monkeypatch):
     width, classes = (2048, 32000) if device == "cuda" else (32, 512)
     monkeypatch.setattr(chunks, "CHUNK_TOKENS", 2 * width)
+    monkeypatch.setattr(chunks, "CHUNK_CLASSES", 1)
     tokens, loss = int(6 * tokens_per_width * width), chunked(reduction, checkpointed)
     x, weight = random(tokens, width, device=device, grad=True), random(classes, width, device=device, scale=0.1)
     args, peaks = (x, weight.requires_grad_(), torch.randint(classes, (tokens,), device=device)), {}

@@ -217,6 +217,7 @@ def ways_and_notes(fn, *calls, dynamic=False, **options):
 def several_chunks(monkeypatch):
     monkeypatch.setenv("BUFOPS_SIMULATE", "1")
     monkeypatch.setattr(chunks, "CHUNK_TOKENS", 64)
+    monkeypatch.setattr(chunks, "CHUNK_CLASSES", 1)
 
 
 @pytest.mark.parametrize("fn", WAYS)

@@ -113,3 +113,13 @@ def test_evaluation_gets_real_logits(monkeypatch):
     args = arguments()
     with rewrites_only(), torch.no_grad():
         torch.testing.assert_close(discarding(capped)(*args), capped(*args), atol=0.05, rtol=0.02)
+
+
+def test_a_routers_scores_are_not_discarded():
+    def routed(x, w):
+        scores = widen(F.linear(x, w))
+        return scores.softmax(-1).topk(2).values.sum() + scores.logsumexp(-1).square().mean(), scores
+
+    x, w, _ = arguments()
+    with rewrites_only():
+        torch.testing.assert_close(discarding(routed)(x, w)[1], routed(x, w)[1], atol=0.05, rtol=0.02)

@@ -72,6 +72,7 @@ def test_backend_fuses_gemm_softmax_like_plain_code(device):
 )
 def test_loss_over_several_chunks(device, options, monkeypatch):
     monkeypatch.setattr(chunks, "CHUNK_TOKENS", 64)
+    monkeypatch.setattr(chunks, "CHUNK_CLASSES", 1)
     names = judge_op(linear_cross_entropy, loss_by_hand, classifier(device, (2, 95)), **options)
     assert names.count("bufops_cross_entropy_logits") == (9 if options.get("reduction") == "none" else 3)
     assert "bufops_cross_entropy_mm_add" in names

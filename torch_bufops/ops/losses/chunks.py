@@ -18,14 +18,15 @@ from .steps import ChunkSum, Kernels, Steps
 Tensor = torch.Tensor
 
 CHUNK_TOKENS = 4096  # over all heads: enough K for the weight gradient to hide the traffic of its sum
+CHUNK_CLASSES = 32768  # with fewer, a chunk has more tokens, so that its work outlasts its launches
 LOGIT_PADDING = 64  # lets TMA address any vocabulary. What lands in the padding is never read as a class.
 STATISTICS = ("needed", "shift", "total", "label_logit")  # what backward needs of each token, beside kept logits
 _LOGITS, _MATMUL = "cross_entropy_logits", "cross_entropy_mm"
 
 
-def chunk_size(tokens: int, width: int, heads: int, sums_weights: bool) -> int:
+def chunk_size(tokens: int, width: int, classes: int, heads: int, sums_weights: bool) -> int:
     """All tokens at once, unless chunks repay the byte that they add to each element of the weight's gradient."""
-    size = round_up(CHUNK_TOKENS // heads, BAND_ROWS)
+    size = round_up(CHUNK_TOKENS * max(CHUNK_CLASSES // classes, 1) // heads, BAND_ROWS)
     return tokens if sums_weights and (tokens - size) * heads <= width // 2 else size
 
 

@@ -132,7 +132,7 @@ def run_on(
         run.screen()
     if stage == Stage.WHOLE:
         sums_weights = any(name.startswith("of_w_") for name in tensors)
-        size = chunk_size(tokens, weight.shape[1], len(run.programs.heads), sums_weights)
+        size = chunk_size(tokens, weight.shape[1], max(classes, 1), len(run.programs.heads), sums_weights)
         logits = [run.new_logits(min(size, tokens)) for _ in run.programs.heads]
         for steps in run.chunks(size):
             run.forward(steps, logits, differentiates=bool(trained))

@@ -4,9 +4,10 @@ import contextlib
 
 from ....epilogue.builder import Unsupported
 from ....toolchain.placeholder import Placeholder
-from ...dynamo import Editor
+from ...dynamo import Editor, Value
+from ...dynamo.steps import steps_behind
 from ...options import Options
-from .regions import losses_in
+from .regions import LIKELIHOODS, Loss, losses_in
 
 
 class DiscardedLogits(Placeholder):
@@ -18,8 +19,15 @@ class DiscardedLogits(Placeholder):
 
 def discard_logits(editor: Editor, options: Options) -> None:
     for loss in losses_in(editor, options) if options.discard_logits else ():
-        tokens = loss.layers[0].result.shape[:-1]
-        for value in loss.returned:
-            if value.requires_grad and value.shape[:-1] == tokens and editor.steps[-1] in value.users:
+        # A router's scores may have a loss of their own, but the model goes on to use them.
+        is_head = not loss.obstacle or any(step.name in LIKELIHOODS for step in loss.reductions)
+        for value in loss.returned if is_head else ():
+            if value.requires_grad and _are_logits(loss, value) and editor.steps[-1] in value.users:
                 with contextlib.suppress(Unsupported):
                     editor.discard(value, DiscardedLogits)
+
+
+def _are_logits(loss: Loss, value: Value) -> bool:
+    """Unlike probabilities, or the logits of a few tokens, which the caller has asked for."""
+    steps = steps_behind([value], lambda each: each in loss.class_axes)
+    return value.shape[:-1] == loss.layers[0].result.shape[:-1] and all(step.name != "_softmax" for step in steps)

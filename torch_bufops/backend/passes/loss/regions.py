@@ -45,7 +45,10 @@ class Loss:
 
     @property
     def is_large(self) -> bool:
-        return any(hint_of(step.source.example.numel()) >= MIN_LOGITS for step in self.reductions)
+        """The operator also moves the hidden states a few times, which only more classes than those repay."""
+        width = max(hint_of(layer_operands(each)[0].example.shape[-1]) for each in self.layers)
+        has_classes = hint_of(self.layers[0].result.example.shape[-1]) >= 2 * width
+        return has_classes and any(hint_of(step.source.example.numel()) >= MIN_LOGITS for step in self.reductions)
 
     @property
     def is_loss(self) -> bool:

@@ -41,7 +41,7 @@ def fuse_losses(editor: Editor, options: Options) -> None:
 
 def check_size(loss: Loss, options: Options) -> None:
     if not (options.force or options.discard_logits or loss.is_large):
-        raise Unsupported("there are too few of them to repay its many launches")
+        raise Unsupported("there are too few of them to repay its launches and copies")
 
 
 def stopping_steps(steps: list[Step]) -> list[Step]:
