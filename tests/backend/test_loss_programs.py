@@ -264,6 +264,11 @@ def test_float16_gradients_wait_for_the_loss_scale():
     assert ways_and_notes(scaled, [each.detach().half().requires_grad_() for each in (x, w)] + [tokens])[0] == ["kept"]
 
 
+def test_a_float32_bias_keeps_its_precision_beside_float16():
+    x, w, *rest = arguments(float32_bias)
+    assert ways_and_notes(float32_bias, [each.detach().half().requires_grad_() for each in (x, w)] + rest)[0]
+
+
 def test_kernels_are_known_ahead_of_the_call():
     x, w, labels = arguments(z_loss)
     program, operands = as_program(x, w, labels, None, {})

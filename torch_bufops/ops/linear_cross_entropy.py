@@ -15,7 +15,8 @@ from ..epilogue.rows import RowBuilder, RowProgram
 from ..runtime.native import operators
 from ..toolchain.autograd import redispatch, under_torch_func
 from .batching import Batch
-from .losses.programs import bias_of, cross_entropy, result_name
+from .losses.likelihoods import cross_entropy
+from .losses.programs import bias_of, result_name
 from .losses.row_results import Way, differentiable_results, logits_are_smaller, only_results
 from .registration import register
 from .sharding import Split, choose, on_shards, summed

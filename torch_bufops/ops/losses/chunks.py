@@ -12,7 +12,9 @@ import torch
 from ...epilogue.rows import Port, RowBuilder, RowProgram
 from ...kernels.hopper import BAND_ROWS
 from ...runtime.views import ALIGNED_COLUMNS, round_up
-from .programs import LossPrograms, bias_of, epilogue_of, gradient_of
+from . import factored
+from .programs import TrainedLoss, bias_of, from_logits, gradient_of, holders
+from .screening import screening
 from .steps import ChunkSum, Kernels, Steps
 
 Tensor = torch.Tensor
@@ -40,18 +42,16 @@ class Evaluation:
     A head's hidden states and weight are x_ and w_, followed by the name of its logits.
     """
 
-    def __init__(
-        self, programs: LossPrograms, tensors: dict[str, Tensor], classes: int, kernels: Kernels | None
-    ) -> None:
-        self.programs, self.tensors, self.classes, self.kernels = programs, tensors, classes, kernels
-        self.like = tensors[f"x_{programs.heads[0].name}"]
+    def __init__(self, loss: TrainedLoss, tensors: dict[str, Tensor], classes: int, kernels: Kernels | None) -> None:
+        self.loss, self.tensors, self.classes, self.kernels = loss, tensors, classes, kernels
+        self.like = tensors[f"x_{loss.heads[0].name}"]
         self.tokens = len(tensors["needed"])
-        self.is_factored = bool(kernels) and self.like.dtype == torch.bfloat16 and programs.is_factored
+        self.is_factored = bool(kernels) and self.like.dtype == torch.bfloat16 and factored.is_factored(loss)
         self._sums: dict[str, ChunkSum] = {}
 
     def screen(self) -> None:
         """Finds the needed tokens, and checks the labels."""
-        program, device = self.programs.screening, self.like.device
+        program, device = screening(self.loss), self.like.device
         labels = torch.empty(len(program.outputs) - 1, self.tokens, dtype=torch.int64, device=device)
         self.tensors |= {f"labels{index}": each for index, each in enumerate(labels)}
         every = torch.arange(self.tokens, device=device), self.like.new_full((), self.tokens, dtype=torch.int32)
@@ -67,7 +67,7 @@ class Evaluation:
         for name, gradient in self.tensors.items():
             if name.startswith("of_w_"):
                 self._sums[name] = ChunkSum(gradient, len(chunks))
-        for port in (each for each in self.programs.trained if f"summed_{each.name}" in self.tensors):
+        for port in (each for each in self.loss.trained if f"summed_{each.name}" in self.tensors):
             wide = torch.promote_types(self.like.dtype, torch.float32)
             self._sums[port.name] = ChunkSum(self.like.new_empty(self.classes, ALIGNED_COLUMNS, dtype=wide), 1)
         return chunks
@@ -81,15 +81,14 @@ class Evaluation:
         if self.is_factored:
             self._exponentials(steps, own, logits[0][: len(steps.tokens)])
             return self._from_statistics(steps, own, True, differentiates)
-        for port, buffer in zip(self.programs.heads, logits, strict=True):
+        for port, buffer in zip(self.loss.heads, logits, strict=True):
             rows = own[f"rows_{port.name}"] = own[f"x_{port.name}"].index_select(0, steps.tokens)
-            steps.multiply(
-                _LOGITS, rows, own[f"w_{port.name}"].T, buffer[: len(rows)], bias=own.get(bias_of(port.name))
-            )
+            weight, bias = own[f"w_{port.name}"], own.get(bias_of(port.name))
+            steps.multiply(_LOGITS, rows, weight.T, buffer[: len(rows)], bias=bias)
             own[gradient_of(port)] = own[port.name]
         if differentiates:
-            return self._from_logits(steps, own, self.programs.from_logits(True))
-        return steps.rows(replace(self.programs, trained=(), precise=()).from_logits(True), own)
+            return self._from_logits(steps, own, from_logits(self.loss, True))
+        return steps.rows(from_logits(TrainedLoss(self.loss.program), True), own)
 
     def backward(self, steps: Steps, logits: list[Tensor]) -> None:
         """From what `forward` left in `logits`. It can run again."""
@@ -97,12 +96,12 @@ class Evaluation:
         if self.is_factored:
             self._from_statistics(steps, own, False, True)
         else:
-            self._from_logits(steps, own, self.programs.from_logits(False))
+            self._from_logits(steps, own, from_logits(self.loss, False))
 
     def backward_from_returned(self, steps: Steps, logits: Tensor, has_statistics: bool) -> None:
         """From all tokens' logits, in their own order."""
-        program = _by_tokens(self.programs.from_logits(False, has_statistics))
-        self._from_logits(steps, self.tensors | {self.programs.heads[0].name: logits}, program)
+        program = _by_tokens(from_logits(self.loss, False, has_statistics))
+        self._from_logits(steps, self.tensors | {self.loss.heads[0].name: logits}, program)
 
     def finish(self) -> None:
         for name, total in self._sums.items():
@@ -112,53 +111,56 @@ class Evaluation:
 
     def _own(self, steps: Steps, logits: list[Tensor]) -> dict[str, Tensor]:
         views = (each[: len(steps.tokens), : self.classes] for each in logits)
-        return self.tensors | {port.name: view for port, view in zip(self.programs.heads, views, strict=True)}
+        return self.tensors | {port.name: view for port, view in zip(self.loss.heads, views, strict=True)}
 
     def _from_logits(self, steps: Steps, own: dict[str, Tensor], program: RowProgram) -> None:
         for name, axes in (each.port for each in program.outputs):
             if axes == "mn" and name not in own:
                 own[name] = self.new_logits(len(steps.tokens))[:, : self.classes]
         steps.rows(program, own)
-        for port in self.programs.trained:
+        for port in self.loss.trained:
             if port.axes == "mn":
                 if f"of_w_{port.name}" in own and f"rows_{port.name}" not in own:
                     own[f"rows_{port.name}"] = own[f"x_{port.name}"].index_select(0, steps.tokens)
                 self._to_layer(steps, port, own[gradient_of(port)], own.get(f"rows_{port.name}"), None)
             elif port.axes == "n":
-                names = [gradient_of(self.programs.holder_of[port]), f"{gradient_of(port)}_rest"]
+                names = [gradient_of(holders(self.loss)[port]), f"{gradient_of(port)}_rest"]
                 for slopes in (own[name] for name in names if name in own):
                     self._sums[port.name].add(steps, slopes, slopes.new_ones(len(slopes), ALIGNED_COLUMNS))
 
     def _exponentials(self, steps: Steps, own: dict[str, Tensor], buffer: Tensor) -> None:
-        """Each row is shifted by its label's score. The repair's launches have rows only if that overflows."""
-        programs, (head,), rows = self.programs, self.programs.heads, len(steps.tokens)
+        """The repair's launches have no rows, unless the inspection gives them some."""
+        (head,), rows = self.loss.heads, len(steps.tokens)
         x, weight = own[f"x_{head.name}"], own[f"w_{head.name}"]
         own |= {"x": x, "rows": x.new_empty(rows, x.shape[1]), "slopes": own[head.name]}
         own |= {"row_shift": x.new_empty(rows, dtype=torch.float32), "row_label": x.new_empty(rows, dtype=torch.int32)}
-        steps.rows(programs.preparation, own | {"label_weights": weight.index_select(0, own["labels0"][steps.tokens])})
-        program = programs.exponentials
+        steps.rows(
+            factored.preparation(self.loss),
+            own | {"label_weights": weight.index_select(0, own["labels0"][steps.tokens])},
+        )
+        program = factored.exponentials(self.loss)
         sides = [own[name][steps.tokens] if axes == "t" else own[name] for name, axes in program.inputs if axes != "mn"]
-        spec = _epilogue_of(program, x.dtype, tuple(each.dtype for each in sides))
+        spec = factored.epilogue_of(program, x.dtype, tuple(each.dtype for each in sides))
         sums = x.new_empty(spec.shape_of(spec.outputs[-1], (rows, 0), self.classes), dtype=torch.float32)
         steps.matmul(spec, "m", own["rows"], weight.T, *sides, *[buffer] * (len(spec.outputs) - 1), sums)
         untimed = self.kernels and self.kernels.untimed()  # they seldom have work
         repairs = Steps(steps.tokens, torch.zeros_like(steps.count), untimed)
         counts = {"counts": steps.count.expand(rows), "repairs": repairs.count.expand(rows, 1)}
-        steps.rows(programs.inspection, own | counts | {"sums": sums.sum(0)})
+        steps.rows(factored.inspection(), own | counts | {"sums": sums.sum(0)})
         repairs.multiply("cross_entropy_repair", own["rows"], weight.T, buffer, bias=own.get(bias_of(head.name)))
-        repairs.rows(programs.repair, own)
+        repairs.rows(factored.repair(self.loss), own)
 
     def _from_statistics(
         self, steps: Steps, own: dict[str, Tensor], writes_results: bool, differentiates: bool
     ) -> None:
-        (head,), rows, trained = self.programs.heads, len(steps.tokens), self.programs.trained
+        (head,), rows, trained = self.loss.heads, len(steps.tokens), self.loss.trained
         x, scales_rows = own[f"x_{head.name}"], differentiates and f"of_w_{head.name}" in own
         own |= {"x": x, "slopes": own[head.name], "factors": x.new_empty(rows, dtype=torch.float32)}
         if scales_rows and "rows" not in own:
             own["rows"] = x.new_empty(rows, x.shape[1])
         biases = [port for port in trained if port.axes == "n" and differentiates]
         bias_rows = x.new_zeros(rows, ALIGNED_COLUMNS) if biases else own["slopes"]
-        program = self.programs.from_statistics(writes_results, differentiates, scales_rows)
+        program = factored.from_statistics(self.loss, writes_results, differentiates, scales_rows)
         steps.rows(program, own | {"bias_rows": bias_rows[:, 0]})
         if differentiates and head in trained:
             self._to_layer(steps, head, own["slopes"], own.get("rows"), own["factors"])
@@ -183,9 +185,6 @@ def check_labels(labels: Tensor, classes: int) -> None:
         torch.ops.aten._assert_async.msg(is_right.all(), f"bufops: a loss's target is out of bounds; {advice}")
     elif not is_right.all():
         raise IndexError(f"bufops.linear_cross_entropy: target {int(labels[~is_right][0])} is out of bounds; {advice}")
-
-
-_epilogue_of = lru_cache(maxsize=1024)(epilogue_of)
 
 
 @lru_cache

@@ -18,7 +18,7 @@ from ..derivatives import final_derivative
 from ..fused import library
 from ..products import runs_kernels
 from .chunks import STATISTICS, Evaluation, chunk_size, padded
-from .programs import LossPrograms, gradient_of, is_differentiated, programs_for
+from .programs import TrainedLoss, gradient_of, is_differentiated
 from .steps import Kernels
 
 Tensor = torch.Tensor
@@ -41,13 +41,13 @@ def operand_ports(program: RowProgram) -> list[tuple[str, Port]]:
     ]
 
 
-def programs_of(program: RowProgram, operands: Sequence[Tensor], trained: Sequence[int]) -> LossPrograms:
+def trained_loss(program: RowProgram, operands: Sequence[Tensor], trained: Sequence[int]) -> TrainedLoss:
     ports = operand_ports(program)
     narrow = operands[0].dtype.itemsize
     precise = (
         ports[each][1] for each in trained if ports[each][1].axes == "n" and operands[each].dtype.itemsize > narrow
     )
-    return programs_for(program, tuple(dict.fromkeys(ports[each][1] for each in trained)), tuple(precise))
+    return TrainedLoss(program, tuple(dict.fromkeys(ports[each][1] for each in trained)), tuple(precise))
 
 
 def evaluate(
@@ -127,13 +127,13 @@ def run_on(
         tensors[f"{'summed' if port.axes == 'n' else 'of'}_{name}"] = gradient if port.axes == "mn" else gradient[0]
     if not tokens:
         return outputs
-    run = Evaluation(programs_of(program, operands, trained), tensors, classes, kernels)
+    run = Evaluation(trained_loss(program, operands, trained), tensors, classes, kernels)
     if stage != Stage.KEPT:
         run.screen()
     if stage == Stage.WHOLE:
         sums_weights = any(name.startswith("of_w_") for name in tensors)
-        size = chunk_size(tokens, weight.shape[1], max(classes, 1), len(run.programs.heads), sums_weights)
-        logits = [run.new_logits(min(size, tokens)) for _ in run.programs.heads]
+        size = chunk_size(tokens, weight.shape[1], max(classes, 1), len(run.loss.heads), sums_weights)
+        logits = [run.new_logits(min(size, tokens)) for _ in run.loss.heads]
         for steps in run.chunks(size):
             run.forward(steps, logits, differentiates=bool(trained))
         del logits

@@ -12,9 +12,9 @@ import torch
 
 from ....epilogue.builder import Unsupported
 from ....epilogue.rows import RowProgram
-from ....ops.losses.programs import result_name
+from ....ops.losses.programs import from_logits, result_name
 from ....ops.losses.returned import MEAN, OF_SHOWN, attach_backward
-from ....ops.losses.token_losses import Stage, evaluate, programs_of
+from ....ops.losses.token_losses import Stage, evaluate, trained_loss
 from ....toolchain.sizes import as_meta
 from ...dynamo import Editor, Rewrite, Step, Value
 from ...dynamo.steps import steps_behind
@@ -91,7 +91,7 @@ def _rewrite(editor: Editor, loss: Loss, shown: Value) -> None:
         [each.example for each in operands],
         [at for at, each in enumerate(operands) if each.requires_grad],
     )
-    programs_of(program, examples, trained).from_logits(False)  # raises if a step has no derivative
+    from_logits(trained_loss(program, examples, trained), False)  # raises if a step has no derivative
 
     outer = (each for step in steps for each in step.inputs if each.requires_grad and each not in inner)
     new = {each: draft(aten.detach.default, draft.in_time(each)) for each in outer}

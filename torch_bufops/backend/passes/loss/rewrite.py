@@ -7,9 +7,10 @@ import torch
 
 from ....epilogue.builder import Unsupported
 from ....epilogue.rows import RowProgram
-from ....ops.losses.programs import result_name
+from ....ops.losses.factored import is_factored
+from ....ops.losses.programs import from_logits, result_name
 from ....ops.losses.row_results import Way, logits_are_smaller, row_results
-from ....ops.losses.token_losses import operand_ports, programs_of
+from ....ops.losses.token_losses import operand_ports, trained_loss
 from ....toolchain.origin import leave_note
 from ...dynamo import Editor, Rewrite, Step, Value
 from ...dynamo.steps import mapped
@@ -107,8 +108,8 @@ def _way(
 ) -> tuple[Way, list[Value]]:
     """The way with three matmuls that needs least memory. A fourth is spent only to honour `discard_logits`."""
     trained = [place for place, each in enumerate(operands) if each.requires_grad]
-    programs = programs_of(program, [each.example for each in operands], trained)
-    programs.from_logits(True)  # raises if a step has no derivative
+    differentiated = trained_loss(program, [each.example for each in operands], trained)
+    from_logits(differentiated, True)  # raises if a step has no derivative
     if not trained or draft.anchor.context.recomputed:  # a checkpoint would form the gradients twice
         return Way.RECOMPUTED, []
     x, weight = (each.example for each in operands[:2])
@@ -126,7 +127,7 @@ def _way(
             if options.discard_logits:
                 return Way.RECOMPUTED, []
             reason = f"{why}, and computing them again is slower; bufops.discard_logits does that"
-    if options.force or (programs.is_factored and x.dtype == torch.bfloat16):
+    if options.force or (is_factored(differentiated) and x.dtype == torch.bfloat16):
         return Way.KEPT, []
     raise Unsupported(reason)
 

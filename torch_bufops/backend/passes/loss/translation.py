@@ -15,7 +15,8 @@ from ....epilogue.aten import Term
 from ....epilogue.builder import Unsupported
 from ....epilogue.calls import translate_call
 from ....epilogue.rows import Port, RowBuilder, RowProgram
-from ....ops.losses.programs import bias_of, cross_entropy, negative_likelihood
+from ....ops.losses.likelihoods import cross_entropy, negative_likelihood
+from ....ops.losses.programs import bias_of
 from ....toolchain.sizes import hint_of
 from ...dynamo import Rewrite, Step, Value
 from ...dynamo.steps import comparable, hints
