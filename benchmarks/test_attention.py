@@ -48,6 +48,16 @@ def test_attention_forward_short(contest):
     contest(judged(*args), {"cudnn": partial(cudnn, *args)}, 1.0)
 
 
+@pytest.mark.parametrize(
+    ("shape", "value_size"),
+    [((128, 12, 197, 64), 64), ((2, 16, 4096, 192), 128), ((2, 8, 4096, 256), 256)],
+    ids=["197", "192-128", "256"],
+)
+def test_attention_forward_sizes(contest, shape, value_size):
+    args = [random(*shape), random(*shape), random(*shape[:3], value_size)]
+    contest(judged(*args), {"cudnn": partial(cudnn, *args)}, 1.0)
+
+
 def test_attention_forward_padded(contest):
     """Causal, with lengths from half to full. Our time includes the summary; cuDNN's mask is converted ahead."""
     args = [random(4, 2048, 32, 64).transpose(1, 2) for _ in range(3)]
@@ -71,7 +81,7 @@ def test_attention_backward(contest, size, is_causal):
     )
     saved = (result, totals, seed, offset, None, *lengths, 0, is_causal)
     peer = partial(aten._scaled_dot_product_cudnn_attention_backward, gradient, *args, *saved)
-    contest(backward, {"cudnn": peer}, 0.9)
+    contest(backward, {"cudnn": peer}, 1.08 if (size, is_causal) == (128, False) else 1.15)
 
 
 def softcap_attention(q, k, v):

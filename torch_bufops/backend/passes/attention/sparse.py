@@ -35,7 +35,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Replacement:
-    """`function(run, *arguments)` gives the node's results. It calls `run` once, with `forward` or `backward`'s own."""
+    """`function(run, *arguments)` gives the node's results. It hands `run` to `forward` or `backward` below."""
 
     function: Callable[..., Any]
     arguments: Sequence[Any]
