@@ -1,8 +1,11 @@
 """Few rows by weights of 8 bits, which the kernel reads as they are stored."""
 
+from unittest import mock
+
 import pytest
 import torch
 import torch.nn.functional as F
+from support import graphs
 from support.fp8 import E4M3, E5M2, operand, scales
 from support.kernels import kernels_run, random
 from torch._inductor.utils import run_and_get_code
@@ -113,3 +116,16 @@ def test_rows_that_outgrow_the_kernel(device):
 def test_scales_that_change_along_k_stay_on_the_weights(device):
     x, (w, _) = random(2, 128, device=device), weight(128, 128, E4M3, device)
     check(lambda x, w, scale: x @ (w.T.float() * scale).to(x.dtype), x, w, scales(128, 1).to(device))
+
+
+def test_a_gate_forms_where_inductor_has_padded_the_rows():
+    def padded(x, *weights):
+        return scaled_first(F.pad(x, (0, 0, 0, 6)), *weights)[:2]
+
+    def gate(x, *weights):
+        return F.silu(padded(x, *weights[:2])) * padded(x, *weights[2:])
+
+    tensors = random(2, 128), *weight(128, 128, E4M3, "cpu"), *weight(128, 128, E4M3, "cpu")
+    with mock.patch.object(graphs._Interpreter, "run", return_value=[None]):
+        report, _ = graphs.rewritten(gate, *tensors)
+    assert [site.kernel for site in report.sites] == ["bufops_mm_mul_silu_few_rows"] * 2

@@ -1,5 +1,6 @@
 """`_scaled_mm` and its v2 form start regions. The graphs are those that quantized models have."""
 
+import re
 from functools import partial
 
 import pytest
@@ -227,13 +228,13 @@ def siblings(matmul, kinds, a, of_a, w, of_w):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("program", "word"), [(normed, "rsqrt"), (rotated, "cat"), (siblings, "_and_")])
+@pytest.mark.parametrize(("program", "word"), [(normed, "rsqrt|rms_norm"), (rotated, "cat"), (siblings, "_and_")])
 @pytest.mark.parametrize(("matmul", "kinds"), [(partial(v1, use_fast_accum=True), KINDS[1]), (v2, KINDS[2])])
 def test_compiled_epilogues(device, program, word, matmul, kinds):
     tensors = *quantized(M, kinds[0]), *quantized(N, kinds[1])
     with kernels_run(device) as names:
         got = compiled(lambda *tensors: program(matmul, kinds, *tensors))(*(each.to(device) for each in tensors))
-    assert len(names) == 1 and word in names[0]
+    assert len(names) == 1 and re.search(word, names[0])
     assert_right(got, program(exact, kinds, *tensors))
 
 

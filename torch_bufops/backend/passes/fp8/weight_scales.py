@@ -9,6 +9,7 @@ from torch.fx import Graph, Node
 from ....toolchain.inductor import trace_before
 from ...options import Options
 from ..epilogues.few_rows import has_few_rows
+from ..epilogues.padding import unpadded
 from ..epilogues.regions.nodes import CONVERT, aten, example, first_input, is_tensor, matmul_operands, shape_of
 from .matrices import untransposed
 from .stored_weights import STORED_DTYPES, before_widening
@@ -17,17 +18,17 @@ Tensor = torch.Tensor
 
 
 def scale_after_matmuls(graph: Graph, options: Options) -> None:
-    matmuls = [node for node in graph.nodes if node.target in (aten.mm.default, aten.addmm.default)]
-    for matmul in matmuls:
-        x, weight, bias = matmul_operands(matmul)
-        product, is_flipped = untransposed(weight)
-        # In float16 the sums could overflow before they are scaled.
-        if matmul.kwargs or example(x).dtype != torch.bfloat16 or not (found := _factors(product, is_flipped)):
-            continue
-        if has_few_rows(matmul, options):
-            matmul.replace_all_uses_with(trace_before(matmul, partial(_scaled, is_flipped), [x, *found, bias]))
-    if not all(matmul.users for matmul in matmuls):
-        graph.eliminate_dead_code()
+    if not any(is_tensor(node) and example(node).dtype in STORED_DTYPES for node in graph.find_nodes(op="placeholder")):
+        return
+    with unpadded(graph):  # or the scales would come between a padded matmul and its slice, and hide the padding
+        for matmul in [node for node in graph.nodes if node.target in (aten.mm.default, aten.addmm.default)]:
+            x, weight, bias = matmul_operands(matmul)
+            product, is_flipped = untransposed(weight)
+            # In float16 the sums could overflow before they are scaled.
+            suits = not matmul.kwargs and example(x).dtype == torch.bfloat16 and has_few_rows(matmul, options)
+            if suits and (found := _factors(product, is_flipped)):
+                matmul.replace_all_uses_with(trace_before(matmul, partial(_scaled, is_flipped), [x, *found, bias]))
+    graph.eliminate_dead_code()
 
 
 def _factors(product: Node, is_flipped: bool) -> tuple[Node, Node] | None:
