@@ -9,14 +9,13 @@ from dataclasses import replace
 import pytest
 import torch
 from fp8_jobs import WeightOnlyDecodingStep, under_torchao
-from jobs import JOBS, GraphedStep, Job, Step
+from jobs import JOBS, DecodingStep, GraphedStep, Job, Step
 from model_worker import Worker, all_prepared, race_workers, selected_cases
 
 from torch_bufops.backend.pipeline import SKIPPABLE
 
 LLAMA = {"num_hidden_layers": 2, "vocab_size": 16032}
 GPT2 = {"num_hidden_layers": 2, "vocab_size": 8377}
-ONE_BLOCK = GPT2 | {"num_hidden_layers": 1, "embd_pdrop": 0.0, "attn_pdrop": 0.0}  # as in regional compilation
 PACKED_QKV = LLAMA | {"hidden_size": 2048, "num_key_value_heads": 8, "pad_token_id": 0}
 VIT = JOBS["vit:infer"].resized(num_hidden_layers=2)
 WORKLOADS = {
@@ -34,12 +33,13 @@ WORKLOADS = {
         f"packed:{name}": replace(JOBS["packed:train"].resized(layers=1), attention=name) for name in ("flex", "varlen")
     },
     "phi3:infer": Job("phi3", 4, 2048, PACKED_QKV),
-    "gpt2:late_dropout": replace(JOBS["gpt2:train"], config=ONE_BLOCK, output="hidden"),
+    "gpt2:step1": Job("gpt2", 1, 512, GPT2, step=DecodingStep),
     "gpt2:logits_in_graph": JOBS["gpt2:train"].resized(**GPT2),
     **{f"moe:{mode}": JOBS[f"moe_body:{mode}"].resized(num_hidden_layers=1) for mode in ("infer", "train")},
     "moe:step1": JOBS["moe:decode1"].resized(num_hidden_layers=2, vocab_size=16032),
     "gpt_oss:train": Job("gpt_oss", 8, 1024, {"num_hidden_layers": 1}, trains=True, attention="eager", output="hidden"),
     "flux:infer": JOBS["flux:infer"].resized(num_layers=1, num_single_layers=2),
+    "sd3:layer_norm": JOBS["sd3:infer"].resized(num_layers=2, qk_norm="layer_norm"),
     "qwen_image:infer": JOBS["qwen_image:infer"].resized(num_layers=1),
     "vit:infer": VIT,
     "vit:narrow": replace(VIT.resized(hidden_size=192, intermediate_size=768, num_attention_heads=3), batch=1024),
@@ -50,9 +50,8 @@ DECODING_PASSES += ("store_decoding_masks", "join_counters")
 # A pass that is not named here is tried on "llama:infer".
 ACTS_ON = {
     "drop_second_softmax": ["vit:written_out"] if torch.__version__ >= "2.14" else [],  # older ones write no second
-    "make_seeds_early": ["gpt2:late_dropout"],
     "share_padded_copies": ["gpt2:logits_in_graph"],
-    "spell_moments_as_means": ["vit:narrow"],
+    "spell_moments_as_means": ["vit:narrow", "sd3:layer_norm"],
     **{name: ["moe:infer"] for name in ("route_tokens", "fuse_gathers", "unroll_gathered_sums")},
     **{name: ["moe:train"] for name in ("gather_for_scatters", "move_row_scales", "gather_again_in_backward")},
     **{name: ["gpt_oss:train"] for name in ("save_interleaved_whole", "pack_interleaved", "sum_groups_by_matmul")},
@@ -69,7 +68,7 @@ ACTS_ON = {
     "scale_after_matmuls": ["llama:weight_only"],
     "transpose_in_casts": ["llama:torchao"],
     "find_maxima_by_tiles": ["llama:fp8_train"],
-    "split_projections": ["phi3:infer"],
+    "split_projections": ["phi3:infer", "gpt2:step1"],
     "store_tables": ["llama:train"],
 }
 SKIPPED = {"gpt2:logits_in_graph": "returned_logits", "vit:written_out": "fuse_attention"}  # on both sides

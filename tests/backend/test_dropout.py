@@ -15,8 +15,8 @@ def random(device):
 
 
 def two_layers(x, w, stream):
-    """Each result is zero just where its mask is."""
-    first = stream + F.dropout(F.linear(x, w).sigmoid() + 1, 0.1)
+    """Each result is zero just where its mask is. The first dropout makes the seeds of all."""
+    first = stream + F.dropout(F.linear(F.dropout(x, 0.1), w).sigmoid() + 1, 0.1)
     return first, F.dropout(F.linear(first, w.T).sigmoid() + 1, 0.5)
 
 

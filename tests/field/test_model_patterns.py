@@ -218,7 +218,8 @@ def test_a_checkpoint_draws_the_same_dropout_mask_again(device, field, fn):
         return torch.sigmoid(x @ w + bias)
 
     step, args = fn(lambda *args: F.dropout(positive(*args), 0.5)), Inputs(device).matmul(grad=True)
-    with field.running("sigmoid"):
+    # A graph's first dropout stays with Inductor, and takes the sigmoid along unless that is computed again.
+    with field.running("sigmoid" if fn is checkpoint_inside else "mm"):
         runs = [judge.execute(step, args) for _ in range(2)]
     earlier, kept = (each.results["output 0"] > 0 for each in runs)
     assert abs(kept.float().mean() - 0.5) < 0.1 and not torch.equal(earlier, kept)

@@ -13,7 +13,6 @@ from .passes.adapters import arrange_adapters
 from .passes.attention import fuse_attention, fuse_flex_attention, fuse_varlen_attention
 from .passes.concatenations import move_concatenations
 from .passes.decoding import fold_around_few_rows, join_counters, store_decoding_masks
-from .passes.dropout import make_seeds_early
 from .passes.epilogues import fuse_epilogues
 from .passes.epilogues.padding import share_padded_copies
 from .passes.epilogues.regions.reductions import drop_second_softmax
@@ -106,7 +105,6 @@ PASSES = (
     Pass("move_concatenations", Stage.POST_GRAD, move_concatenations, _EPILOGUES),
     Pass("drop_second_softmax", Stage.POST_GRAD, _beside_kernels(drop_second_softmax), _EPILOGUES),
     Pass("spell_moments_as_means", Stage.POST_GRAD, spell_moments_as_means, _EPILOGUES),
-    Pass("make_seeds_early", Stage.POST_GRAD, _beside_kernels(make_seeds_early), _EPILOGUES),
     Pass("share_padded_copies", Stage.POST_GRAD, _beside_kernels(share_padded_copies), _EPILOGUES),
     Pass("arrange_adapters", Stage.POST_GRAD, _beside_kernels(arrange_adapters), _EPILOGUES),
     Pass("share_quantized_operands", Stage.POST_GRAD, share_quantized_operands, _EPILOGUES),
