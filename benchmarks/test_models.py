@@ -19,6 +19,7 @@ TARGETS = {
     "llama8b_body:train": {"unmasked": 1.06},
     "moe_body:infer": {"unmasked": 1.4},
     "moe_body:train": {"unmasked": 1.3},
+    "moe:decode1": {"inductor": 2.0},
     **{name: {"inductor": 1.0, "unmasked": 1.05} for name in MAIN_JOBS},
     **{name: {"inductor": 1.0, "eager": 1.0} for name in ("bert:padded", "llama1b:padded")},
     **{name: {"inductor": 1.3} for name in ("gemma2:infer", "gemma2:prefill")},
