@@ -46,7 +46,7 @@ WORKLOADS = {
     "vit:written_out": replace(VIT, attention="eager"),
 }
 DECODING_PASSES = ("few_row_matmuls", "fold_around_few_rows", "fold_norms", "write_caches", "load_weights_early")
-DECODING_PASSES += ("store_decoding_masks", "join_counters")
+DECODING_PASSES += ("store_decoding_masks", "join_counters", "multiply_outer_products")
 # A pass that is not named here is tried on "llama:infer".
 ACTS_ON = {
     "drop_second_softmax": ["vit:written_out"] if torch.__version__ >= "2.14" else [],  # older ones write no second

@@ -13,7 +13,7 @@ from torch_bufops.backend.passes.epilogues import few_rows
 from torch_bufops.check import KernelFault
 from torch_bufops.epilogue.builder import Builder
 from torch_bufops.epilogue.text import to_text
-from torch_bufops.kernels.decode import gemm_plan
+from torch_bufops.kernels.decode import gemm_choices, gemm_plan
 from torch_bufops.kernels.decode.gemm_problem import Folded, Group
 from torch_bufops.kernels.decode.gemm_template import FewRowTemplate, kernel
 from torch_bufops.kernels.decode.norms import Normalization
@@ -29,7 +29,8 @@ RMS = Normalization(1e-5)
 def small_weights_count(monkeypatch):
     """Small weights keep the simulator quick, and more processors than its three make blocks share tiles."""
     monkeypatch.setattr(few_rows, "SMALLEST_WEIGHT", 1)
-    monkeypatch.setattr(gemm_plan, "processors", lambda device: 132 if device.type == "cuda" else 11)
+    for module in (gemm_plan, gemm_choices):
+        monkeypatch.setattr(module, "processors", lambda device: 132 if device.type == "cuda" else 11)
     with torch._inductor.config.patch(fx_graph_cache=False), torch._functorch.config.patch(enable_autograd_cache=False):
         yield
 
@@ -181,7 +182,7 @@ def test_one_graph_serves_any_number_of_rows(device, foldings):
 )
 @pytest.mark.parametrize("stream_k", [False, pytest.param(True, marks=slow)])
 def test_narrow_tiles(device, monkeypatch, fn, rows, size, slices, stream_k):
-    choice, plans = gemm_plan.Streaming(64, True, stream_k, slices), []
+    choice, plans = gemm_plan.Streaming(64, gemm_plan.HALF_KB, stream_k, slices), []
     monkeypatch.setattr(tuning, "choose", lambda template: plans.append(template.plan(choice)) or choice)
     monkeypatch.setattr(tuning, "time_against_baseline", lambda template: None)
     kernel.cache_clear()

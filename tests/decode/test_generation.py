@@ -55,6 +55,7 @@ def test_a_layer_is_five_launches_with_none_of_inductors_between(device):
     _, (code,) = run_and_get_code(logits_by_step, model, judge.compile_fresh(model, "bufops"), tokens, 220)
     body = code[code.index("def call(") :]
     calls = re.findall(r"^\s+(?:\w+ = torch.ops.)?(bufops_|bufops._fused_att|cpp_|triton_|extern_kernels)", body, re.M)
+    assert "extern_kernels" not in calls
     start = calls.index("bufops._fused_att")
     layer = ["bufops._fused_att", *["bufops_"] * 4]  # to the next layer's projections, or to the head
     assert calls[start : start + 15] == layer * 3

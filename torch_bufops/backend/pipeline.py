@@ -12,7 +12,7 @@ from .passes import patches_as_matmuls
 from .passes.adapters import arrange_adapters
 from .passes.attention import fuse_attention, fuse_flex_attention, fuse_varlen_attention
 from .passes.concatenations import move_concatenations
-from .passes.decoding import fold_around_few_rows, join_counters, store_decoding_masks
+from .passes.decoding import fold_around_few_rows, join_counters, multiply_outer_products, store_decoding_masks
 from .passes.epilogues import fuse_epilogues
 from .passes.epilogues.padding import share_padded_copies
 from .passes.epilogues.regions.reductions import drop_second_softmax
@@ -125,6 +125,7 @@ PASSES = (
     Pass("load_weights_early", Stage.POST_GRAD, None, _EPILOGUES),
     Pass("find_maxima_by_tiles", Stage.POST_GRAD, find_maxima_by_tiles),
     Pass("join_counters", Stage.POST_GRAD, join_counters, _EPILOGUES),
+    Pass("multiply_outer_products", Stage.POST_GRAD, multiply_outer_products, _EPILOGUES),
     Pass("store_decoding_masks", Stage.POST_GRAD, store_decoding_masks),
     Pass("store_tables", Stage.POST_GRAD, store_tables, _EPILOGUES),
     Pass("account_for_other_products", Stage.POST_GRAD, account_for_other_products, required=True),

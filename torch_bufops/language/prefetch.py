@@ -1,4 +1,4 @@
-"""Bring tiles into L2 ahead of the copies that will load them."""
+"""Work ahead of a load: bring its tiles into L2, or guess a value that it depends on."""
 
 from typing import Any
 
@@ -6,25 +6,20 @@ from triton.experimental.gluon import language as gl
 
 from ..toolchain.frontend import Record, builtin, emit, parameter_symbol, side_effect
 
-_FIRST_THREAD = ".reg .b32 thread; mov.b32 thread, %tid.x; setp.eq.b32 one, thread, 0;"
-
 
 class TilePrefetcher(Record):
     """Knows some of the kernel's descriptors by their parameter names, so any role can use it."""
 
     @builtin
-    def fetch(self, coordinates: tuple[Any, ...], one_warp: bool = False) -> None:
-        """Start fetching each descriptor's tile at `coordinates`. What lies outside a tensor is ignored.
-
-        Each warp of the role asks for it, unless `one_warp` leaves that to the block's first.
-        """
+    def fetch(self, coordinates: tuple[Any, ...]) -> None:
+        """Start fetching each descriptor's tile at `coordinates`. What lies outside a tensor is ignored."""
         for symbol, block, box_columns in self.descriptors:
             *outer, column = (emit(gl.to_tensor, each) for each in coordinates[-len(block) :])
             operands = ", ".join(f"${index + 1}" for index in range(len(block)))
             for offset in range(0, block[-1], box_columns):
                 side_effect(
                     f"{{ .reg .pred one; .reg .b64 map; mov.b64 map, {symbol}; cvta.param.u64 map, map; "
-                    f"{_FIRST_THREAD if one_warp else 'elect.sync _|one, -1;'} "
+                    "elect.sync _|one, -1; "
                     f"@one cp.async.bulk.prefetch.tensor.{len(block)}d.L2.global [map, {{{operands}}}]; }}",
                     (emit(gl.add, column, offset, sanitize_overflow=False), *reversed(outer)),
                 )

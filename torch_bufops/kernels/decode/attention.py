@@ -21,7 +21,6 @@ from .arrivals import arrive, load_published, peek, start_counting
 
 ROW_EXTRAS = gl.constexpr(8)  # floats after a row's partial result: its largest score, its total weight, a counter
 LEAST_KEYS = gl.constexpr(128)  # of a split; combining costs more than fewer would save
-PREFETCHED_STEPS = gl.constexpr(2)  # of each block, that go into L2 while the previous kernel runs
 COMBINED_ELEMENTS = 8192  # of partial results that are read at once: 64 for each thread
 
 
@@ -51,18 +50,24 @@ def _first_entry(summary: gl.tuple, sizes: Sizes, flat_head: gl.tensor) -> gl.te
 
 
 @gluon.jit
-def _reach(summary: gl.tuple, sizes: Sizes, flat_head: gl.tensor, CONFIG: gl.constexpr) -> gl.tuple:
-    """The keys that any row may see, and those that the mask leaves as they are for every row."""
+def _load_entry(entry: gl.tensor) -> gl.tuple:
+    return gl.load(entry), gl.load(entry + 1), gl.load(entry + 2), gl.load(entry + 3)
+
+
+@gluon.jit
+def _reach(summary: gl.tuple, fields: gl.tuple, sizes: Sizes, flat_head: gl.tensor, CONFIG: gl.constexpr) -> gl.tuple:
+    """The keys that any row may see, and those that the mask leaves as they are for every row.
+
+    `fields` are those of the first entry, if there is a summary.
+    """
     first, last = gl.to_tensor(0), sizes.columns
     unmasked_first, unmasked_last = first, last
     if CONFIG.summarized:
-        pointer, head_stride, group = _first_entry(summary, sizes, flat_head), summary[2], sizes.rows // sizes.queries
-        first, last = last, first
-        for member in range(gl.where(head_stride == 0, 1, group)):
-            entry = pointer + member * head_stride
-            first, last = gl.minimum(first, gl.load(entry)), gl.maximum(last, gl.load(entry + 1))
-            unmasked_first = gl.maximum(unmasked_first, gl.load(entry + 2))
-            unmasked_last = gl.minimum(unmasked_last, gl.load(entry + 3))
+        first, last, unmasked_first, unmasked_last = fields
+        for member in range(1, gl.where(summary[2] == 0, 1, sizes.rows // sizes.queries)):
+            other = _load_entry(_first_entry(summary, sizes, flat_head) + member * summary[2])
+            first, last = gl.minimum(first, other[0]), gl.maximum(last, other[1])
+            unmasked_first, unmasked_last = gl.maximum(unmasked_first, other[2]), gl.minimum(unmasked_last, other[3])
     elif CONFIG.mask is not None:
         unmasked_last = unmasked_first
     return (first, gl.minimum(last, sizes.queries + sizes.after)), (unmasked_first, unmasked_last)
@@ -260,7 +265,6 @@ def decode(
     workspace: gl.tensor,
     rates: gl.tuple,
     sizes: Sizes,
-    prefetcher: bl.TilePrefetcher,
     CONFIG: gl.constexpr,
     SCORE: gl.constexpr,
 ) -> None:
@@ -269,7 +273,6 @@ def decode(
     PITCH: gl.constexpr = CONFIG.width + ROW_EXTRAS
     SHAPE: gl.constexpr = (CONFIG.tiling.stages, BLOCK, CONFIG.width)
     inputs, mask, summary, sinks = sides
-    bl.start_next_kernel()
     ring = bl.ring((bl.alloc(caches[0].dtype, SHAPE), bl.alloc(caches[1].dtype, SHAPE)))
     tile, split = gl.program_id(0) // sizes.splits, gl.program_id(0) % sizes.splits
     flat_head, row = tile // gl.cdiv(sizes.rows, BAND), tile % gl.cdiv(sizes.rows, BAND) * BAND
@@ -279,16 +282,15 @@ def decode(
     batch, head = flat_head // sizes.key_heads, flat_head % sizes.key_heads
     guessed = _guess_seen(summary, sizes, flat_head, CONFIG)
     first_block, steps, splits = _own_blocks(guessed, split, sizes, BLOCK)
-    # The previous kernel writes the newest keys, so none can be loaded yet. L2 is coherent, and can hold them.
-    for block in range(first_block, first_block + gl.minimum(steps, PREFETCHED_STEPS)):
-        prefetcher.fetch((batch, head, block * BLOCK, 0), one_warp=True)
     bl.wait_for_previous_kernel(after=(batch, head, row, first_block, steps, splits))
-    _fill_ring(ring, 0, caches, (batch, head, first_block), steps, CONFIG)
+    bl.start_next_kernel()
     origin = (flat_head, row, gl.to_tensor(0))
     queries = load_tile(q.tensor, q.extent, origin, (BAND, CONFIG.width), bl.accumulator_layout(CONFIG.width), CONFIG.q)
-    reach = _reach(summary, sizes, flat_head, CONFIG)
-    position = 0
-    found = peek(counter)
+    fields = _load_entry(_first_entry(summary, sizes, flat_head)) if CONFIG.summarized else ()
+    found, position = peek(counter), 0
+    # After those small loads, which would otherwise queue behind a whole ring.
+    _fill_ring(ring, 0, caches, (batch, head, first_block), steps, CONFIG)
+    reach = _reach(summary, fields, sizes, flat_head, CONFIG)
     if (reach[0][0] != guessed[0]) | (reach[0][1] != guessed[1]):
         position = gl.maximum(gl.minimum(steps, CONFIG.tiling.stages), 0)
         for step in range(position):

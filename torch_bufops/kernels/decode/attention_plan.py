@@ -24,7 +24,7 @@ from .attention import COMBINED_ELEMENTS, LEAST_KEYS, ROW_EXTRAS, Packed, Sizes,
 
 REGISTERS = 255  # two blocks of one warpgroup have this many for each thread
 KEYS_PER_ROW = 8  # a split takes at least this many, so that partial results stay a fraction of what is read
-EVEN_ENOUGH = 0.9  # of the best share of busy blocks, over all waves
+EVEN_ENOUGH = 0.96  # of the best share of busy blocks, over all waves
 MAX_WAVES = 4
 FEW_SPLITS = 4
 DECODING_KERNEL = "bufops_attention_decode"
@@ -36,7 +36,7 @@ from {decode.__module__} import decode
 @gluon.jit
 def {DECODING_KERNEL}(q, caches, outputs, sides, workspace, rates, sizes, CONFIG: gl.constexpr):
     bl.prefetch_descriptors(caches)
-    decode(q, caches, outputs, sides, workspace, rates, sizes, bl.tile_prefetcher(caches), CONFIG, score)
+    decode(q, caches, outputs, sides, workspace, rates, sizes, CONFIG, score)
 
 
 kernel = {DECODING_KERNEL}

@@ -30,6 +30,7 @@ class Schedule(NamedTuple):
     share: int  # steps of one block
     first_block: int  # of this matmul, among those of a launch
     early: int  # 1 if no kernel that may still be running writes the weights
+    handover: int  # the block's step at which the next kernel may start; -1 for ahead of the wait
 
 
 class Positions(NamedTuple):
@@ -109,7 +110,7 @@ def _join_slices(total: gl.tensor, CONFIG: gl.constexpr) -> gl.tensor:
 def _multiply(rings: gl.tuple, span: gl.tuple, norm: Norm, known: gl.tuple, CONFIG: gl.constexpr) -> gl.tuple:
     """The sums of each N segment as [row, column], and under a deferred norm those of the squares as [row, 1]."""
     weight_ring, row_ring = rings
-    position, steps = span
+    position, steps, handover = span
     totals = ()
     for _ in gl.static_range(CONFIG.products):
         totals += (bl.accumulator(CONFIG.run * CONFIG.slices, CONFIG.a_block[0], CONFIG.row_itemsize),)
@@ -118,6 +119,8 @@ def _multiply(rings: gl.tuple, span: gl.tuple, norm: Norm, known: gl.tuple, CONF
     if CONFIG.normalizes:
         squares = normalize(row_ring, position, norm, known, CONFIG)
     for step in range(position, position + steps):
+        if step == handover:
+            bl.start_next_kernel()
         a, weights, issued = row_ring.wait(step), weight_ring.wait(step), ()
         if CONFIG.weight_itemsize == 1:
             totals = add_products(weights, a[0], totals, CONFIG)
@@ -244,7 +247,8 @@ def _consume(rings: gl.tuple, arguments: Arguments, CONFIG: gl.constexpr, EPILOG
     start, stop = _own_steps(schedule)
     first_tile, last_tile = start // schedule.steps, gl.cdiv(stop, schedule.steps)
     bl.wait_for_previous_kernel(after=(first_tile, last_tile))
-    bl.start_next_kernel()
+    if schedule.handover == 0:
+        bl.start_next_kernel()
     batches = ()  # a cache is stored as a tensor whose batch is the position
     for i in gl.static_range(len(CONFIG.outputs)):
         if len(arguments.positions[i]) > 0:
@@ -266,7 +270,7 @@ def _consume(rings: gl.tuple, arguments: Arguments, CONFIG: gl.constexpr, EPILOG
             inputs = _load_inputs(arguments, origin, CONFIG)
         if CONFIG.shares_tiles and sharers > 1:
             start_counting(counter, peeked)
-        sums = _multiply(rings, (begin - start, end - begin), arguments.norm, known, CONFIG)
+        sums = _multiply(rings, (begin - start, end - begin, schedule.handover), arguments.norm, known, CONFIG)
         finishes = True
         if CONFIG.shares_tiles and sharers > 1:
             own = _partial(arguments.partials, start // schedule.share, begin == tile_start, CONFIG)
@@ -291,7 +295,7 @@ def few_row_gemm(arguments: Arguments, CONFIG: gl.constexpr, EPILOGUE: gl.conste
     DTYPE: gl.constexpr = arguments.a[0].dtype
     start, stop = _own_steps(arguments.schedule)
     if (start >= 0) & (start < stop):
-        if arguments.schedule.early != 0:  # the next kernel's blocks then replace the previous one's as those end
+        if arguments.schedule.handover < 0:  # the next kernel's blocks then replace the previous one's as those end
             bl.start_next_kernel()
         weights, rows = (), (bl.alloc(DTYPE, (CONFIG.row_stages, CONFIG.a_block[0], CONFIG.depth)),)
         for _ in gl.static_range(CONFIG.products):

@@ -24,7 +24,8 @@ from .gemm_config import LAUNCH_REGISTERS, Config
 from .gemm_problem import Group
 from .norms import Norm, Normalization
 
-RESERVED_BYTES = 1024  # of shared memory, that the GPU keeps for each block
+ALL_KB = SHARED_BYTES // 1024
+HALF_KB = (ALL_KB - 1) // 2  # the GPU keeps 1 KB for each block
 MAX_STEP_BYTES = 32 * 1024
 SMALLEST_DEPTH = 64
 
@@ -32,14 +33,17 @@ SMALLEST_DEPTH = 64
 @dataclass(frozen=True)
 class Streaming:
     depth: int  # of one K step of 16-bit weights, where a tile is narrow enough for it
-    leaves_room: bool  # it takes half of the shared memory, so that the next kernel can load its weights meanwhile
+    shared_kb: int  # with half of a multiprocessor's or less, the next kernel can load its weights meanwhile
     stream_k: bool  # all blocks get the same steps, or else each gets whole tiles or an equal part of one
     slices: int = 1  # of K, in a tile that is as many times narrower
+    residents: int = 1  # blocks for each multiprocessor, at most. More than fit run in waves.
+    whole_tiles: bool = False  # no tile is shared, even if there are then fewer blocks
 
     def __str__(self) -> str:
-        memory = "half" if self.leaves_room else "all"
-        schedule, slices = "stream-K" if self.stream_k else "split-K", f", {self.slices} slices" * (self.slices > 1)
-        return f"few rows, depth {self.depth}{slices}, {schedule}, {memory} of shared memory"
+        schedule = "whole tiles" if self.whole_tiles else "stream-K" if self.stream_k else "split-K"
+        slices = f" of {self.slices} slices" if self.slices > 1 else ""
+        blocks = f"{self.residents} to a multiprocessor" if self.residents <= 2 else "in waves"
+        return f"few rows, depth {self.depth}, {schedule}{slices}, {self.shared_kb} KB, {blocks}"
 
 
 @dataclass(frozen=True)
@@ -69,12 +73,12 @@ def few_row_plan(group: Group, streaming: Streaming) -> Plan:
         for problem, matrices, own in zip(problems, operands, outputs, strict=True)
     ]
     # A staged copy is written just before the launch.
-    schedules = _schedules(problems, configs, streaming.stream_k, group.folded.early and not staging.stages)
+    schedules = _schedules(group, configs, streaming, group.folded.early and not staging.stages)
     pairs = zip(configs, schedules, strict=True)
     configs = [replace(config, shares_tiles=each.share % each.steps != 0) for config, each in pairs]
     members, workspace_floats = [], 0
     for problem, config, schedule, (a, _, b), own in zip(problems, configs, schedules, operands, outputs, strict=True):
-        floats = 2 * _blocks(schedule) * config.partial_floats
+        floats = (2 * _blocks(schedule) if config.shares_tiles else 1) * config.partial_floats
         partials = replace(View.dense(staging.next_source, torch.float32, (floats,)), offset=workspace_floats)
         workspace_floats += floats
         members.append(
@@ -150,7 +154,7 @@ def _configure(
         width=width,
         slices=slices,
         depth=_depth(problem, streaming, spec.n_segments * columns),
-        shared_bytes=(SHARED_BYTES - RESERVED_BYTES) // 2 if streaming.leaves_room else SHARED_BYTES,
+        shared_bytes=1024 * streaming.shared_kb,
         n_segments=spec.n_segments,
         b_transposed=b_transposed,
         normalizes=norm is not None,
@@ -172,23 +176,32 @@ def _depth(problem: Problem, streaming: Streaming, columns: int) -> int:
     return max(SMALLEST_DEPTH, min(streaming.depth * 2 // itemsize, MAX_STEP_BYTES // (itemsize * columns), most))
 
 
-def _schedules(problems: Sequence[Problem], configs: Sequence[Config], stream_k: bool, early: bool) -> list[Schedule]:
-    """At most a block for each multiprocessor, and as few bytes for the busiest as that allows."""
+def _schedules(group: Group, configs: Sequence[Config], streaming: Streaming, early: bool) -> list[Schedule]:
+    """As few bytes for the busiest block as the number of blocks allows."""
+
+    problems = group.problems
 
     def within(problem: Problem, config: Config, block_bytes: int) -> Schedule:
         (depth,) = problem.depths
         steps, most = ceil_div(depth, config.depth * config.slices), block_bytes // config.step_bytes
-        if stream_k:
+        if streaming.whole_tiles:
+            share = max(most // steps, 1) * steps
+        elif streaming.stream_k:
             share = most
         else:
             share = most // steps * steps or next(part for part in range(most, 0, -1) if steps % part == 0)
         all_steps = steps * ceil_div(problem.columns, config.width) * config.parts
-        return Schedule(problem.rows, problem.columns, depth, steps, all_steps, share, 0, int(early))
+        # Attention follows a write of the caches. It loads nothing early, so its blocks would only take up places.
+        handover = share - 1 if group.writes else -int(early)
+        return Schedule(problem.rows, problem.columns, depth, steps, all_steps, share, 0, int(early), handover)
 
     def dealt(block_bytes: int) -> list[Schedule]:
         return [within(*pair, block_bytes) for pair in zip(problems, configs, strict=True)]
 
-    limit, step_bytes = max(processors(problems[0].device), len(problems)), [each.step_bytes for each in configs]
+    limit, step_bytes = (
+        max(streaming.residents * processors(problems[0].device), len(problems)),
+        [each.step_bytes for each in configs],
+    )
     enough = max(step_bytes) * max(each.all_steps for each in dealt(max(step_bytes)))
     options = range(max(step_bytes), enough + 1, min(step_bytes))
     schedules = dealt(options[bisect.bisect(options, False, key=lambda size: sum(map(_blocks, dealt(size))) <= limit)])

@@ -1,6 +1,6 @@
 """The template of one launch of matmuls for few rows, and the callable that a compiled graph holds for it."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property, lru_cache, partial
 from typing import Any
 
@@ -16,15 +16,9 @@ from ...runtime.views import View
 from ..gemm import call, trial
 from ..gemm.call import specs_in
 from ..gemm.problem import tensor_ranges
-from ..hopper import processors
+from .gemm_choices import Choices
 from .gemm_plan import Streaming, few_row_plan, kernel_name
 from .gemm_problem import Folded, Group, suits
-
-DEEP_ENOUGH = 48 * 1024  # bytes of weights in flight: a multiprocessor's share of the bandwidth, times the latency
-SLICES = (2, 4, 8)
-MAX_SLICED_ROWS = 64  # rows times slices. A narrow tile's block reads all of its rows, for fewer weights.
-BUSY_ENOUGH = 0.7  # of the multiprocessors, to keep the memory busy
-CLEARLY_UNEVEN = 1.1  # split-K's busiest block over stream-K's, at which stream-K is the likelier winner
 
 
 @dataclass(frozen=True)
@@ -51,24 +45,18 @@ class FewRowTemplate(Template[Streaming]):
         problems = [
             (to_text(each.spec.generic()), each.columns, each.depths, each.b[0].dtype) for each in self.group.problems
         ]
-        return problems, self.group.folded.writes, self.plan(Streaming(128, True, True)).launches[0].config
+        configs = [self.plan(each).launches[0].config for each in self.candidates() or self.fallbacks()]
+        return problems, self.group.folded.writes, self.candidates(), configs
 
     def candidates(self) -> list[Streaming]:
-        """Split-K and stream-K share their code, so each distinct ring costs one compilation."""
-        rings = [each for each in self._rings if each.leaves_room and self._in_flight(each) >= DEEP_ENOUGH][:2]
-        if not rings or self.group.rows > 16:  # so many rows take much of the ring
-            rings = [*rings[:1], *(each for each in self._rings if not each.leaves_room)][:2]
-        distinct: dict[Any, Streaming] = {}
-        for ring in rings:
-            split, streamed = (replace(ring, stream_k=stream_k) for stream_k in (False, True))
-            is_uneven = self._blocks(streamed) > CLEARLY_UNEVEN * self._blocks(split)
-            for each in (streamed, split) if is_uneven else (split, streamed):
-                (launch,) = self.plan(each).launches
-                distinct.setdefault((launch.config, tuple(one.schedule for one in launch.arguments[0])), each)
-        return [*self._narrow[:1], *distinct.values()]
+        return self._choices.candidates()
 
     def fallbacks(self) -> list[Streaming]:
-        return [each for each in self._rings if each.depth == 64]
+        return self._choices.fallbacks()
+
+    @cached_property
+    def _choices(self) -> Choices:
+        return Choices(self.group)
 
     def restore(self, fields: list[Any]) -> Streaming:
         return Streaming(*fields)
@@ -113,31 +101,6 @@ class FewRowTemplate(Template[Streaming]):
             if sizes
             else None
         )
-
-    @cached_property
-    def _rings(self) -> list[Streaming]:
-        """Those with two stages or more. Long runs of a weight's row suit the memory, and short ones give stages."""
-        options = (Streaming(depth, room, False) for room in (True, False) for depth in (128, 256, 64))
-        distinct = {self.plan(each).launches[0].config: each for each in reversed(list(options))}
-        return [each for configs, each in reversed(distinct.items()) if min(one.stages for one in configs.each) >= 2]
-
-    @cached_property
-    def _narrow(self) -> list[Streaming]:
-        """Choices that use most multiprocessors with no tile shared, the widest first. None if wide tiles do."""
-
-        def fills(choice: Streaming) -> bool:
-            configs = self.plan(choice).launches[0].config.each
-            is_whole = all(each.stages >= 2 and not each.shares_tiles for each in configs)
-            return is_whole and self._blocks(choice) >= BUSY_ENOUGH * processors(self.device)
-
-        options = [Streaming(128, True, False, each) for each in SLICES if each * self.group.rows <= MAX_SLICED_ROWS]
-        return [] if fills(Streaming(128, True, False)) else list(filter(fills, options))
-
-    def _in_flight(self, choice: Streaming) -> int:
-        return min((each.stages - 1) * each.step_bytes for each in self.plan(choice).launches[0].config.each)
-
-    def _blocks(self, choice: Streaming) -> int:
-        return self.plan(choice).launches[0].grid[0]
 
 
 @lru_cache(maxsize=4096)

@@ -15,7 +15,7 @@ from ....toolchain.sizes import depends_on_data, hint_of
 from ...options import Options
 from ..fp8.stored_weights import as_stored, stored_dtype
 from ..norms import norm_to_fold
-from .regions.nodes import MATMULS, SCALED_MMS, aten, example, matmul_operands, matmul_sizes
+from .regions.nodes import MATMULS, SCALED_MMS, aten, bytes_of, example, matmul_operands, matmul_sizes
 
 if TYPE_CHECKING:
     from .candidates import Candidate
@@ -41,10 +41,20 @@ def has_few_rows(matmul: Node, options: Options) -> bool:
 
 def norms_to_fold(graph: Graph, options: Options) -> set[Node]:
     """The nodes of norms in front of such matmuls. They are left whole, for `fold_around_few_rows` to take."""
-    if {"fold_norms", "fold_around_few_rows"}.intersection(options.skip):
+    if not _folds_norms(options):
         return set()
     matmuls = (node for node in graph.nodes if node.target in MATMULS and has_few_rows(node, options))
     return {node for matmul in matmuls if (norm := norm_to_fold(matmul_operands(matmul)[0])) for node in norm.nodes}
+
+
+def norm_bytes(matmul: Node, options: Options) -> int:
+    """What the launch of a norm in front would move, which only the kernel for few rows spares."""
+    rows = matmul_operands(matmul)[0]
+    return 2 * bytes_of(rows) if _folds_norms(options) and norm_to_fold(rows) else 0
+
+
+def _folds_norms(options: Options) -> bool:
+    return {"fold_norms", "fold_around_few_rows"}.isdisjoint(options.skip)
 
 
 def few_row_group(candidates: Sequence["Candidate"], options: Options) -> Group | None:

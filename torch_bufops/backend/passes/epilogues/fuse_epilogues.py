@@ -20,7 +20,7 @@ from ...report.sites import NotFused, Site, current_record, phase_of, site_of
 from ...workers import compile_in_workers
 from ..experts.gathers import gathers_as_nodes
 from .candidates import Candidate, Declined, Finder
-from .few_rows import few_row_group, norms_to_fold, use_few_row_kernel
+from .few_rows import few_row_group, norm_bytes, norms_to_fold, use_few_row_kernel
 from .padding import unpadded
 from .regions.nodes import MATMULS, bytes_of, consumers, example, matmul_operands, matmul_sizes
 from .regions.region import Region
@@ -92,7 +92,9 @@ class _Fusion:
     def _few_row_template(self, group: list[Candidate]) -> FewRowTemplate | None:
         if not (launch := few_row_group(group, self.options)):
             return None
-        return FewRowTemplate(launch, group[0].policy, tuple(self._template(each).unfused_bytes for each in group))
+        first, *others = (self._template(each).unfused_bytes for each in group)
+        first += norm_bytes(group[0].region.matmuls[0], self.options)
+        return FewRowTemplate(launch, group[0].policy, (first, *others))
 
     def _needs(self, group: list[Candidate]) -> list[Launch]:
         if few_rows := self._few_row_template(group):
