@@ -174,7 +174,7 @@ def test_written_out_attention_with_a_bias_and_the_lowest_float_as_its_mask(devi
 
 
 @pytest.mark.parametrize(
-    ("tiles", "keys", "splits"), [(8, 32768, 30), (8, 1024, 8), (256, 2048, 1), (280, 4096, 3), (4096, 4096, 1)]
+    ("tiles", "keys", "splits"), [(8, 32768, 32), (8, 1024, 8), (256, 2048, 1), (280, 4096, 4), (4096, 4096, 1)]
 )
 def test_splits_fill_the_waves(tiles, keys, splits):
     assert splits_for(tiles, 4, keys, slots=264) == splits

@@ -20,6 +20,7 @@ from torch_bufops.kernels.decode.norms import Normalization
 from torch_bufops.runtime import tuning
 from torch_bufops.runtime.template import Policy
 from torch_bufops.runtime.views import View
+from torch_bufops.toolchain.cache_hints import with_cache_hints
 
 slow = pytest.mark.slow
 RMS = Normalization(1e-5)
@@ -352,6 +353,17 @@ def test_a_weight_written_just_before_the_call(device, foldings):
         got = use(x, made, made)
         torch.testing.assert_close(got, two_layers(x, made, made), rtol=0.02, atol=0.02 * got.max().item())
     assert [each.early for each in foldings] == [False, False, True]
+
+
+def test_only_the_weights_are_first_to_leave_l2():
+    build = Builder()
+    spec = build.finish("plain", torch.bfloat16, [(torch.bfloat16, "mn", [build.accumulator()])])
+    tensors = random(8, 64), random(64, 64).T, random(8, 64)
+    group = Group((spec,), Folded(), tuple(View.of(*pair) for pair in enumerate(tensors)), tensors[0].device)
+    (launch,) = gemm_plan.few_row_plan(group, gemm_plan.Streaming(64, gemm_plan.HALF_KB, False)).launches
+    ptx = with_cache_hints(launch.binary.text("ptx"))
+    loads = [line for line in ptx.splitlines() if "cp.async.bulk.tensor" in line]
+    assert sorted("L2::cache_hint" in line for line in loads) == [False, True]
 
 
 def test_the_simulator_refuses_an_early_read_of_what_is_in_flight():
