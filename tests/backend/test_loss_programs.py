@@ -108,6 +108,15 @@ def jensen_shannon(x, w, frozen):
     return sum(F.kl_div(mixture, each, reduction="sum", log_target=True) for each in (student, teacher))
 
 
+def normalized(x, w, labels):
+    logits = F.gelu(widen(torch.einsum("btd, vd -> btv", x, w)))
+    return likelihood(9 * logits / logits.norm(dim=-1, keepdim=True), labels) + logits.var(-1).mean()
+
+
+def contracted(x, w, labels):
+    return likelihood(F.gelu(torch.einsum("...d,dv->...v", x, w.T), approximate="tanh"), labels)
+
+
 def focal(x, w, tokens):
     chance = picked(widen(F.linear(x, w)).softmax(-1), tokens)
     return (-((1 - chance) ** 2) * chance.log()).mean()
@@ -175,6 +184,7 @@ EXPECTED = [
     by_hand,
 ]
 EXPECTED += [learned_temperature, class_weights, smoothed_class_weights, probabilities, lora_on_the_head, focal, grpo]
+EXPECTED += [normalized, contracted]
 EXPECTED += [indexed, margins, jensen_shannon, logged_metrics, accuracy, distillation, reverse_divergence]
 WAYS = {fn: ["expected"] for fn in EXPECTED}
 WAYS |= {preferences: ["kept", "recomputed"], frozen_head: ["by_token"], two_returned_losses: ["kept"]}

@@ -37,16 +37,24 @@ def _hardtanh(build: RowBuilder, self: Value, min_val: Value, max_val: Value) ->
     )
 
 
+def _gelu(build: RowBuilder, self: Value, approximate: str) -> Value:
+    if approximate == "none":
+        return build("mul", self, build("normal_cdf", self))
+    cubic = build("mul", self, build("add", build("mul", build("mul", self, self), 0.044715), 1))
+    return build("mul", self, build("sigmoid", build("mul", cubic, math.sqrt(8 / math.pi))))
+
+
 def _entr(build: RowBuilder, self: Value) -> Value:
     return build("where", build("lt", self, 0), -math.inf, build("mul", _xlogy(build, self, self), -1))
 
 
-# Each takes float32 values, by their names in the operator's schema.
+# Each takes its tensors and numbers as float32 values, by their names in the operator's schema.
 FORMULAS: dict[str, Callable[..., Any]] = {
     "xlogy": _xlogy,
     "logaddexp": _logaddexp,
     "softplus": _softplus,
     "log_sigmoid_forward": _log_sigmoid,
+    "gelu": _gelu,
     "hardtanh": _hardtanh,
     "special_entr": _entr,
     "silu": lambda build, self: build("mul", self, build("sigmoid", self)),

@@ -1,5 +1,6 @@
 """Find the steps of a loss: all that is done to some heads' logits, up to values with one element for each token."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,13 +17,26 @@ from .formulas import FORMULAS
 MIN_LOGITS = 2**26  # with fewer, the operator's many small launches cost more than the traffic that it saves
 MAX_STEPS = 256
 
-LAYERS = {"linear", "matmul", "mm", "addmm"}
+LAYERS = {"linear", "matmul", "mm", "addmm", "einsum"}
 RESHAPES = {"view", "_unsafe_view", "reshape", "squeeze", "unsqueeze", "expand"}
 PERMUTATIONS = {"transpose", "permute", "t"}
 CUTS = {"slice", "select"}
 SOFTMAXES = {"_softmax", "_log_softmax"}
 LIKELIHOODS = {"cross_entropy_loss", "nll_loss_nd"}
-REDUCTIONS = {"logsumexp", "sum", "mean", "amax", "amin", "argmax", "max", "gather", "index", *LIKELIHOODS}
+REDUCTIONS = {
+    "logsumexp",
+    "sum",
+    "mean",
+    "amax",
+    "amin",
+    "argmax",
+    "max",
+    "gather",
+    "index",
+    "var",
+    "linalg_vector_norm",
+    *LIKELIHOODS,
+}
 _COPIES = {"clone", "alias", "detach", "_to_copy"}
 _EXPONENTIALS = {*SOFTMAXES, "logsumexp", "cross_entropy_loss", "exp"}
 
@@ -81,10 +95,15 @@ def losses_in(editor: Editor, options: Options) -> list[Loss]:
 
 
 def layer_operands(layer: Step) -> tuple[Value, Value, Value | None]:
-    """Its input, weight and bias. The weight is [classes, width] for `linear` alone."""
+    """Its input, weight and bias."""
     if layer.name == "addmm":
         return layer["mat1"], layer["mat2"], layer["self"]
     return layer.operands[0], layer.operands[1], layer.arguments.get("bias")
+
+
+def has_rows_of_classes(layer: Step) -> bool:
+    """Whether its weight is [classes, width]."""
+    return layer.name == "linear" or (layer.name == "einsum" and _einsum_weight_axes(layer) == "vd")
 
 
 def is_elementwise(step: Step) -> bool:
@@ -176,11 +195,26 @@ def _dependents(values: Iterable[Value]) -> dict[Value, None]:
     return found
 
 
+def _einsum_weight_axes(step: Step) -> str | None:
+    """Whether an einsum's second operand is "vd" or "dv", where the first is [..., d] and the result [..., v]."""
+    match = re.fullmatch(r"([\w.]+)(\w),(\w\w)->\1(\w)", step["equation"].replace(" ", "").replace("...", "."))
+    if not match or len(set(letters := match[1] + match[2] + match[4])) < len(letters):
+        return None
+    return {match[4] + match[2]: "vd", match[2] + match[4]: "dv"}.get(match[3])
+
+
+def _is_layer(step: Step) -> bool:
+    if step.name not in LAYERS or (step.name == "einsum" and not _einsum_weight_axes(step)):
+        return False
+    x, weight = (hints(each.example) for each in layer_operands(step)[:2])
+    return len(weight) == 2 and x[-1] == weight[has_rows_of_classes(step)]  # an einsum may broadcast the width
+
+
 def _layers_behind(scores: Value) -> list[Step]:
     layers, reached = [], [scores]
     for value in reached:
         step = value.step
-        if step.name in LAYERS and layer_operands(step)[1].rank == 2 and value.rank > 1:
+        if _is_layer(step) and value.rank > 1:
             layers.append(step)
         elif (is_elementwise(step) or step.name in RESHAPES | PERMUTATIONS | CUTS | SOFTMAXES) and len(
             reached

@@ -15,7 +15,7 @@ from ....toolchain.origin import leave_note
 from ...dynamo import Editor, Rewrite, Step, Value
 from ...dynamo.steps import mapped
 from ...options import Options
-from .regions import CUTS, PERMUTATIONS, RESHAPES, Loss, losses_in, needed_by_logits, row_steps
+from .regions import CUTS, LIKELIHOODS, PERMUTATIONS, RESHAPES, Loss, losses_in, needed_by_logits, row_steps
 from .totals import expected_gradients, from_rows
 from .translation import Translation
 
@@ -141,12 +141,8 @@ def _is_mild(loss: Loss, steps: list[Step]) -> bool:
             factor *= abs(number) if step.name == "mul" else 1 / abs(number)
         elif step.name not in _MILD or sum(each.requires_grad for each in step.inputs) > 1:
             return False
-    has_weights = (
-        last.arguments.get("weight")
-        or last.name in ("sum", "mean")
-        or any(each.dtype.is_floating_point for each in last.operands[1:])
-    )
-    return factor <= 2 and not others and not has_weights
+    has_weights = any(each.dtype.is_floating_point for each in last.operands[1:])  # of classes, or probabilities
+    return factor <= 2 and last.name in (*LIKELIHOODS, "gather", "index") and not (others or has_weights)
 
 
 def leaving(steps: Collection[Step]) -> list[Value]:

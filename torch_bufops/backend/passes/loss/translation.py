@@ -22,7 +22,18 @@ from ...dynamo import Rewrite, Step, Value
 from ...dynamo.steps import comparable, hints
 from ..attention.found import number
 from .formulas import FORMULAS
-from .regions import CUTS, PERMUTATIONS, REDUCTIONS, RESHAPES, SOFTMAXES, Loss, cuts_nothing, layer_operands, one_class
+from .regions import (
+    CUTS,
+    PERMUTATIONS,
+    REDUCTIONS,
+    RESHAPES,
+    SOFTMAXES,
+    Loss,
+    cuts_nothing,
+    has_rows_of_classes,
+    layer_operands,
+    one_class,
+)
 
 aten = torch.ops.aten
 
@@ -118,14 +129,13 @@ class Translation:
             for name, each in step.arguments.items()
         }
         if step.name in FORMULAS:
-            floats = {
-                name: build.cast(each.value, torch.float32)
-                if isinstance(each, Term)
-                else build.constant(each, torch.float32)
-                for name, each in terms.items()
-            }
-            return FORMULAS[step.name](build, **floats)
+            return FORMULAS[step.name](build, **{name: self._as_float(each) for name, each in terms.items()})
         return translate_call(build, step.name, terms, value.dtype)
+
+    def _as_float(self, argument: Any) -> Any:
+        if isinstance(argument, Term):
+            return self.build.cast(argument.value, torch.float32)
+        return argument if isinstance(argument, str) else self.build.constant(argument, torch.float32)
 
     def _scores(self, step: Step, tokens: Cuts) -> builder.Value:
         if step.source not in self._loss.class_axes:  # only the probabilities beside them come from a head
@@ -143,6 +153,17 @@ class Translation:
             case "sum" | "mean":
                 total = build.reduce("row_sum", scores)
                 return total if step.name == "sum" else build("div", total, build.width(scores))
+            case "var":
+                width = build.width(scores)
+                centred = build("sub", scores, build("div", build.reduce("row_sum", scores), width))
+                freedom = build("sub", width, 1 if step["correction"] is None else number(step["correction"]))
+                return build("div", build.reduce("row_sum", build("mul", centred, centred)), freedom)
+            case "linalg_vector_norm" if step["ord"] == 2:
+                squares = build.reduce("row_sum", build("mul", scores, scores))
+                is_zero = build("eq", squares, 0)  # where eager's gradient is zero too
+                return build("where", is_zero, 0, build("sqrt", build("where", is_zero, 1, squares)))
+            case "linalg_vector_norm":
+                raise Unsupported("its norm is not the Euclidean one")
             case "amax" | "amin":
                 return build.reduce(f"row_{step.name[1:]}", scores)
             case "argmax" | "max":
@@ -187,7 +208,9 @@ class Translation:
             raise Unsupported("its terms are over different tokens or classes")
         name, is_new = self._name("logits", layer, tokens, classes)
         if is_new:
-            weight = draft.in_time(weight) if layer.name == "linear" else draft(aten.t.default, draft.in_time(weight))
+            weight = (
+                draft.in_time(weight) if has_rows_of_classes(layer) else draft(aten.t.default, draft.in_time(weight))
+            )
             self._operands[name] = [
                 cut_tokens(self._draft, self._loss, draft.in_time(x), tokens, x.example.shape[-1:]),
                 self._of_classes(weight, 0, classes),
