@@ -117,6 +117,16 @@ def contracted(x, w, labels):
     return likelihood(F.gelu(torch.einsum("...d,dv->...v", x, w.T), approximate="tanh"), labels)
 
 
+def looped_totals(x, w, tokens):
+    logits = widen(F.linear(x, w))[:, :-1] / 0.7
+    return (picked(logits, tokens[:, 1:]) - torch.stack([each.logsumexp(-1) for each in logits])).exp().mean()
+
+
+def looped(x, w, tokens, mask):
+    turns = zip(F.linear(x, w), tokens, strict=True)
+    return (torch.stack([picked(widen(logits).log_softmax(-1), own) for logits, own in turns]) * mask).sum()
+
+
 def focal(x, w, tokens):
     chance = picked(widen(F.linear(x, w)).softmax(-1), tokens)
     return (-((1 - chance) ** 2) * chance.log()).mean()
@@ -184,7 +194,7 @@ EXPECTED = [
     by_hand,
 ]
 EXPECTED += [learned_temperature, class_weights, smoothed_class_weights, probabilities, lora_on_the_head, focal, grpo]
-EXPECTED += [normalized, contracted]
+EXPECTED += [normalized, contracted, looped_totals, looped]
 EXPECTED += [indexed, margins, jensen_shannon, logged_metrics, accuracy, distillation, reverse_divergence]
 WAYS = {fn: ["expected"] for fn in EXPECTED}
 WAYS |= {preferences: ["kept", "recomputed"], frozen_head: ["by_token"], two_returned_losses: ["kept"]}
@@ -277,6 +287,27 @@ def test_float16_gradients_wait_for_the_loss_scale():
 def test_a_float32_bias_keeps_its_precision_beside_float16():
     x, w, *rest = arguments(float32_bias)
     assert ways_and_notes(float32_bias, [each.detach().half().requires_grad_() for each in (x, w)] + rest)[0]
+
+
+@pytest.mark.parametrize(
+    "turn",
+    [
+        lambda logits, tokens, place: picked(logits[place].log_softmax(-1), tokens[1 - place]),
+        lambda logits, tokens, place: picked(logits[1 - place].log_softmax(-1), tokens[place]),
+        lambda logits, tokens, place: picked((logits[place] * (place + 1)).log_softmax(-1), tokens[place]),
+        lambda logits, tokens, place: picked(logits[place, 5:].log_softmax(-1), tokens[place, :-5]),
+        lambda logits, tokens, place: picked(
+            (logits[place] * tokens[0, :, None].sign()).log_softmax(-1), tokens[place]
+        ),
+    ],
+)
+def test_loops_whose_turns_differ_keep_their_logits(turn):
+    def stacked(x, w, tokens):
+        logits = widen(F.linear(x, w))
+        return torch.stack([turn(logits, tokens, place) for place in range(BATCH)])
+
+    ways, notes = ways_and_notes(stacked, arguments(stacked))
+    assert notes and not ways
 
 
 def test_kernels_are_known_ahead_of_the_call():

@@ -288,6 +288,7 @@ class LossProgram(TrainingProgram):
         self.add(
             "each = scores.log_softmax(-1).gather(-1, tokens).squeeze(-1)",
             "each = scores.gather(-1, tokens)[..., 0] - scores.logsumexp(-1)",
+            "each = torch.stack([own.log_softmax(-1).gather(-1, at)[:, 0] for own, at in zip(scores, tokens)])",
             "each = -F.cross_entropy(scores.transpose(1, 2), labels, reduction='none')",
             "each = (scores - scores.logsumexp(-1, keepdim=True)).gather(2, tokens).view(labels.shape)",
         )

@@ -62,7 +62,7 @@ class Loss:
         """The operator also moves the hidden states a few times, which only more classes than those repay."""
         width = max(hint_of(layer_operands(each)[0].example.shape[-1]) for each in self.layers)
         has_classes = hint_of(self.layers[0].result.example.shape[-1]) >= 2 * width
-        return has_classes and any(hint_of(step.source.example.numel()) >= MIN_LOGITS for step in self.reductions)
+        return has_classes and _count(self.layers[0].result) >= MIN_LOGITS
 
     @property
     def is_loss(self) -> bool:
@@ -150,7 +150,9 @@ def row_steps(loss: Loss, replaced: set[Step], with_cuts: bool) -> list[Step]:
             all(_count(each) == _count(step.result) for each in own)
             and step.result.example.device == own[0].example.device
         )
-        if step.name in RESHAPES | CUTS:
+        if step.name == "stack":
+            joins = step["dim"] == 0 and not others
+        elif step.name in RESHAPES | CUTS:
             joins = step.result.dtype == own[0].dtype and (
                 (with_cuts or cuts_nothing(step)) if step.name in CUTS else keeps_tokens
             )

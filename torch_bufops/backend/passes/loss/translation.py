@@ -6,7 +6,7 @@ It goes back from the results. A cut of the tokens or the classes is carried alo
 import math
 from collections.abc import Collection, Mapping, Sequence
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -40,7 +40,18 @@ aten = torch.ops.aten
 MAX_CLASSES = 2**24  # an argmax is returned as a float
 _FILLS = {"zeros_like": 0, "ones_like": 1, "new_zeros": 0, "new_ones": 1}
 
-Cuts = tuple[Step, ...]  # those that follow a value, in order
+Cuts = tuple[Any, ...]  # the steps that follow a value, in order; first a Turn, if the value is inside a loop
+
+
+class Turn(NamedTuple):
+    """One turn of a loop over the first axis, whose results are stacked. All turns must give the same program."""
+
+    place: int
+    turns: int
+
+    def starts_with(self, step: Step) -> bool:
+        is_select = step.name == "select" and not step.obstacle and step["dim"] % step.source.rank == 0
+        return is_select and (step["index"], step.source.shape[0]) == self
 
 
 class Translation:
@@ -104,6 +115,15 @@ class Translation:
 
     def _translated(self, value: Value, tokens: Cuts, classes: Cuts) -> builder.Value:
         build, step = self.build, value.step
+        if step.name == "stack":
+            turns = {
+                self.of(each, (Turn(place, len(step.operands)), *tokens)) for place, each in enumerate(step.operands)
+            }
+            if len(turns) > 1:
+                raise Unsupported("the turns of a loop over them differ")
+            return turns.pop()
+        if (turn := _turn_in(tokens)) and turn.starts_with(step):
+            return self.of(step.source, tokens[1:], classes)
         if step in self._loss.layers:
             return self._head(step, tokens, classes)
         if step.name in RESHAPES | PERMUTATIONS or cuts_nothing(step) or step in self._skipped:
@@ -253,6 +273,8 @@ class Translation:
         return self._read(tensor, axes, tokens, classes, (side, result.shape))
 
     def _read(self, tensor: Value, axes: str, tokens: Cuts, classes: Cuts, key: Any = None) -> builder.Value:
+        if (turn := _turn_in(tokens)) and axes == "t" and turn.starts_with(_regrouped(tensor).step):
+            tensor, tokens = _regrouped(tensor).step.source, tokens[1:]
         name, is_new = self._name("side", (key or _regrouped(tensor), axes), tokens, classes if axes != "t" else ())
         if is_new:
             own = self._draft.in_time(tensor)
@@ -284,6 +306,10 @@ def cut_tokens(draft: Rewrite, loss: Loss, tensor: Value, cuts: Sequence[Step], 
     return draft(aten.reshape.default, tensor, [math.prod(sizes), *rest])
 
 
+def _turn_in(tokens: Cuts) -> Turn | None:
+    return tokens[0] if tokens and isinstance(tokens[0], Turn) else None
+
+
 def _regrouped(labels: Value) -> Value:
     """What they are a reshaped form of, so that one tensor of labels is read once."""
     while (
@@ -297,6 +323,8 @@ def _regrouped(labels: Value) -> Value:
 
 def _key(cuts: Cuts) -> tuple[Any, ...]:
     """Equal for the same cuts, written twice."""
+    if any(isinstance(each, Turn) for each in cuts):
+        raise Unsupported("a loop over them reads more than its own part of them and of the labels")
     return tuple(
         (
             cut.name,
