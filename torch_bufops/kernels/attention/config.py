@@ -20,7 +20,7 @@ class Tiling:
     turns: bool = True  # the consumers issue their products in turn, so that one's softmax hides behind another's
     in_registers: bool = False  # a band's own operands leave shared memory, which spares its bandwidth
     adds_queries: bool = False  # one launch finds all three gradients, and adds up those of the queries by atomics
-    tiles_ahead: int = 0  # the next tiles whose own operands may be loaded early
+    tiles_ahead: int = 0  # in backward, the next tiles whose own operands may be loaded early
     lag: int = 0  # 1 if a step's fifth product waits for the next step, so that no consumer waits for the other
 
     def __str__(self) -> str:

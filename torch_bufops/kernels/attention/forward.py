@@ -230,7 +230,7 @@ def forward(
     """
     DTYPE: gl.constexpr = tensors[0].dtype
     CONSUMERS: gl.constexpr = CONFIG.tiling.consumers
-    rings = (bl.ring((bl.alloc(DTYPE, (1 + CONFIG.tiling.tiles_ahead, CONSUMERS, BAND, CONFIG.width)),), CONSUMERS),)
+    rings = (bl.ring((bl.alloc(DTYPE, (1, CONSUMERS, BAND, CONFIG.width)),), CONSUMERS),)
     for index in gl.static_range(2):
         blocks = bl.alloc(DTYPE, (CONFIG.tiling.stages, CONFIG.tiling.block, CONFIG.widths[index]))
         rings += (bl.ring((blocks,), CONSUMERS),)
