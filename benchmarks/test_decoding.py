@@ -19,6 +19,7 @@ from support import judge, models
 from support.kernels import kernels_run
 
 from torch_bufops.kernels.decode.attention_plan import DECODING_KERNEL
+from torch_bufops.kernels.gemm.trial import plain_pass
 
 sdpa = partial(torch.nn.functional.scaled_dot_product_attention, enable_gqa=True)
 SHARES_OF_THE_FLOOR = {
@@ -41,8 +42,9 @@ def copy_of(moved_bytes):
 
 @pytest.mark.parametrize("name", SHARES_OF_THE_FLOOR)
 def test_step_against_the_floor(contest, name):
+    expected = JOBS[name].start().result().float()  # first, so that only one model is in memory at a time
     step = JOBS[name].start("bufops")
-    result, expected = step.result().float(), JOBS[name].start().result().float()
+    result = step.result().float()
     assert torch.dist(result, expected) <= 0.1 * expected.norm()
     with kernels_run("cuda") as names:
         step()
@@ -50,8 +52,11 @@ def test_step_against_the_floor(contest, name):
     contest.note(f"{len(names) / step.model.config.num_hidden_layers:.1f} launches of ours for each layer")
     weights = [each.weight for each in step.model.modules() if isinstance(each, torch.nn.Linear)]
     caches = [each for layer in step.inputs["past_key_values"].layers for each in (layer.keys, layer.values)]
-    floor = copy_of(sum(each.nbytes for each in weights) + sum(each.nbytes for each in caches) // 2)
-    contest.race({"bufops": step.timed_form(), "floor": timing.graphed(floor)}, SHARES_OF_THE_FLOOR[name])
+    moved = sum(each.nbytes for each in weights) + sum(each.nbytes for each in caches) // 2
+    # The driver's copy can run far below the memory's rate, so a kernel moves the same bytes, and the faster counts.
+    floors = {"floor": copy_of(moved), "floor_by_kernel": plain_pass(moved, torch.device("cuda"))}
+    graphs = {peer: timing.graphed(each) for peer, each in floors.items()}
+    contest.race({"bufops": step.timed_form(), **graphs}, SHARES_OF_THE_FLOOR[name])
 
 
 @pytest.fixture(scope="module")
