@@ -107,7 +107,7 @@ def test_under_autocast_parameters_and_gradients_keep_their_type(dtype):
     gradient = random(200, 144)
     with rewrites_only() as graphs:
         got = step(compiled(layer, SIMULATED), tensors, gradient)
-    product, *gradients = by_recipe(tensors[0].to(dtype), tensors[1], gradient)
+    product, *gradients = by_recipe(tensors[0].to(dtype), tensors[1].to(dtype), gradient)
     assert max(map(distance, got, [product + tensors[2], *gradients, gradient.double().sum(0)])) < 0.004
     assert [each.dtype for each in got] == [dtype, *[torch.float32] * 3]
     assert dtype not in [each.dtype for each in saved_by(graphs[1])], "no narrow copy of the weight is kept"
@@ -186,6 +186,13 @@ def test_a_block_keeps_fp8_for_backward_and_gathers_maxima_in_its_epilogues(unfo
     gate = specs_of(forward).split("\n\n")[0]
     assert " n2 " in gate and "row_max" in gate and "column_max" in gate
     assert outline(forward).count("_tile_maxima") == 1 and outline(forward).count("_cast_both_ways") == 2
+
+
+def test_under_autocast_a_gate_still_forms_and_no_weight_is_copied():
+    block = Block()
+    with rewrites_only() as graphs, torch.autocast("cpu", BF16):
+        compiled(block, SIMULATED)(random(200, 128, dtype=torch.float32, grad=True))
+    assert " n2 " in specs_of(graphs[0]) and "_snapshot" not in outline(graphs[0])
 
 
 def test_without_a_weights_gradient_nothing_is_transposed_or_kept():

@@ -22,7 +22,6 @@ _library = torch.library.Library("bufops", "FRAGMENT")
 # `quantized(matrix)` and `quantized` of its padded transpose. It is one operator so that forward makes both, and
 # backward is left the second. `open_quantization` computes only the results that are used.
 _library.define("_quantize(Tensor matrix) -> (Tensor, Tensor, Tensor, Tensor)")
-# The weight may be wider than `x`, as under autocast.
 _library.define("_fp8_linear(Tensor x, Tensor weight, Tensor? bias) -> Tensor")
 quantize, fp8_linear = operators._quantize.default, operators._fp8_linear.default
 

@@ -52,12 +52,12 @@ class _Measuring(Interpreter):
         if node.target is not fp8_linear:
             return super().run_node(node)
         x, weight, bias = args
-        rows, narrow = x.reshape(-1, x.shape[-1]), weight.to(x.dtype)
-        wanted = F.linear(rows, narrow).float()
+        rows = x.reshape(-1, x.shape[-1])
+        wanted = F.linear(rows, weight).float()
         error = (reference_product(rows, weight) - wanted).norm() / wanted.norm().clamp(min=1e-30)
         place = module_path(node), source_of(node)
         if layer := next(
             (each for each in self._layers if (each.module, each.source, each.error) == (*place, None)), None
         ):
             layer.error = float(error.detach())
-        return F.linear(x, narrow, bias)
+        return F.linear(x, weight, bias)

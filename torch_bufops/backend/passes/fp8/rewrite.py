@@ -34,10 +34,6 @@ def _replace(editor: Editor, layer: Layer) -> str:
     """Returns the reason, if it cannot."""
     try:
         rewrite, weight = editor.join([layer.step], layer.step.result), layer.weight
-        if weight.step.name == "_to_copy" and not weight.nodes:
-            # Autocast's copy would take a pass of its own, and be saved for backward.
-            rewrite.look_through([weight.step])
-            weight = weight.step.source
         weight = rewrite(torch.ops.aten.t.default, weight) if layer.is_transposed else weight
         rewrite.commit(rewrite(fp8_linear, layer.x, weight, layer.bias))
     except Unsupported as reason:
