@@ -3,7 +3,6 @@
 from functools import partial
 
 import pytest
-import torch
 import torch.nn.functional as F
 from support import judge, kernels
 from support.graphs import outline, rewrites_only, rewritten
@@ -38,43 +37,6 @@ def test_a_misaligned_weight_runs_them_apart(random):
     x, wq, wk, _, bias = arguments(random)
     names = check_fused(projections, (x, wq, wk, random(72, 73)[:, 1:], bias))
     assert names == ["bufops_addmm_relu", "bufops_mm"]
-
-
-def rotated(q, cos, sin):
-    one, other = q.chunk(2, -1)
-    return q * cos + torch.cat((-other, one), -1) * sin
-
-
-def unbound(x, w, bias, cos, sin):
-    q, k, v = F.linear(x, w).view(2, -1, 3, 2, 64).unbind(2)
-    return rotated(q, cos, sin), rotated(k, cos, sin), v.cumsum(1)
-
-
-def sliced(x, w, bias, cos, sin):
-    packed = F.linear(x, w)
-    q, k, v = (packed[..., start:end].unflatten(-1, (-1, 64)) for start, end in ((0, 256), (256, 320), (320, None)))
-    return rotated(q, cos, sin), rotated(k, cos, sin), v.cumsum(1)
-
-
-def packed_arguments(random):
-    return random(2, 37, 72), random(384, 72, scale=0.2), random(384), random(37, 1, 64), random(37, 1, 64)
-
-
-@pytest.mark.parametrize("fn", [pytest.param(unbound, marks=pytest.mark.slow), sliced])
-def test_parts_of_a_packed_weight_get_epilogues_of_their_own(random, fn):
-    (rotating,) = (name for name in check_fused(fn, packed_arguments(random)) if "cat" in name)
-    assert "_x2_and_" in rotating
-
-
-def test_a_part_that_the_user_gets_keeps_its_strides(monkeypatch):
-    def returned(x, w, bias, cos, sin):
-        q, k, v = F.linear(x, w).chunk(3, -1)
-        return q * 2, k * 2, v
-
-    monkeypatch.setenv("BUFOPS_SIMULATE", "1")
-    with rewrites_only() as graphs:
-        judge.check("bufops", returned, packed_arguments(kernels.random))
-    assert outline(graphs[0]).count("_fused_gemm") == 1 and "split" in outline(graphs[0])
 
 
 def needs_the_first(x, one, other):

@@ -288,11 +288,10 @@ def test_tokens_follow_a_length_that_the_step_advances(device, foldings):
 
 
 @slow
-def test_a_packed_projection_writes_caches_of_any_length(device, foldings):
+def test_projections_write_caches_of_any_length(device, foldings):
     def step(x, w, bias, keys, values, positions):
-        q, k, v = (
-            each.unflatten(-1, (2, 64)).transpose(1, 2) for each in torch.addmm(bias, x, w)[:, None].split(128, 2)
-        )
+        products = [torch.addmm(bias[index], x, w[index]) for index in range(3)]
+        q, k, v = (each[:, None].unflatten(-1, (2, 64)).transpose(1, 2) for each in products)
         keys.index_copy_(2, positions, k)
         values.index_copy_(2, positions, v)
         return (q @ keys.mT).float().softmax(-1) @ values.float()
@@ -300,10 +299,10 @@ def test_a_packed_projection_writes_caches_of_any_length(device, foldings):
     compiled = judge.compile_fresh(step, "bufops")
     for length in (9, 20, 31):
         caches = [random(2, 2, length, 64, device=device) for _ in "kv"]
-        weights = random(256, 384, device=device, scale=0.02), random(384, device=device)
+        weights = random(3, 256, 128, device=device, scale=0.02), random(3, 128, device=device)
         arguments = random(2, 256, device=device), *weights, *caches, torch.tensor([length - 1], device=device)
         judge.verdict(f"length {length}", judge.execute(compiled, arguments), step, arguments)
-    assert [len(each.writes) for each in foldings] == [2, 2]
+    assert sum(len(each.writes) for each in foldings) == 4, "both caches, at a fixed length and at any"
 
 
 @slow

@@ -61,6 +61,7 @@ def test_attention_softmax_axis(device, field):
 
 # https://github.com/triton-lang/triton/issues/10927
 @pytest.mark.slow
+@torch._inductor.config.patch(shape_padding=False)  # or the kernel may never see such rows
 def test_odd_row_pitch(device, field):
     """Rows that are not a multiple of 16 bytes long: first packed, then padded with NaN."""
     data = Inputs(device, FP16)

@@ -39,7 +39,6 @@ from .passes.quantized_operands import share_quantized_operands
 from .passes.rotations import respell_rotations
 from .passes.saved_inputs import copy_overwritten_inputs, save_derived_masks, save_inputs_whole
 from .passes.small_logits import copy_small_logits
-from .passes.split_projections import split_projections
 from .passes.summed_losses import sum_losses_in_turn
 from .passes.tables import store_tables
 from .report.other_products import account_for_other_products
@@ -110,7 +109,6 @@ PASSES = (
     Pass("share_quantized_operands", Stage.POST_GRAD, share_quantized_operands, _EPILOGUES),
     Pass("scale_after_matmuls", Stage.POST_GRAD, scale_after_matmuls, (*_EPILOGUES, "few_row_matmuls")),
     Pass("transpose_in_casts", Stage.POST_GRAD, transpose_in_casts),
-    Pass("split_projections", Stage.POST_GRAD, split_projections, (*_EPILOGUES, "join_siblings")),
     Pass("pack_interleaved", Stage.POST_GRAD, pack_interleaved, _EPILOGUES),
     Pass("fuse_epilogues", Stage.POST_GRAD, fuse_epilogues.rewrite),
     Pass("join_siblings", Stage.POST_GRAD, None, _EPILOGUES),

@@ -7,6 +7,10 @@ holds a single group of each 64 columns whether its rows are queries or keys. Th
 congruential generator, and each weight takes another of its outputs, for one multiplication by a constant.
 """
 
+import operator
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -22,9 +26,12 @@ QUERY_MULTIPLIER = gl.constexpr(pow(KEY_MULTIPLIER.value, 67, 2**32))  # skips t
 _WORD = 2**32 - 1
 
 
-def draw_seeds(q: torch.Tensor) -> torch.Tensor:
-    """From PyTorch's generator, which checkpoints restore and CUDA graphs advance."""
-    return torch.randint(2**62, (*q.shape[:2], 1, 1), device=q.device)
+def draw_seeds(q: torch.Tensor, build: Callable[..., Any] = operator.call) -> Any:
+    """From PyTorch's generator, which checkpoints restore and CUDA graphs advance.
+
+    `build` may add the call to a graph. A Python function in its place would turn AOTAutograd's cache off.
+    """
+    return build(torch.ops.aten.randint.default, 2**62, [*q.shape[:2], 1, 1], device=q.device)
 
 
 def threshold_and_factor(probability: float) -> tuple[int, float]:

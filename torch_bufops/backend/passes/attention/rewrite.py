@@ -62,7 +62,7 @@ def _attend(decision: Decision) -> Value:
         return rewrite(sdpa, q, k, v, dropout_p=recipe.dropout, scale=recipe.scale, **options)
     rule = recipe.summary_rule(mask.dtype) if mask else None
     summary = rule and rewrite.once(summarize_mask, mask, q.example.shape[2], k.example.shape[2], *rule)
-    sides = mask, summary, decision.sinks, rewrite(draw_seeds, q) if recipe.dropout else None, decision.inputs
+    sides = mask, summary, decision.sinks, draw_seeds(q.example, rewrite) if recipe.dropout else None, decision.inputs
     return rewrite(fused_attention, q, k, v, *sides, str(recipe), decision.heads_inner)[0]
 
 
