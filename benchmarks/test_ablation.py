@@ -9,13 +9,14 @@ from dataclasses import replace
 import pytest
 import torch
 from fp8_jobs import WeightOnlyDecodingStep, under_torchao
-from jobs import JOBS, GraphedStep, Job, Step
+from jobs import JOBS, DecodingStep, GraphedStep, Job, Step
 from model_worker import Worker, all_prepared, race_workers, selected_cases
 
 from torch_bufops.backend.pipeline import SKIPPABLE
 
 LLAMA = {"num_hidden_layers": 2, "vocab_size": 16032}
 GPT2 = {"num_hidden_layers": 2, "vocab_size": 8377}
+WIDE_LAYERS = LLAMA | {"hidden_size": 2048, "num_key_value_heads": 8, "pad_token_id": 0}
 VIT = JOBS["vit:infer"].resized(num_hidden_layers=2)
 WORKLOADS = {
     **{f"llama:{mode}": JOBS[f"llama1b:{mode}"].resized(**LLAMA) for mode in ("infer", "train")},
@@ -31,6 +32,9 @@ WORKLOADS = {
     **{
         f"packed:{name}": replace(JOBS["packed:train"].resized(layers=1), attention=name) for name in ("flex", "varlen")
     },
+    **{f"phi3:{mode}": Job("phi3", 4, 2048, WIDE_LAYERS, trains=mode == "train") for mode in ("infer", "train")},
+    "phi3:step1": Job("phi3", 1, 1024, WIDE_LAYERS, step=DecodingStep),
+    "glm4:infer": Job("glm4", 4, 2048, LLAMA | {"pad_token_id": 0}),
     "gpt2:logits_in_graph": JOBS["gpt2:train"].resized(**GPT2),
     **{f"moe:{mode}": JOBS[f"moe_body:{mode}"].resized(num_hidden_layers=1) for mode in ("infer", "train")},
     "moe:step1": JOBS["moe:decode1"].resized(num_hidden_layers=2, vocab_size=16032),
@@ -65,6 +69,8 @@ ACTS_ON = {
     "scale_after_matmuls": ["llama:weight_only"],
     "transpose_in_casts": ["llama:torchao"],
     "find_maxima_by_tiles": ["llama:fp8_train"],
+    "split_projections": ["phi3:infer", "phi3:train", "phi3:step1"],
+    "widen_partial_rotations": ["glm4:infer"],
     "store_tables": ["llama:train"],
 }
 SKIPPED = {"gpt2:logits_in_graph": "returned_logits", "vit:written_out": "fuse_attention"}  # on both sides

@@ -84,6 +84,70 @@ def test_rope_leaves_no_arithmetic(rope, size, heads, monkeypatch):
     assert not {"mm", "neg", "cat", "add", "sub"} & set(outline(graphs[0]).split())
 
 
+def leading_part(rope, q, cos, sin):
+    size = cos.shape[-1]
+    return torch.cat((rope(q[..., :size], cos, sin), q[..., size:]), -1)
+
+
+def trailing_part(rope, q, cos, sin):
+    kept, turned = q.split([q.shape[-1] - cos.shape[-1], cos.shape[-1]], -1)
+    return torch.cat((kept, rope(turned, cos, sin)), -1)
+
+
+def part_in_place(rope, q, cos, sin):
+    q[..., : cos.shape[-1]] = rope(q[..., : cos.shape[-1]], cos, sin)
+    return q
+
+
+def halves_of_a_part(_, q, cos, sin):
+    (cos, _), (sin, _), size = cos.chunk(2, -1), sin.chunk(2, -1), cos.shape[-1]
+    one, other = q[..., : size // 2], q[..., size // 2 : size]
+    return torch.cat((torch.cat((one * cos - other * sin, other * cos + one * sin), -1), q[..., size:]), -1)
+
+
+def partial_arguments(random, size, part, length=5, grad=False):
+    return *arguments(random, size, 2, length, grad)[:2], random(length, part), random(length, part)
+
+
+@pytest.mark.parametrize(
+    ("place", "rope", "size", "part"),
+    [
+        (leading_part, rotate_half, 128, 32),
+        (leading_part, every_other, 128, 64),
+        (trailing_part, as_complex, 192, 64),
+        (part_in_place, chunks, 64, 16),
+        (halves_of_a_part, None, 64, 32),
+    ],
+)
+def test_rope_on_part_of_a_head_leaves_no_arithmetic(place, rope, size, part, monkeypatch):
+    def project(x, w, cos, sin):
+        return place(rope, heads_of(x, w, size), cos, sin)
+
+    monkeypatch.setenv("BUFOPS_SIMULATE", "1")
+    with rewrites_only() as graphs:
+        judge.check("bufops", project, *(partial_arguments(kernels.random, size, part, length) for length in (5, 9)))
+    for graph in graphs:
+        assert "paired" in specs_of(graph) and not {"mm", "neg", "cat", "sub", "where"} & set(outline(graph).split())
+
+
+def test_a_norm_and_rope_on_part_of_a_head_forward_and_backward(random):
+    def project(x, w, cos, sin):
+        return leading_part(rotate_half, F.rms_norm(heads_of(x, w, 128), (128,), eps=1e-6), cos, sin)
+
+    assert any("cat" in name for name in check_fused(project, partial_arguments(random, 128, 32, 37, grad=True)))
+
+
+def test_an_infinite_table_spares_the_rest_of_the_head(monkeypatch):
+    def project(x, w, cos, sin):
+        return leading_part(rotate_half, heads_of(x, w, 64), cos, sin)
+
+    monkeypatch.setenv("BUFOPS_SIMULATE", "1")
+    *rest, sin = partial_arguments(kernels.random, 64, 16)
+    with rewrites_only() as graphs:
+        judge.check("bufops", project, (*rest, sin.fill_(torch.inf)))
+    assert "paired_8" in specs_of(graphs[0])
+
+
 def test_ropes_tables_are_computed_once_and_not_in_each_head():
     def project(x, w, angles):
         return rotate_half(heads_of(x, w, 64), angles.cos(), angles.sin())

@@ -15,6 +15,7 @@ from support.graphs import outline, rewrites_only
 
 from torch_bufops import backend
 from torch_bufops.backend.options import Options
+from torch_bufops.backend.passes import split_projections
 from torch_bufops.backend.passes.epilogues import candidates
 from torch_bufops.backend.report.sites import recording
 from torch_bufops.kernels.gemm.horizontal import APART, HorizontalTemplate
@@ -225,7 +226,8 @@ def test_whatever_tuning_answers_each_matmul_runs_once_where_the_report_says(see
         return 1, chance.choice([0.5, 2, 2])
 
     monkeypatch.setattr(backend, "split_options", lambda _: (Options(simulate=True, force=forced), {}))
-    monkeypatch.setattr(candidates, "BARE_MATMUL_FLOPS", chance.choice([0, 2**33]))
+    for module in (candidates, split_projections):
+        monkeypatch.setattr(module, "BARE_MATMUL_FLOPS", chance.choice([0, 2**33]))
     with (
         rewrites_only() as graphs,
         recording() as record,

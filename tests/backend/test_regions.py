@@ -36,7 +36,7 @@ out bf16[mn] v6""",
         emit_epilogue(parse(specs_of(graph).replace("\n", "; "))),
         """\
 @gluon.jit
-def epilogue(acc, inputs, place=()):
+def epilogue(acc, inputs, place=None, statistics=None, FIRST_PASS: gl.constexpr = False):
     v0 = acc[0]
     v1 = inputs[0]
     v2 = v1.to(gl.float32)

@@ -86,6 +86,19 @@ def test_backward_is_handed_no_gradient_of_the_logits(fn, used, monkeypatch):
     assert len(graphs) == 1  # the forward graph
 
 
+@pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_frozen_head_keeps_no_hidden_states(device, dynamic):
+    def model(x, w, labels):
+        return widened_first(x.tanh(), w, labels)
+
+    x, w, labels = arguments(device)
+    args = x, w.detach(), labels
+    assert "bufops_cross_entropy_mm" in check_fused(model, args, dynamic=dynamic)
+    loss, _ = torch.compile(model, backend="bufops", dynamic=dynamic)(*args)
+    states = loss.grad_fn.saved_tensors[0]
+    assert states.shape == x.shape and not any(states.stride())
+
+
 def discarding(fn, **settings):
     torch.compiler.reset()
     return torch.compile(

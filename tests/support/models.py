@@ -18,6 +18,7 @@ FAMILIES = {
     "bert": ("BertConfig", "AutoModelForMaskedLM", {}),
     "vit": ("ViTConfig", "AutoModelForImageClassification", {"num_labels": 1000}),
     "gemma2": ("Gemma2Config", "AutoModelForCausalLM", {}),
+    "glm4": ("Glm4Config", "AutoModelForCausalLM", {}),
     "phi3": ("Phi3Config", "AutoModelForCausalLM", {}),
     "gpt_oss": ("GptOssConfig", "AutoModelForCausalLM", {"num_local_experts": 32}),
     "qwen3": ("Qwen3Config", "AutoModelForCausalLM", {}),

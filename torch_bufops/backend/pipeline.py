@@ -35,10 +35,12 @@ from .passes.inline_ops import inline_ops
 from .passes.loss import account_for_losses, detach_returned_logits, discard_logits, fuse_losses
 from .passes.masks import recover_masks
 from .passes.moments import spell_moments_as_means
+from .passes.partial_rotations import widen_partial_rotations
 from .passes.quantized_operands import share_quantized_operands
 from .passes.rotations import respell_rotations
 from .passes.saved_inputs import copy_overwritten_inputs, save_derived_masks, save_inputs_whole
 from .passes.small_logits import copy_small_logits
+from .passes.split_projections import split_projections
 from .passes.summed_losses import sum_losses_in_turn
 from .passes.tables import store_tables
 from .report.other_products import account_for_other_products
@@ -84,6 +86,7 @@ PASSES = (
     Pass("specialize_guarded_floats", Stage.JOINT, specialize_guarded_floats, required=True),
     Pass("copy_small_logits", Stage.JOINT, copy_small_logits, required=True),
     Pass("pin_extremes", Stage.JOINT, pin_extremes, required=True),
+    Pass("split_projections", Stage.JOINT, split_projections, (*_EPILOGUES, "join_siblings")),
     Pass("route_tokens", Stage.JOINT, route_tokens),
     Pass("gather_for_scatters", Stage.JOINT, gather_for_scatters),
     Pass("sum_groups_by_matmul", Stage.JOINT, sum_groups_by_matmul),
@@ -101,6 +104,7 @@ PASSES = (
     Pass("sum_losses_in_turn", Stage.POST_GRAD, sum_losses_in_turn, required=True),
     Pass("patches_as_matmuls", Stage.POST_GRAD, patches_as_matmuls.rewrite, _EPILOGUES),
     Pass("respell_rotations", Stage.POST_GRAD, respell_rotations, _EPILOGUES),
+    Pass("widen_partial_rotations", Stage.POST_GRAD, widen_partial_rotations, _EPILOGUES),
     Pass("move_concatenations", Stage.POST_GRAD, move_concatenations, _EPILOGUES),
     Pass("drop_second_softmax", Stage.POST_GRAD, _beside_kernels(drop_second_softmax), _EPILOGUES),
     Pass("spell_moments_as_means", Stage.POST_GRAD, spell_moments_as_means, _EPILOGUES),

@@ -117,6 +117,11 @@ def inline(node: Node, function: Callable[..., Any]) -> None:
     node.graph.erase_node(node)
 
 
+def accept_any_strides(node: Node) -> None:
+    """For a call of our own operators. Inductor would copy each operand whose strides are no longer eager's."""
+    node.meta.pop("eager_input_vals", None)
+
+
 def is_in_backward(node: Node) -> bool:
     """For a node of the joint graph."""
     return node.meta.get("partitioner_tag") in ("is_backward", "must_be_in_backward")

@@ -9,11 +9,17 @@ from torch.fx import Node
 
 _TORCH = Path(torch.__file__).parent
 _ORIGIN = ("stack_trace", "nn_module_stack", "fwd_nn_module_stack", "seq_nr", "custom")
+_PLACEMENT = ("recompute", "ac_graph_id", "partitioner_tag")
 
 
 def inherit_origin(new: Node, old: Node) -> None:
     """Tie `new` to the line and module of `old`."""
     new.meta.update({key: old.meta[key] for key in _ORIGIN if key in old.meta})
+
+
+def inherit_placement(new: Node, old: Node) -> None:
+    """In the joint graph: `new` is on the side of `old`, and a checkpoint saves or recomputes it likewise."""
+    new.meta.update({key: old.meta[key] for key in _PLACEMENT if key in old.meta})
 
 
 def module_path(node: Node) -> str:

@@ -55,7 +55,7 @@ def _assignments(second: Node) -> Node | None:
         bounds = [argument(each, at, name) for at, name in enumerate(("start", "end", "step"), 3)]
         if not all(isinstance(bound, int | None) for bound in bounds):
             return None
-        values[range(size)[slice(*bounds)]] = _assigned(each)
+        values[range(size)[slice(*bounds)]] = assigned_value(each)
     halves, alternating = (range(size // 2), range(size // 2, size)), (range(0, size, 2), range(1, size, 2))
     for places in (halves, alternating):
         if size > 2 and size % 2 == 0 and set(places) == values.keys():
@@ -64,7 +64,7 @@ def _assignments(second: Node) -> Node | None:
     return None
 
 
-def _assigned(scatter: Node) -> Node:
+def assigned_value(scatter: Node) -> Node:
     value: Any = scatter.args[1]
     is_copy = value.target is aten.copy.default and is_tensor(source := value.args[1])
     is_whole = is_copy and shape_of(source) == shape_of(value) and example(source).device == example(value).device

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 
 from ...epilogue.rows import Port, parse_rows
+from ...runtime.native import operators
+from ...toolchain.autograd import Derivative
 from ...toolchain.torch_private import watch_for_writes
 from ...toolchain.tracing import is_plain
 from .chunks import check_labels
@@ -17,6 +19,25 @@ from .token_losses import Stage, evaluate, operand_ports
 Tensor = torch.Tensor
 OF_SHOWN = Port("of_shown", "tn")
 MEAN = "mean"  # as a divisor: the number of tokens
+
+_library = torch.library.Library("bufops", "FRAGMENT")
+_library.define("_gradient_link(Tensor tensor) -> Tensor")
+gradient_link = operators._gradient_link.default
+
+
+class _GradientLink(Derivative):
+    """Has the shape of a tensor, and hands its gradient on to it, but holds neither its values nor its memory."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor) -> Tensor:
+        return tensor.new_empty_strided(tensor.shape, [0] * tensor.dim())
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        return gradient
+
+
+_library.impl("_gradient_link", _GradientLink.apply, "Autograd")
 
 
 class _KeptLogits(torch.autograd.Function):

@@ -8,6 +8,7 @@ from torch.fx import Graph, Node
 from torch.utils.checkpoint import CheckpointPolicy
 
 from ....ops.fused import fused_gemm, kernel_arguments, specs_in
+from ....toolchain.origin import inherit_placement
 from ...options import Options
 from ..epilogues.regions.nodes import (
     CONVERT,
@@ -215,8 +216,7 @@ class Writer:
 
     def __call__(self, target: Any, *args: Any, **kwargs: Any) -> Node:
         node = add_call(self._origin, target, *args, **kwargs)
-        kept = ("recompute", "ac_graph_id", "partitioner_tag")
-        node.meta.update({key: self._origin.meta[key] for key in kept if key in self._origin.meta})
+        inherit_placement(node, self._origin)
         return node
 
     def cast(self, node: Node, dtype: torch.dtype) -> Node:

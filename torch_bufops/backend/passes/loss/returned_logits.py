@@ -13,7 +13,7 @@ import torch
 from ....epilogue.builder import Unsupported
 from ....epilogue.rows import RowProgram
 from ....ops.losses.programs import from_logits, result_name
-from ....ops.losses.returned import MEAN, OF_SHOWN, attach_backward
+from ....ops.losses.returned import MEAN, OF_SHOWN, attach_backward, gradient_link
 from ....ops.losses.token_losses import Stage, evaluate, trained_loss
 from ....toolchain.sizes import as_meta
 from ...dynamo import Editor, Rewrite, Step, Value
@@ -65,7 +65,7 @@ def _shown(returned: Value) -> Value:
 def _rewrite(editor: Editor, loss: Loss, shown: Value) -> None:
     steps = _steps_of(editor, loss, shown)
     (layer,), ends = loss.layers, [each for each in leaving(steps) if each is not shown]
-    x, _, bias = layer_operands(layer)
+    x, weight, bias = layer_operands(layer)
     if any(each in loss.class_axes for each in ends) or not any(each.requires_grad for each in ends):
         raise Unsupported("the logits are needed in a second form, or the loss has no gradient")
     if any(step.written for step in steps) or (bias and bias.shape != layer.result.shape[-1:]):
@@ -101,6 +101,9 @@ def _rewrite(editor: Editor, loss: Loss, shown: Value) -> None:
     if examples[0].is_cuda:
         compile_ahead(examples[0].device, partial(_backward_on_meta, program, examples, trained, len(statistics)))
     operands[0] = draft.in_time(x)  # as the graph has it, so that it returns no second view
+    if x.requires_grad and not weight.requires_grad and shown.dtype != layer.result.dtype and loss.returned == [shown]:
+        # No gradient reads the hidden states, and the caller cannot write to the logits that are kept.
+        operands[0] = draft(gradient_link, operands[0])
     results, texts = [new[each] for each in (shown, *ends)], [program.text, with_shown.text]
     divisors = [_divisor(draft, each) if each.requires_grad else False for each in ends]
     kept = [new[layer.result], *statistics]

@@ -43,7 +43,9 @@ def place_cut(node: Node, source: Member, region: Region) -> Member:
             return Member(with_dimension(*inner), (source.parts[int(part)],), int(part))
     elif (half := _half(cut, dimension)) and not missing_columns(source.layout, region.extents["n"]):
         rest, distance, upper = half
-        if distance in PAIR_DISTANCES and 2 * distance != region.extents["n"]:
+        # A single head's halves are two N segments, unless its norm already holds the row in one tile.
+        is_in_a_tile = 2 * distance != region.extents["n"] or any(each.reduction for each in region.members.values())
+        if distance in PAIR_DISTANCES and is_in_a_tile:
             return Member(with_dimension(*rest), source.parts, upper, distance=int(distance))
     if cut.step != 1:
         raise Unsupported("it takes a strided slice of the result")

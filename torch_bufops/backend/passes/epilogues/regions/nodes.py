@@ -73,8 +73,14 @@ def add_call(origin: Node, target: Any, *args: Any, **kwargs: Any) -> Node:
     node = origin.graph.call_function(target, args, kwargs)
     inherit_origin(node, origin)
     with example(origin).fake_mode:  # type: ignore[attr-defined]
-        node.meta["val"] = target(*map_arg(args, lambda each: each.meta["val"]), **kwargs)
+        update_example(node)
     return node
+
+
+def update_example(node: Node) -> None:
+    """From those of its inputs."""
+    target: Any = node.target
+    node.meta["val"] = target(*map_arg(node.args, lambda each: each.meta["val"]), **node.kwargs)
 
 
 def shape_of(node: Node) -> tuple[sympy.Expr, ...]:
