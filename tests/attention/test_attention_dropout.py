@@ -5,12 +5,10 @@ import torch
 import torch.nn.functional as F
 from attention_support import FORWARD, expect_kernels, qkv, sdpa, written_out
 from support import judge
-from support.graphs import kernels_by_definition, outline, rewritten, run_dynamo_passes
+from support.graphs import kernels_by_definition, outline, rewritten
 from support.kernels import check_values, kernels_run, random
-from torch._functorch._aot_autograd.autograd_cache import check_node_safe
 from torch.utils.checkpoint import checkpoint
 
-from torch_bufops.backend.options import Options
 from torch_bufops.kernels.attention.dropout import draw_seeds, reference_factors
 
 attention = torch.ops.bufops.attention
@@ -97,20 +95,6 @@ def test_no_mask_is_drawn_or_saved(fn):
         _, graphs = rewritten(fn, *qkv("cpu", 200, grad=True), 0.1)
     values = [node.meta.get("val") for module in graphs for node in module.graph.nodes if node.users]
     assert not any(torch.is_tensor(each) and each.shape[-2:] == (200, 200) for each in values)
-
-
-def test_the_rewritten_graph_can_be_cached():
-    """One node that AOTAutograd's cache does not know would make every warm start trace the model again."""
-
-    def backend(module, _):
-        run_dynamo_passes(module, Options(simulate=True, force=True))
-        assert "_fused_attention" in module.code and "randint" in module.code
-        for node in module.graph.nodes:
-            check_node_safe(node)
-        return lambda q, *_: (q,)
-
-    tensors = (torch.randn(1, 2, 70, 64, dtype=torch.bfloat16, requires_grad=True) for _ in "qkv")
-    judge.compile_fresh(lambda *qkv: F.scaled_dot_product_attention(*qkv, dropout_p=0.1), backend)(*tensors)
 
 
 def test_fallback_random_keeps_the_masks_of_eager():

@@ -1,13 +1,12 @@
 """Keep the attention that stays with PyTorch away from the faults of cuDNN and of Inductor's patterns."""
 
 import contextlib
-from typing import Any
 
 import torch
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ...epilogue.builder import Unsupported
 from ...kernels.attention.problem import FEW_KEYS
+from ...ops.attention_without_cudnn import attention_without_cudnn
 from ...toolchain.modes import guard_on_sdpa_backends
 from ...toolchain.sizes import fixed, hint_of
 from ..dynamo import Editor, Rewrite, Step
@@ -73,11 +72,3 @@ def _guard_call(rewrite: Rewrite) -> None:
         mask = once(aten.where.ScalarOther, mask, once(aten.zeros_like.default, mask, **layout), -torch.inf)
     if faults or mask:  # for any mask, the editor then gives the result and the gradients the other kernels' layouts
         rewrite.commit(rewrite(attention_without_cudnn if faults else call.op, **call.arguments | {"attn_mask": mask}))
-
-
-def attention_without_cudnn(
-    query: Any, key: Any, value: Any, attn_mask: Any, dropout_p: float, is_causal: bool, *, scale: Any, enable_gqa: bool
-) -> torch.Tensor:
-    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
-        arguments = query, key, value, attn_mask, dropout_p, is_causal
-        return aten.scaled_dot_product_attention.default(*arguments, scale=scale, enable_gqa=enable_gqa)
