@@ -1,36 +1,25 @@
 """However a loss is cut into chunks, a training step's peak memory is no higher than Inductor's."""
 
-import gc
+import contextlib
 import itertools
 from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
-from support import judge
+from support import judge, memory
 from support.kernels import kernels_run, random
-from torch.profiler import ProfilerActivity, profile
 from torch.utils.checkpoint import checkpoint
 
-from torch_bufops import check
 from torch_bufops.ops.losses import chunks
 
 slow = pytest.mark.slow
 
 
 def peak_bytes(step, device):
-    gc.collect()
-    if device == "cuda":
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
-        step()
-        return torch.cuda.max_memory_allocated() - before
-    no_simulation = mock.patch.object(check, "execute", lambda *_, **__: ())  # its own memory must not count
     no_check = mock.patch.object(chunks, "check_labels", lambda labels, _: labels.zero_())  # no kernel wrote them
-    with no_simulation, no_check, profile(activities=[ProfilerActivity.CPU], profile_memory=True) as trace:
-        step()
-    events = [each for each in trace.profiler.kineto_results.events() if each.name() == "[memory]"]
-    return max(itertools.accumulate(each.nbytes() for each in sorted(events, key=lambda each: each.start_ns())))
+    with no_check if device == "cpu" else contextlib.nullcontext():
+        return memory.peak_bytes(step, device)
 
 
 def chunked(reduction, checkpointed):

@@ -71,6 +71,12 @@ def missing_from_cache_keys() -> tuple[Any, ...]:
     return get_donated_idxs(), torch.get_autocast_dtype("cpu"), torch.get_autocast_dtype("cuda"), sdpa_settings()[0]
 
 
+def donated_inputs(graph: Graph) -> set[Node]:
+    """Of a backward graph: the saved tensors that nothing else holds, whose memory is freed after their last use."""
+    inputs = graph.find_nodes(op="placeholder")
+    return {inputs[index] for index in get_donated_idxs() or () if index < len(inputs)}
+
+
 def reset_cuda_graphs() -> None:
     from torch._inductor.cudagraph_trees import reset_cudagraph_trees  # slow to import
 

@@ -146,7 +146,7 @@ class Problem:
 
     def query_sums(self, tiling: Tiling) -> View:
         """They follow the terms, and are empty unless `tiling` adds them up."""
-        shape = (*self.terms.shape[:2], self.terms.shape[3] * tiling.adds_queries, self.width)
+        shape = sums_shape(self.views.q.shape, self.views.v.shape) if tiling.adds_queries else (0,)
         return replace(View.dense(self.workspace, torch.float32, shape), offset=self.terms.span)
 
     def listing(self, config: Config) -> Listing:
@@ -269,6 +269,11 @@ class Problem:
     def _side(self, view: View, config: Config) -> Reached:
         side = replace(view, shape=(*self.views.q.shape[:3], self.keys), strides=broadcast_strides(view))
         return along_axes(side.transposed() if config.by_keys else side)
+
+
+def sums_shape(q: Sequence[int], v: Sequence[int]) -> tuple[int, ...]:
+    """Of the float32 sums in which five products add up the queries' gradients."""
+    return *q[:2], round_up(q[2], BAND_ROWS), _padded_size(max(q[3], v[3]))
 
 
 def _padded_size(size: int) -> int:

@@ -39,6 +39,7 @@ class Recipe:
     mask_program: Spec | None = None  # from a score to itself or -inf, in the blocks that are listed as partial
     gradient: Spec | None = None  # from the products and the scores' gradient to the products', if not `derivative`'s
     learned: int | None = None  # the input whose gradient backward finds, in a call without block lists
+    saves_memory: bool = False  # backward holds no float32 sums of the queries' gradients, and so takes seven products
 
     @classmethod
     def of(
@@ -111,7 +112,7 @@ class Recipe:
         return (True, True) if finite_hides and self.fill <= HIDING_BIAS else None
 
     def __str__(self) -> str:
-        flags = f"{self.zero_empty_rows:d}{self.exact_deltas:d}"
+        flags = f"{self.zero_empty_rows:d}{self.exact_deltas:d}{self.saves_memory:d}"
         numbers = self.scale, self.left, self.right, self.fill, flags, self.dropout, *self.block_size, self.learned
         programs = (to_text(each) if each else "" for each in (self.score, self.mask_program, self.gradient))
         return f"{' '.join(map(str, numbers))} {'|'.join(programs)}"
@@ -121,8 +122,8 @@ class Recipe:
 def parse_recipe(text: str) -> Recipe:
     scale, *window, fill, flags, dropout, queries, keys, learned, programs = text.split(" ", 9)
     left, right, bias = (None if each == "None" else int(each) for each in (*window, learned))
-    zero_empty_rows, exact_deltas = (flag == "1" for flag in flags)
+    zero_empty_rows, exact_deltas, saves_memory = (flag == "1" for flag in flags)
     score, *others = programs.split("|")
     mask_program, gradient = (parse(each) if each else None for each in others)
     numbers = float(scale), left, right, float(fill), zero_empty_rows, exact_deltas, float(dropout)
-    return Recipe(parse(score), *numbers, (int(queries), int(keys)), mask_program, gradient, bias)
+    return Recipe(parse(score), *numbers, (int(queries), int(keys)), mask_program, gradient, bias, saves_memory)

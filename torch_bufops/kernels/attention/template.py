@@ -80,7 +80,8 @@ class AttentionTemplate(Template[Tilings]):
     def candidates(self) -> list[Tilings]:
         by_pass = map(self._tilings, self.problem.passes)
         choices = list(itertools.product(*by_pass))
-        if self.problem.views.gradients and self.policy.timed and not self.problem.needs_query_pass:
+        may_add = self.policy.timed and not (self.problem.needs_query_pass or self.problem.recipe.saves_memory)
+        if self.problem.views.gradients and may_add:
             five = FIVE_PRODUCTS.get(self.problem.width, ())
             choices += [(each,) for each in five if not (each.lag and self.problem.views.lists)]  # both do not fit
         return list(map(Tilings, choices))

@@ -12,13 +12,15 @@ from torch.fx.node import map_arg
 
 from ....epilogue.builder import Unsupported
 from ....kernels.attention.config import LIST_BLOCK
+from ....kernels.attention.problem import sums_shape
 from ....kernels.attention.recipe import Recipe
 from ....toolchain.flex import UNLIMITED_BLOCK, FlexCall
-from ....toolchain.sizes import hint_of
+from ....toolchain.sizes import as_meta, hint_of
 from ...options import Options
 from ..epilogues.regions.nodes import example
 from . import sparse
 from .found import number
+from .headroom import Headroom
 from .mods import Reading, Translator, hidden_unless
 
 Tensor = torch.Tensor
@@ -27,10 +29,10 @@ LN_2 = math.log(2)  # the operators' logarithms have base 2
 
 def fuse_flex_attention(graph: Graph, options: Options) -> None:
     calls = sparse.calls_of(graph, "flex_attention", "flex_attention_backward")
-    sparse.replace_all(calls, partial(_describe, options=options), options)
+    sparse.replace_all(calls, partial(_describe, headroom=Headroom(graph), options=options), options)
 
 
-def _describe(node: Node, options: Options) -> sparse.Replacement:
+def _describe(node: Node, headroom: Headroom, options: Options) -> sparse.Replacement:
     call = FlexCall.of(node)
     q, k, v = map(example, call.tensors[:3])
     sparse.check_operands(q, k, v, options)
@@ -39,6 +41,9 @@ def _describe(node: Node, options: Options) -> sparse.Replacement:
     captured = [*call.score_captured, *call.mask_captured]
     translator = Translator(map_arg(captured, example), (q.shape[0], number(q.shape[1]), q.shape[2], k.shape[2]))
     recipe = _recipe(call, translator, q.dtype)
+    if call.joint_graph:  # unlike PyTorch's other kernels, Inductor's holds no float32 sums
+        sums = sums_shape(as_meta(q).shape, as_meta(v).shape)
+        recipe = replace(recipe, saves_memory=torch.float32.itemsize * math.prod(sums) > headroom.at(node))
     lists = _lists(call, q) if recipe.mask_program else []
     function = partial(_attend, recipe, list(translator.readings), len(call.tensors), len(lists))
     return sparse.Replacement(function, [*call.tensors, *lists, *captured])
