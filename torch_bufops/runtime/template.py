@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import torch
 
@@ -41,9 +41,10 @@ class Template(ABC, Generic[Choice]):
 
     policy: Policy
 
-    @property
-    @abstractmethod
-    def device(self) -> torch.device: ...
+    if TYPE_CHECKING:  # a subclass has it as a field or as a property
+
+        @property
+        def device(self) -> torch.device: ...
 
     @property
     @abstractmethod

@@ -26,12 +26,8 @@ class CountingSortTemplate(Template[OnlyChoice]):
 
     keys: View
     bins: int
-    place: torch.device
+    device: torch.device
     policy: Policy
-
-    @property
-    def device(self) -> torch.device:
-        return self.place
 
     @property
     def subject(self) -> str:

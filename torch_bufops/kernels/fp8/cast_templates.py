@@ -38,12 +38,8 @@ class _TileTemplate(Template[Patches]):
     """A block for each tile of the first tensor."""
 
     views: tuple[View, ...]
-    place: torch.device
+    device: torch.device
     policy: Policy
-
-    @property
-    def device(self) -> torch.device:
-        return self.place
 
     @property
     def subject(self) -> str:

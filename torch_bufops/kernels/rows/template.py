@@ -38,12 +38,8 @@ class RowTemplate(Template[RowTiling]):
 
     program: RowProgram
     views: tuple[View, ...]
-    place: torch.device
+    device: torch.device
     policy: Policy
-
-    @property
-    def device(self) -> torch.device:
-        return self.place
 
     @property
     def subject(self) -> str:

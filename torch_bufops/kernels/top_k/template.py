@@ -41,12 +41,8 @@ class TopKTemplate(Template[Tile]):
 
     scores: View
     k: int
-    place: torch.device
+    device: torch.device
     policy: Policy
-
-    @property
-    def device(self) -> torch.device:
-        return self.place
 
     @property
     def subject(self) -> str:

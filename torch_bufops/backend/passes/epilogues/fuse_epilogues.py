@@ -24,6 +24,7 @@ from .few_rows import few_row_group, norm_bytes, norms_to_fold, use_few_row_kern
 from .padding import unpadded
 from .regions.nodes import MATMULS, bytes_of, consumers, example, matmul_operands, matmul_sizes
 from .regions.region import Region
+from .regions.sizes import Sizes
 from .siblings import sibling_groups
 
 log = logging.getLogger(__name__)
@@ -41,6 +42,7 @@ def has_matmuls(graph: Graph, options: Options) -> bool:
 
 
 def rewrite(graph: Graph, options: Options) -> None:
+    Sizes(graph).detach_all(graph)  # or a size would seem to wait for the tensor that it is read from
     with gathers_as_nodes(graph, options), unpadded(graph) as narrowed:
         sites = _Fusion(graph, options, Finder(graph, options, narrowed)).run()
     if sites:

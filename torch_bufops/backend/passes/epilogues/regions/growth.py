@@ -31,6 +31,7 @@ from .nodes import (
     ragged_axis,
     shape_of,
     take_rows,
+    target_name,
 )
 from .reductions import KINDS, exponential_sum_from, reduction_at
 from .region import GraphFacts, Halves, Member, Region, Waits
@@ -48,7 +49,7 @@ def grow(seed: Region, facts: GraphFacts, max_operations: int = MAX_OPERATIONS) 
     for stop in plain.stops.values() if not seed.summands else ():
         if isinstance(stop, Halves) and _can_halve(matmul):
             gate = Region((matmul,), packed=True, whole_rows=seed.whole_rows)
-        elif isinstance(stop, Waits) and stop.blocker not in facts.claimed and _are_siblings(matmul, stop.blocker):
+        elif isinstance(stop, Waits) and stop.blocker not in facts.claimed and _form_a_gate(matmul, stop.blocker):
             gate = Region((matmul, stop.blocker), whole_rows=seed.whole_rows)
         else:
             continue
@@ -202,7 +203,7 @@ class _Growth:
             if node.target in MATMULS and example(matmul_operands(node)[0]).dtype in MATMUL_DTYPES + FP8_DTYPES:
                 raise Waits(node, "it also needs the result of a later matmul")
             if not can_move(node):
-                raise Waits(node, f"it also needs {node.target}, which cannot run before the matmul")
+                raise Waits(node, f"it also needs {target_name(node)}, which cannot run before the matmul")
             visited.add(node)
             pending += node.all_input_nodes
         self.available |= visited
@@ -215,7 +216,7 @@ def can_move(node: Node) -> bool:
     if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
         return False
     is_pytorchs = getattr(node.target, "namespace", None) in ("aten", "prims") or node.target.__module__ == "_operator"
-    return is_pytorchs or node.target in (take_rows, cast_both_ways, quantize_rows)
+    return is_pytorchs or node.target in (torch.sym_sum, take_rows, cast_both_ways, quantize_rows)
 
 
 def _can_halve(matmul: Node) -> bool:
@@ -224,7 +225,7 @@ def _can_halve(matmul: Node) -> bool:
     return quotient(shape_of(matmul)[-1], 2 * unit) is not None
 
 
-def _are_siblings(first: Node, second: Node) -> bool:
+def _form_a_gate(first: Node, second: Node) -> bool:
     if second.target not in MATMULS or not first < second or not are_scaled_alike(first, second):
         return False
     if not all(map(same_value, *(scales_of(each, in_blocks=True)[:1] for each in (first, second)))):

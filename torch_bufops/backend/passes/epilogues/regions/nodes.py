@@ -188,6 +188,11 @@ def is_matmul_or_attention(node: Node) -> bool:
     return node.target in MATMULS or "attention" in getattr(node.target, "__name__", "")
 
 
+def target_name(node: Node) -> str:
+    """For a reason, such as "aten.add.Tensor" or "getitem"."""
+    return str(node.target) if hasattr(node.target, "namespace") else getattr(node.target, "__name__", node.name)
+
+
 def source_name(node: Node) -> str:
     """The operator that the user's code called, which a decomposition may have turned into this node."""
     return operator_name(node.meta.get("original_aten")) or operator_name(node.target) or node.name

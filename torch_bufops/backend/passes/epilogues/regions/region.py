@@ -10,7 +10,7 @@ from .....ops.concatenation import Window
 from .....toolchain.origin import source_line, stream_of
 from .elementwise import is_elementwise
 from .layout import Layout, Piece, missing_columns, quotient
-from .nodes import base_of, consumers, inductor_fuses, is_matmul_or_attention, is_view, shape_of
+from .nodes import base_of, consumers, inductor_fuses, is_matmul_or_attention, is_view, shape_of, target_name
 from .reductions import Reduction
 
 
@@ -122,7 +122,8 @@ class Region:
         stops = [(node, stop) for node, stop in stops if not (isinstance(stop, Waits) and stop.blocker in self.members)]
         if elementwise_only:
             stops = [(node, stop) for node, stop in stops if is_elementwise(node) and not isinstance(stop, Waits)]
-        return "; ".join(dict.fromkeys(f"stopped at {node.target}{source_line(node)}: {stop}" for node, stop in stops))
+        reasons = (f"stopped at {target_name(node)}{source_line(node)}: {stop}" for node, stop in stops)
+        return "; ".join(dict.fromkeys(reasons))
 
     @property
     def segments_meet(self) -> bool:

@@ -9,7 +9,7 @@ import torch
 from torch.fx import Graph, Node
 
 from .....toolchain.sizes import FloorDiv, depends_on_data, expression_of
-from .nodes import add_call, aten, is_tensor, shape_of
+from .nodes import add_call, aten, first_input, is_tensor, shape_of
 
 _ARITHMETIC = {sympy.Add: operator.add, sympy.Mul: operator.mul, sympy.Pow: operator.pow, FloorDiv: operator.floordiv}
 
@@ -46,6 +46,12 @@ class Sizes:
             node, axis = self._sources[size]
             return node if axis is None else add_call(origin, aten.sym_size.int, node, axis)
         return reduce(partial(add_call, origin, _ARITHMETIC[type(size)]), self.argument(list(size.args), origin))
+
+    def detach_all(self, graph: Graph) -> None:
+        readers = graph.find_nodes(op="call_function", target=aten.sym_size.int)
+        for tensor in dict.fromkeys(map(first_input, readers)):
+            if tensor.op != "placeholder":
+                self.detach(tensor)
 
     def detach(self, tensor: Node) -> None:
         """Compute the sizes that are read from `tensor` without it."""
