@@ -5,7 +5,7 @@ import sys
 
 import pytest
 import torch
-from support.groups import BF16, grouped_product, groups_of_rows, offsets_of, rows_of, spec_of
+from support.groups import BF16, grouped_product, groups_of_rows, offsets_of, rows_of, run_grouped, spec_of
 from support.kernels import random
 
 from torch_bufops.check import KernelFault
@@ -14,11 +14,10 @@ from torch_bufops.epilogue.text import parse, to_text
 from torch_bufops.kernels.gemm.config import Tiling
 from torch_bufops.kernels.gemm.cost_model import TILINGS
 from torch_bufops.kernels.grouped import trial
-from torch_bufops.kernels.grouped.plan import configure, grouped_plan
+from torch_bufops.kernels.grouped.plan import grouped_plan
 from torch_bufops.kernels.grouped.problem import GroupedProblem
 from torch_bufops.kernels.grouped.template import GroupedTemplate
 from torch_bufops.runtime import timing, tuning
-from torch_bufops.runtime.launch import new_route
 from torch_bufops.runtime.views import View
 
 PINGPONG = Tiling(128, 128, 64, pingpong=True)
@@ -38,24 +37,7 @@ ON_EACH_TILING = [pytest.param(each, "uneven", marks=pytest.mark.slow) for each 
 
 
 def run(spec, inputs, device, tiling=PINGPONG, gathers=True):
-    """The plan, and the outputs that it wrote over NaN. Each has a row of NaN before and after it, which must stay."""
-    shapes = [spec.shape_of(each, inputs[0].shape, inputs[spec.k_segments].shape[-1]) for each in spec.outputs]
-    frames = [torch.full((size + 2, *rest), torch.nan, dtype=BF16, device=device) for size, *rest in shapes]
-    tensors = [*(moved(each, device) for each in inputs), *(frame[1:-1] for frame in frames)]
-    problem = GroupedProblem(spec, tuple(View.of(*pair) for pair in enumerate(tensors)), tensors[0].device)
-    if (config := configure(problem, tiling, gathers)) is None:
-        pytest.skip("the tiling is not offered for this problem")
-    plan = grouped_plan(problem, config)
-    plan.run(new_route(), tensors)
-    assert all(frame[[0, -1]].isnan().all() for frame in frames)
-    assert "serialized" not in plan.launches[-1].binary.assembler_log
-    return (problem, plan), [frame[1:-1].cpu() for frame in frames]
-
-
-def moved(tensor, device):
-    """With its strides, broadcasts included."""
-    whole = torch.empty(0, dtype=tensor.dtype).set_(tensor.untyped_storage())
-    return whole.to(device).as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+    return run_grouped(spec, inputs, device, tiling, gathers)
 
 
 def assert_rounded_from(got, exact):

@@ -7,6 +7,8 @@ from torch_bufops.kernels.fp8.cast_templates import TILE
 from torch_bufops.kernels.fp8.recipe import quantized, scaled_cast, transposed_and_padded
 from torch_bufops.ops.fp8_casts import cast_both_ways, quantize_rows, tile_maxima
 
+from .groups import grouped_product, groups_of_rows
+
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 
 
@@ -24,6 +26,16 @@ def dequantized(matrix, scale, lines_per_scale, depth_per_scale):
     """In float64. Both tensors have K along the last axis."""
     scale = scale.double().repeat_interleave(lines_per_scale, 0).repeat_interleave(depth_per_scale, 1)
     return matrix.double() * scale[: matrix.shape[0], : matrix.shape[1]]
+
+
+def scaled_grouped_product(a, b, of_a, of_b, offsets=None):
+    """In float64, from the arguments of `torch._scaled_grouped_mm`. Rows past the last offset are zeros."""
+    a, b = a.double(), b.double()
+    if offsets is None:
+        return a @ b * of_a[:, :, None] * of_b[:, None]
+    if b.dim() == 2:
+        return grouped_product(a, b, offsets) * of_a.view(len(offsets), -1, 1) * of_b.view(len(offsets), 1, -1)
+    return grouped_product(a, b, offsets) * of_a[:, None] * of_b[groups_of_rows(offsets, len(a))]
 
 
 def block_scaled(spec, operands):

@@ -4,10 +4,15 @@ import itertools
 from dataclasses import replace
 from functools import partial
 
+import pytest
 import torch
 
 from torch_bufops.epilogue.builder import Builder
+from torch_bufops.kernels.grouped.plan import configure, grouped_plan
+from torch_bufops.kernels.grouped.problem import GroupedProblem
 from torch_bufops.ops.indexed_mm import by_copying
+from torch_bufops.runtime.launch import new_route
+from torch_bufops.runtime.views import View
 
 BF16 = torch.bfloat16
 
@@ -68,3 +73,24 @@ def spec_of(ragged, program=lambda build: [build.accumulator()], gathered=(), **
     build = Builder()
     outputs = [(BF16, "bmn" if ragged == "k" else "mn", [value]) for value in program(build)]
     return replace(build.finish("test", BF16, outputs, **segments), ragged=ragged, gathered=gathered)
+
+
+def run_grouped(spec, inputs, device, tiling, gathers=True):
+    """The plan, and the outputs that it wrote over NaN. Each has a row of NaN before and after it, which must stay."""
+    shapes = [spec.shape_of(each, inputs[0].shape, inputs[spec.k_segments].shape[-1]) for each in spec.outputs]
+    frames = [torch.full((size + 2, *rest), torch.nan, dtype=BF16, device=device) for size, *rest in shapes]
+    tensors = [*(_moved(each, device) for each in inputs), *(frame[1:-1] for frame in frames)]
+    problem = GroupedProblem(spec, tuple(View.of(*pair) for pair in enumerate(tensors)), tensors[0].device)
+    if (config := configure(problem, tiling, gathers)) is None:
+        pytest.skip("the tiling is not offered for this problem")
+    plan = grouped_plan(problem, config)
+    plan.run(new_route(), tensors)
+    assert all(frame[[0, -1]].isnan().all() for frame in frames)
+    assert "serialized" not in plan.launches[-1].binary.assembler_log
+    return (problem, plan), [frame[1:-1].cpu() for frame in frames]
+
+
+def _moved(tensor, device):
+    """With its strides, broadcasts included."""
+    whole = torch.empty(0, dtype=tensor.dtype).set_(tensor.untyped_storage())
+    return whole.to(device).as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())

@@ -49,6 +49,11 @@ def full_interval(result: torch.dtype) -> int:
     return max(INTERVALS) if result == torch.bfloat16 else min(INTERVALS)
 
 
+def as_movable(tensor: torch.Tensor) -> torch.Tensor:
+    """FP8 as bytes, for which PyTorch has every operator that only moves elements. A zero byte is a zero."""
+    return tensor.view(torch.uint8) if tensor.dtype in FP8_DTYPES else tensor
+
+
 def lines_per_scale(kind: str) -> int:
     return SCALE_BLOCK if kind == BLOCK else 1
 

@@ -100,7 +100,8 @@ class Spec:
     A tensor whose position is in `gathered` is `table[index]` along the ragged axis, with zeros where the index is -1.
     The int32 index, broadcast to that tensor's shape, takes its place, and the tables follow the offsets.
 
-    With `fp8`, `dtype` is that of `a`. Block scales follow the inputs: those of `a`, then those of each `b`.
+    With `fp8`, `dtype` is that of `a`. Block scales follow the inputs: those of `a`, then those of each `b`. Offsets
+    along K must be multiples of 16.
     """
 
     name: str
@@ -120,7 +121,8 @@ class Spec:
         _require(re.fullmatch(r"\w+", self.name, re.ASCII), f"the name {self.name!r} is not an identifier")
         if self.fp8:
             _require(self.dtype in FP8_DTYPES and self.fp8.is_valid, f"{self.dtype} with {self.fp8} is no FP8 product")
-            _require(self.k_segments == 1 and not self.ragged, "an FP8 product has one K segment, and no groups")
+            _require(self.k_segments == 1 and self.ragged != "i", "an FP8 product has one K segment, and no index")
+            _require(not (self.ragged and self.fp8.has_blocks), "a grouped FP8 product has no block scales")
         else:
             _require(self.dtype in MATMUL_DTYPES, f"the matmul is {self.dtype}, not bfloat16 or float16")
         _require(self.k_segments >= 1 and self.n_segments in (1, 2), "it needs K segments, and 1 or 2 N segments")
@@ -252,6 +254,7 @@ class Spec:
             suits &= self.k_segments == 1 or self.ragged == "m"
         elif self.ragged == "k":
             gatherable, suits = {0, 1} if self.n_segments == 1 else {0}, self.k_segments == 1
+            gatherable = set() if self.fp8 else gatherable  # FP8 lies with K innermost
         else:
             suits = not self.ragged
         return suits and gatherable.issuperset(self.gathered)

@@ -18,7 +18,6 @@ PROMOTING_TILINGS = (
     *GENERAL_PROMOTING_TILINGS,
     Tiling(64, 128, 128, pingpong=False, panels=2, itemsize=1),
 )
-_MOST_SUMMING_REGISTERS = 192
 _WORKING_REGISTERS = 48  # that a consumer needs beside its sums and what it loads ahead
 _APPLIED = Access(4, False, False, False, False, applied=True)
 
@@ -70,7 +69,7 @@ class Fp8Config(Config):
             return None
         if self.fp8.has_blocks and self.width < self.piece:
             return None  # a piece takes the scales of one N segment
-        if self._summing_registers > _MOST_SUMMING_REGISTERS:
+        if self._spare_registers < 0:
             return None
         if self.crowded and any(each.grouped for each in self.outputs):
             return None  # the maxima for the next scales spill

@@ -24,7 +24,7 @@ def leading_factors(spec: Spec) -> tuple[tuple[int, ...], ...]:
         step = program[index]
         if step.op == "input":
             kind = spec.inputs[int(step.literal or 0)]
-            return [index] * (kind.dtype == torch.float32 and kind.axes in ("", "m", "n"))
+            return [index] * (kind.dtype == torch.float32 and kind.axes.removeprefix("b") in ("", "m", "n"))
         parts = [inputs_of(each) for each in step.operands] if step.op == "mul" and len(users[index]) == 1 else []
         return [each for part in parts for each in part] if all(parts) else []
 

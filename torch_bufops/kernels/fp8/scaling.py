@@ -11,9 +11,10 @@ from triton.experimental.gluon import language as gl
 
 from ... import language as bl
 from ...toolchain.frontend import Record, builtin
+from ..gemm.mainloop import wgmma_mainloop
 from ..gemm.scheduler import BAND, Work
 from ..pointers import Extent, load_tile
-from .mainloop import pinned_fma
+from .mainloop import pinned_fma, promoting_mainloop
 
 
 class ScalingMainloop(Record):
@@ -50,9 +51,17 @@ class ScalingMainloop(Record):
         return segments
 
 
+@gluon.jit
+def scaled_mainloop(
+    ring: bl.Ring, block_scales: gl.tuple, line_scales: gl.tuple, extent: Extent, CONFIG: gl.constexpr
+) -> gl.base_value:
+    """The main loop for any operands. `line_scales` holds the vectors of each N segment, reached through pointers."""
+    inner = promoting_mainloop(ring, block_scales) if CONFIG.promoted_steps else wgmma_mainloop(ring, CONFIG)
+    return _scaling_mainloop(inner, line_scales, extent)
+
+
 @builtin
-def scaling_mainloop(inner: Any, scales: tuple[Any, ...], extent: Extent) -> Any:
-    """`scales` holds the vectors of each N segment, as kernels/pointers.py reaches them."""
+def _scaling_mainloop(inner: Any, scales: tuple[Any, ...], extent: Extent) -> Any:
     return ScalingMainloop(inner=inner, scales=scales, extent=extent) if len(scales) else inner
 
 

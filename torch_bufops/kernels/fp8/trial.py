@@ -1,6 +1,7 @@
 """What the GEMM's trials do otherwise for FP8: the scratch values, the reference's scales, and the unfused matmul."""
 
-from functools import partial
+from collections.abc import Callable
+from functools import cache, partial
 
 import torch
 import torch.nn.functional as F
@@ -38,6 +39,8 @@ def with_block_scales(
 
 def library_call(fp8: Fp8, a: Tensor, b: Tensor) -> Call:
     """PyTorch's matmul with scales of the same kind, which decides whether cuBLAS or CUTLASS runs it."""
+    if a.dim() == 3:
+        return partial(grouped_library_matmul(fp8), a, with_padded_columns(b), None)
     depth = SCALE_BLOCK if fp8.has_blocks else LIBRARY_MULTIPLE
     a = _padded(a, lines_per_scale(fp8.a_scales), depth)
     weight = _padded(b.T, max(LIBRARY_MULTIPLE, lines_per_scale(fp8.b_scales)), depth)
@@ -48,9 +51,25 @@ def library_call(fp8: Fp8, a: Tensor, b: Tensor) -> Call:
     return partial(torch.ops.aten._scaled_mm, a, weight.T, of_a, of_weight.t(), **options)
 
 
+def grouped_library_matmul(fp8: Fp8) -> Callable[[Tensor, Tensor, Tensor | None], Tensor]:
+    """PyTorch's, with scales of 1 that its first call makes."""
+    ones = cache(lambda shape, device: torch.ones(shape, dtype=torch.float32, device=device))
+
+    def multiply(a: Tensor, b: Tensor, offsets: Tensor | None) -> Tensor:
+        repeats = len(offsets) if offsets is not None and b.dim() == 2 else 1
+        scales = (ones((*each.shape[:-2], repeats * each.shape[-2]), a.device) for each in (a, b.mT))
+        return torch.ops.aten._scaled_grouped_mm(a, b, *scales, offsets, use_fast_accum=not fp8.interval)
+
+    return multiply
+
+
+def with_padded_columns(b: Tensor) -> Tensor:
+    return _padded(b.mT, LIBRARY_MULTIPLE, 1).mT
+
+
 def _padded(operand: Tensor, *multiples: int) -> Tensor:
     """Half of a packed gate, for one, can have sizes that PyTorch refuses."""
-    rows, columns = (-size % multiple for size, multiple in zip(operand.shape, multiples, strict=True))
+    rows, columns = (-size % multiple for size, multiple in zip(operand.shape[-2:], multiples, strict=True))
     return F.pad(operand.view(torch.uint8), (0, columns, 0, rows)).view(operand.dtype) if rows or columns else operand
 
 

@@ -58,10 +58,15 @@ class Choice:
 def tilings_for(span: int, dynamic: bool, fp8: Fp8 | None = None) -> tuple[Tiling, ...]:
     if fp8 and fp8.interval:
         return GENERAL_PROMOTING_TILINGS if dynamic else PROMOTING_TILINGS
-    if fp8:  # steps of as many bytes, which take as long
-        return tuple(replace(each, depth=2 * each.depth, itemsize=1) for each in tilings_for(span, dynamic))
+    if fp8:
+        return tuple(map(for_fp8, tilings_for(span, dynamic)))
     general = GENERAL_TILINGS if span < WIDEST_ROWS.columns else (WIDEST_ROWS,)
     return general if dynamic else TILINGS
+
+
+def for_fp8(tiling: Tiling) -> Tiling:
+    """With steps of as many bytes, which take as long."""
+    return replace(tiling, depth=2 * tiling.depth, itemsize=1)
 
 
 def ranked(problem: Problem, dynamic: bool) -> list[tuple[float, Choice]]:

@@ -6,10 +6,9 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from ... import language as bl
-from ..fp8.mainloop import BlockScales, promoting_mainloop
-from ..fp8.scaling import scaling_mainloop
+from ..fp8.mainloop import BlockScales
+from ..fp8.scaling import scaled_mainloop
 from .loader import KSegment, tma_loader
-from .mainloop import wgmma_mainloop
 from .pipeline import run_pipeline
 from .scheduler import Schedule, tile_scheduler
 from .store import Routes, epilogue_store
@@ -30,11 +29,7 @@ def dense_gemm(
     arguments: Arguments, side_inputs: bl.TilePrefetcher, CONFIG: gl.constexpr, EPILOGUE: gl.constexpr
 ) -> None:
     loader = tma_loader(arguments.k_segments, side_inputs, CONFIG)
-    if CONFIG.promoted_steps:
-        mainloop = promoting_mainloop(loader.ring, arguments.block_scales)
-    else:
-        mainloop = wgmma_mainloop(loader.ring, CONFIG)
-    mainloop = scaling_mainloop(mainloop, arguments.line_scales, arguments.schedule)
+    mainloop = scaled_mainloop(loader.ring, arguments.block_scales, arguments.line_scales, arguments.schedule, CONFIG)
     stores = ()
     for _ in gl.static_range(len(CONFIG.by_consumer)):
         stores += (epilogue_store(arguments.inputs, arguments.outputs, arguments.partials, CONFIG, EPILOGUE),)

@@ -150,15 +150,19 @@ def fused_plan(problem: Problem, config: Config, slices: int = 1) -> Plan:
         )  # the same number of waves, all of them full
     grid = (blocks, 1, 1)
     scales = tuple(BlockScales(Pointer(each, False), *each.shape, *each.strides) for each in problem.block_scales)
-    factors = config.factors if isinstance(config, Fp8Config) else ()
-    line_scales = tuple(tuple(problem.inputs[index].by_pointer() for index in each) for each in factors)
-    arguments = Arguments(k_segments, inputs, outputs, partials, schedule, scales, line_scales)
+    arguments = Arguments(k_segments, inputs, outputs, partials, schedule, scales, line_scales(problem, config))
     settings = {"spill_limit": config.spill_limit, "cluster": _cluster(tiling, blocks)}
     launches = [Launch(module.main_kernel, grid, (arguments,), config, **settings)]
     if schedule.sliced_tiles:
         grid = (schedule.sliced_tiles, tiling.rows // config.strip[0], 1)
         launches.append(Launch(module.slices_kernel, grid, (partials, *_by_pointer(problem), schedule), config))
     return Plan(tuple(launches), tuple(operands.stages), 4 * partial_sums)
+
+
+def line_scales(problem: Problem, config: Config) -> tuple[Any, ...]:
+    """For each N segment, the inputs that the main loop applies."""
+    factors = config.factors if isinstance(config, Fp8Config) else ()
+    return tuple(tuple(problem.inputs[index].by_pointer() for index in each) for each in factors)
 
 
 def _cluster(tiling: Tiling, blocks: int) -> int:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from ...runtime.launch import LAUNCH_REGISTERS
+from ..fp8.config import Fp8Config
 from ..gemm.config import Config
 
 
@@ -15,6 +16,11 @@ class GroupedConfig(Config):
     @property
     def gathers(self) -> bool:
         return self.gathers_a or self.gathers_b
+
+    @property
+    def fewest_steps(self) -> int:
+        """A tile's K steps are a multiple of this."""
+        return self.promoted_steps or 1
 
     @property
     def splits_k(self) -> bool:
@@ -49,3 +55,8 @@ class GroupedConfig(Config):
     def spill_limit(self) -> int:
         """A gate's gradient, with its sum or its loop over chunks, spills a few words. Half the tile is 25% slower."""
         return 256 if self.laps > 1 or self.span else 0
+
+
+@dataclass(frozen=True)
+class GroupedFp8Config(GroupedConfig, Fp8Config):
+    pass

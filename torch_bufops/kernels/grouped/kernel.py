@@ -1,13 +1,13 @@
 """The grouped GEMM."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from ... import language as bl
+from ..fp8.scaling import scaled_mainloop
 from ..gemm.loader import KSegment
-from ..gemm.mainloop import wgmma_mainloop
 from ..gemm.pipeline import run_pipeline
 from ..gemm.scheduler import Schedule
 from ..gemm.store import Routes, epilogue_store
@@ -23,6 +23,7 @@ class Arguments(NamedTuple):
     clipped_outputs: tuple[Matrix, ...]  # with ragged rows, each output that has a descriptor
     schedule: Schedule
     groups: Groups
+    line_scales: tuple[Any, ...] = ()  # of each N segment
 
 
 @gluon.jit
@@ -30,7 +31,7 @@ def grouped_gemm(
     arguments: Arguments, side_inputs: bl.TilePrefetcher, CONFIG: gl.constexpr, EPILOGUE: gl.constexpr
 ) -> None:
     loader = group_loader(arguments.k_segments, side_inputs, CONFIG)
-    mainloop = wgmma_mainloop(loader.ring, CONFIG)
+    mainloop = scaled_mainloop(loader.ring, (), arguments.line_scales, arguments.schedule, CONFIG)
     stores = ()
     for _ in gl.static_range(len(CONFIG.by_consumer)):
         store = epilogue_store(arguments.inputs, arguments.outputs, (), CONFIG, EPILOGUE)

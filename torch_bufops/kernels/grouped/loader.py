@@ -9,7 +9,8 @@ from ... import language as bl
 from ...toolchain.frontend import Record, builtin
 from ..gemm.loader import KSegment, load_a, load_b, operand_ring, prefetch_side_inputs, tma_loader
 from ..gemm.scheduler import BAND
-from .scheduler import DEPTH, GroupWork
+from .scheduler import GroupWork
+from .tables import OFFSET_UNIT
 
 
 class Gathered(NamedTuple):
@@ -25,6 +26,7 @@ class GatheredRowsLoader(Record):
 
     @gluon.jit
     def load(self, work: GroupWork, position: gl.tensor, CONFIG: gl.constexpr) -> gl.tensor:
+        DEPTH: gl.constexpr = CONFIG.tiling.depth
         rows = ()
         for band in gl.static_range(CONFIG.tiling.rows // BAND):
             rows += (_table_rows(self.a, work.start + band * BAND, work.start, work.limit),)
@@ -40,21 +42,25 @@ class GatheredRowsLoader(Record):
 
 
 class RaggedDepthLoader(Record):
-    """Loads operands that lie with K outermost. What a step holds beyond its group arrives as zeros, in both.
+    """What a step holds beyond its group arrives as zeros, in both operands.
 
-    TMA clips only at the edges of a tensor. So a descriptor shows an operand as overlapping windows of DEPTH rows, one
-    starting at each row, and a step is a box that hangs over the edge of a window.
+    TMA clips only at the edges of a tensor. So a descriptor shows an operand as overlapping windows of one step's K,
+    and a step is a box that hangs over the edge of a window. 16-bit operands lie with K outermost, and a window starts
+    at each row. FP8 lies with K innermost, and one starts every 16 bytes.
     """
 
     @gluon.jit
     def load(self, work: GroupWork, position: gl.tensor, CONFIG: gl.constexpr) -> gl.tensor:
+        DEPTH: gl.constexpr = CONFIG.tiling.depth
         _, row, column = work.origin
         upcoming = self._rows_of_step(work.start, work.limit, CONFIG)
         for step in range(work.steps):
             k = work.start + step * DEPTH
             a_rows, b_rows = upcoming
             upcoming = self._rows_of_step(k + DEPTH, work.limit, CONFIG)  # a step ahead, which hides their latency
-            window, shift = _window(k, work.limit)
+            window, shift = _window(k, work.limit, DEPTH)
+            if not CONFIG.a_transposed:
+                window //= OFFSET_UNIT
             slot = self.ring.acquire(position)
             bands, panels = slot.buffers
             if not CONFIG.gathers_a:
@@ -76,7 +82,7 @@ class RaggedDepthLoader(Record):
     @gluon.jit
     def _rows_of_step(self, k: gl.tensor, limit: gl.tensor, CONFIG: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
         """For each gathered operand, in the places where TMA would put them."""
-        window, shift = _window(k, limit)
+        window, shift = _window(k, limit, CONFIG.tiling.depth)
         a_rows, b_rows = 0, 0
         if CONFIG.gathers_a:
             a_rows = _table_rows(self.a, window + shift, k, limit)
@@ -92,13 +98,14 @@ def group_loader(k_segments: tuple[KSegment, ...], side_inputs: bl.TilePrefetche
         return tma_loader(k_segments, side_inputs, constants)
     (segment,) = k_segments
     dtype = segment.a.table.pointer.dtype.element_ty if config.gathers_a else segment.a.dtype
-    ring = operand_ring(dtype, config, (config.gathers_a, config.gathers_b))
+    b_dtype = dtype if config.gathers_b else segment.b[0].dtype
+    ring = operand_ring(dtype, config, (config.gathers_a, config.gathers_b), b_dtype)
     kind = GatheredRowsLoader if config.ragged == "m" else RaggedDepthLoader
     return kind(ring=ring, a=segment.a, b=segment.b, side_inputs=side_inputs)
 
 
 @gluon.jit
-def _window(k: gl.tensor, limit: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
+def _window(k: gl.tensor, limit: gl.tensor, DEPTH: gl.constexpr) -> tuple[gl.tensor, gl.tensor]:
     """A window, and where a box starts in it so as to hold just the rows from `k` to `limit`, or DEPTH of them.
 
     The window ends with those rows. Where it would then start before the tensor, it starts with them instead.

@@ -1,22 +1,23 @@
 """How the loader reaches a grouped GEMM's operands. One that it cannot reach as it lies is copied first."""
 
-from collections.abc import Callable
+import operator
 from dataclasses import replace
 from functools import partial
 
 import torch
 
 from ... import language as bl
+from ...epilogue.fp8 import as_movable
 from ...runtime.launch import Pointer
 from ...runtime.plan import Stage, Tensors
-from ...runtime.views import ALIGNED_COLUMNS, View
+from ...runtime.views import View
+from ...toolchain.descriptors import TMA_ALIGNMENT
 from ..gemm.plan import lies_transposed
 from .loader import Gathered
 from .problem import GroupedProblem
-from .scheduler import STEP_DEPTH
+from .scheduler import STEP_BYTES
 
 MAX_TABLE_BYTES = 2**35
-_MIN_WINDOWED_ROWS = 2 * STEP_DEPTH  # so that a window starts with a step's rows, or ends with them
 
 
 class Operands:
@@ -25,9 +26,10 @@ class Operands:
     def __init__(self, problem: GroupedProblem, gathers: bool) -> None:
         self.stages: list[Stage] = []
         self._problem, self._gathers = problem, gathers
-        self.a_transposed = self._is_windowed = problem.spec.ragged == "k"
-        self.b_transposed = not self._is_windowed and lies_transposed(problem.b[0])
-        # A box must start on 16 bytes, so the ragged axis cannot be the innermost.
+        self._is_windowed, self._is_fp8 = problem.spec.ragged == "k", bool(problem.spec.fp8)
+        # A box must start on 16 bytes, so the ragged axis is outermost. But FP8 needs K innermost.
+        self.a_transposed = self._is_windowed and not self._is_fp8
+        self.b_transposed = self._is_fp8 or (not self._is_windowed and lies_transposed(problem.b[0]))
         self.a = [self._ragged(view.source) for view in problem.a]
         if self._is_windowed:
             self.b = [self._ragged(view.source) for view in problem.b]
@@ -36,27 +38,30 @@ class Operands:
 
     def _ragged(self, position: int) -> View | Gathered:
         problem, table = self._problem, self._problem.tables.get(position)
-        view, least_rows = problem.ragged_first(position), _MIN_WINDOWED_ROWS if self._is_windowed else 1
+        view = problem.ragged_first(position)
+        depth = STEP_BYTES // view.dtype.itemsize
+        least = 2 * depth if self._is_windowed else 1  # so that a window starts with a step's K, or ends with it
+        if self._is_windowed and self._is_fp8:
+            return _windows_along_rows(self._for_tma(view.transposed(), (1, least)), depth)
         if table is None:
-            matrix = self._for_tma(view, least_rows)
+            matrix = self._for_tma(view, (least, 1))
         elif self._gathers and (usable := _gatherable(table)):
             index = problem.index_of(position)
             whole = bl.Table(Pointer(usable, True), usable.shape[0], usable.shape[1], usable.strides[0])
             return Gathered(whole, Pointer(index, False), index.strides[0])
         else:
-            matrix = self._stage(table.dtype, view.shape, least_rows, partial(gathered, problem, position))
-        return _windows(matrix) if self._is_windowed else matrix
+            matrix = self._stage(table.dtype, view.shape, (least, 1), partial(gathered, problem, position))
+        return _windows(matrix, depth) if self._is_windowed else matrix
 
-    def _for_tma(self, view: View, least_rows: int = 1) -> View:
-        usable = view.for_tma() if all(view.shape) and view.shape[-2] >= least_rows else None
+    def _for_tma(self, view: View, least: tuple[int, int] = (1, 1)) -> View:
+        """With at least these rows and columns."""
+        usable = view.for_tma() if all(view.shape) and all(map(operator.ge, view.shape[-2:], least)) else None
         view = view.without_broadcast_batch()
-        return usable or self._stage(view.dtype, view.shape, least_rows, view.tensor)
+        return usable or self._stage(view.dtype, view.shape, least, view.tensor)
 
-    def _stage(
-        self, dtype: torch.dtype, shape: tuple[int, ...], least_rows: int, make: Callable[[Tensors], torch.Tensor]
-    ) -> View:
-        sizes = (*shape[:-2], max(shape[-2], least_rows), max(shape[-1], 1))
-        staged = View.dense(len(self._problem.views) + len(self.stages), dtype, sizes, ALIGNED_COLUMNS)
+    def _stage(self, dtype: torch.dtype, shape: tuple[int, ...], least: tuple[int, int], make: Stage) -> View:
+        sizes = (*shape[:-2], *map(max, shape[-2:], least))
+        staged = View.dense(len(self._problem.views) + len(self.stages), dtype, sizes, _unit(dtype))
 
         def stage(tensors: Tensors) -> torch.Tensor:
             value = make(tensors)
@@ -72,15 +77,25 @@ class Operands:
 
 def gathered(problem: GroupedProblem, position: int, tensors: Tensors) -> torch.Tensor:
     """The rows that the index at `position` picks from its table. Index -1 picks the zeros that are added here."""
-    table = torch.nn.functional.pad(problem.tables[position].tensor(tensors), (0, 0, 0, 1))
-    return table[problem.index_of(position).tensor(tensors)]
+    table = problem.tables[position].tensor(tensors)
+    padded = torch.nn.functional.pad(as_movable(table), (0, 0, 0, 1))
+    return padded[problem.index_of(position).tensor(tensors)].view(table.dtype)
+
+
+def _unit(dtype: torch.dtype) -> int:
+    return TMA_ALIGNMENT // dtype.itemsize
 
 
 def _gatherable(table: View) -> View | None:
-    fits = all(table.shape) and table.shape[1] % ALIGNED_COLUMNS == 0 and table.span_bytes < MAX_TABLE_BYTES
+    fits = all(table.shape) and table.shape[1] % _unit(table.dtype) == 0 and table.span_bytes < MAX_TABLE_BYTES
     return table.for_tma() if fits and table.strides[0] < 2**31 else None  # cp.async has TMA's rules of alignment
 
 
-def _windows(matrix: View) -> View:
+def _windows(matrix: View, depth: int) -> View:
     (rows, columns), (stride, _) = matrix.shape, matrix.strides
-    return replace(matrix, shape=(rows - STEP_DEPTH + 1, STEP_DEPTH, columns), strides=(stride, stride, 1))
+    return replace(matrix, shape=(rows - depth + 1, depth, columns), strides=(stride, stride, 1))
+
+
+def _windows_along_rows(matrix: View, depth: int) -> View:
+    (rows, columns), (stride, _), unit = matrix.shape, matrix.strides, _unit(matrix.dtype)
+    return replace(matrix, shape=((columns - depth) // unit + 1, rows, depth), strides=(unit, stride, 1))

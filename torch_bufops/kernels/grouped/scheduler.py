@@ -11,8 +11,7 @@ from ..gemm.scheduler import Schedule, TileScheduler, tile_origin
 from ..pointers import Extent
 from .tables import ENTRY
 
-STEP_DEPTH = 64  # the K of one step, in every tiling on offer
-DEPTH = gl.constexpr(STEP_DEPTH)
+STEP_BYTES = 128  # along K, of one step in every tiling on offer
 
 
 class Groups(NamedTuple):
@@ -54,14 +53,15 @@ class RaggedRowsScheduler(TableScheduler):
         _, place, column = tile_origin(self.schedule, unit, CONFIG)
         entry = self.groups.table + ENTRY * (place // CONFIG.tiling.rows)
         group, row, limit = gl.load(entry), gl.load(entry + 1), gl.load(entry + 2)
-        # Rows past the last offset take one step beyond the end of K, where both operands read as zeros.
+        # Rows past the last offset take their steps beyond the end of K, where both operands read as zeros.
         is_past = group == self.groups.count
-        first_step, steps = gl.where(is_past, self.schedule.steps, 0), gl.where(is_past, 1, self.schedule.steps)
+        first_step = gl.where(is_past, self.schedule.steps, 0)
+        steps = gl.where(is_past, CONFIG.fewest_steps, self.schedule.steps)
         return GroupWork((gl.minimum(group, self.groups.count - 1), row, column), first_step, steps, row, limit)
 
 
 class RaggedDepthScheduler(TableScheduler):
-    """A batch for each group, with as many K steps as the group needs. An empty group takes one step of zeros.
+    """A batch for each group, with as many K steps as the group needs. An empty group takes steps of zeros.
 
     The largest groups come first, and every other wave is dealt backwards, which evens out the blocks' loads.
     """
@@ -74,7 +74,8 @@ class RaggedDepthScheduler(TableScheduler):
         rank, row, column = tile_origin(self.schedule, unit, CONFIG)
         entry = self.groups.table + ENTRY * rank
         group, start, limit = gl.load(entry), gl.load(entry + 1), gl.load(entry + 2)
-        return GroupWork((group, row, column), 0, gl.maximum(gl.cdiv(limit - start, DEPTH), 1), start, limit)
+        runs = gl.maximum(gl.cdiv(limit - start, CONFIG.fewest_steps * CONFIG.tiling.depth), 1)
+        return GroupWork((group, row, column), 0, runs * CONFIG.fewest_steps, start, limit)
 
 
 @gluon.jit

@@ -14,6 +14,7 @@ from ...toolchain.frontend import require
 
 ENTRY_WORDS = 4  # an entry holds a group, its first row and its limit, within one sector of the cache
 ENTRY = gl.constexpr(ENTRY_WORDS)
+OFFSET_UNIT = gl.constexpr(16)  # divides offsets along the K of FP8, where a box must start on 16 bytes
 THREADS = gl.constexpr(128)
 LAYOUT = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))
 
@@ -66,6 +67,9 @@ def bufops_list_groups(offsets: Offsets, table: gl.tensor, CONFIG: gl.constexpr)
         starts, ends = _clamped(offsets, *_bounds(offsets, others))
         is_ahead = (ends - starts > end - start) | ((ends - starts == end - start) & (others < gl.program_id(0)))
         ahead += (is_ahead & (others < offsets.groups)).to(gl.int32)
+    if CONFIG.itemsize == 1:
+        require(end % OFFSET_UNIT == 0, "bufops: an offset along the K of an FP8 grouped matmul is no multiple of 16")
+        start, end = start // OFFSET_UNIT * OFFSET_UNIT, end // OFFSET_UNIT * OFFSET_UNIT
     _write(table + ENTRY * gl.sum(ahead, 0), start, end, True)
 
 

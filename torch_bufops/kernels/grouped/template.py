@@ -9,7 +9,7 @@ from ...epilogue.text import to_text
 from ...runtime.plan import Plan
 from ...runtime.template import Baseline, Policy, Scratch
 from ..gemm.config import Tiling
-from ..gemm.cost_model import cycles, shortlist, tilings_for
+from ..gemm.cost_model import cycles, for_fp8, shortlist, tilings_for
 from ..gemm.template import MAX_CANDIDATES, ProductTemplate, bucket_of
 from ..hopper import processors
 from . import trial
@@ -82,9 +82,10 @@ class GroupedTemplate(ProductTemplate[Choice]):
     def _ranked(self, gathers: bool) -> list[tuple[float, Choice]]:
         """The tilings whose loader gathers, or those whose loader does not, with their cycles, fastest first."""
         problem, estimates = self.problem, []
-        for tiling in dict.fromkeys((*tilings_for(problem.spec.span, bool(self.policy.dynamic)), WIDE_TILING)):
+        spec, wide = problem.spec, for_fp8(WIDE_TILING) if problem.spec.fp8 else WIDE_TILING
+        for tiling in dict.fromkeys((*tilings_for(spec.span, bool(self.policy.dynamic), spec.fp8), wide)):
             if (config := configure(problem, tiling, gathers)) and config.gathers == gathers:
                 estimate = cycles(problem.typical(tiling), config, processors(self.device), 1)
-                estimate *= SLOW_LOADER if gathers and tiling != WIDE_TILING else 1
+                estimate *= SLOW_LOADER if gathers and tiling != wide else 1
                 estimates.append((estimate, Choice(tiling, gathers)))
         return sorted(estimates, key=lambda estimate: estimate[0])

@@ -7,11 +7,14 @@ from functools import partial
 
 import torch
 
+from ...epilogue.fp8 import as_movable
 from ...runtime.launch import new_route
 from ...runtime.plan import Plan, Tensors
 from ...runtime.template import Scratch
 from ...runtime.timing import Call
-from ...runtime.views import ALIGNED_COLUMNS, View
+from ...runtime.views import View
+from ...toolchain.descriptors import TMA_ALIGNMENT
+from ..fp8 import trial as fp8
 from ..gemm import trial as dense
 from .operands import gathered
 from .problem import GroupedProblem
@@ -21,7 +24,7 @@ def scratch(problem: GroupedProblem) -> Scratch:
     """Groups of about one size, as a trained router gives. Weights and side inputs come from memory."""
     shares = 1 + 0.1 * torch.randn(problem.groups, generator=_generator(), device="cpu")
     # PyTorch's own kernel asserts this alignment where the ragged axis is an operand's innermost.
-    ends = _ends(shares, problem.total) // ALIGNED_COLUMNS * ALIGNED_COLUMNS
+    ends = _aligned(_ends(shares, problem.total), problem)
     cold = [source for source in range(len(problem.a), problem.spec.offsets_position) if source not in problem.tables]
     return Scratch(_tensors(problem, ends, least_index=0, exact=False), cold)
 
@@ -31,6 +34,7 @@ def agrees(problem: GroupedProblem, plan: Plan) -> bool:
     shares = torch.rand(problem.groups + 1, generator=_generator(), device="cpu")
     shares[1:-1:3] = 0
     ends = _ends(shares, problem.total)[:-1]
+    ends = _aligned(ends, problem) if problem.spec.fp8 and problem.spec.ragged == "k" else ends
     tensors = _tensors(problem, ends, least_index=-1, exact=True)
     plan.run(new_route(), tensors)
     return _is_right(problem, tensors)
@@ -39,20 +43,24 @@ def agrees(problem: GroupedProblem, plan: Plan) -> bool:
 def unfused_calls(problem: GroupedProblem, unfused_bytes: int, sets: Sequence[Tensors]) -> list[Call]:
     """ATen's gathers and grouped matmuls. A plain pass over `unfused_bytes` stands in for the epilogue."""
     epilogue = dense.plain_pass(unfused_bytes, problem.device)
+    scaled = problem.spec.fp8 and fp8.grouped_library_matmul(problem.spec.fp8)
 
     def operand(tensors: Tensors, position: int) -> torch.Tensor:
         if table := problem.tables.get(position):
-            return table.tensor(tensors).index_select(0, problem.index_of(position).tensor(tensors))
-        is_weight = problem.spec.ragged == "m" and position >= len(problem.a)
-        return tensors[position] if is_weight else problem.ragged_first(position).tensor(tensors)
+            index = problem.index_of(position).tensor(tensors)
+            return as_movable(table.tensor(tensors)).index_select(0, index).view(table.dtype)
+        return tensors[position] if position >= len(problem.a) else problem.ragged_first(position).tensor(tensors)
 
-    def aligned(tensor: torch.Tensor) -> torch.Tensor:
-        """ATen refuses the second half of a weight that starts off 16 bytes, though it takes the whole."""
+    def accepted(position: int, tensor: torch.Tensor) -> torch.Tensor:
+        """ATen refuses half of a weight that starts or ends off 16 bytes, though it takes the whole."""
         view = View.of(0, tensor)
-        return tensor if view.aligned else replace(view, misalignment=0).clone([tensor])
+        tensor = tensor if view.aligned else replace(view, misalignment=0).clone([tensor])
+        return fp8.with_padded_columns(tensor) if scaled and 0 < position < problem.spec.first_input else tensor
 
     def multiply(a: torch.Tensor, b: torch.Tensor, offsets: torch.Tensor) -> torch.Tensor:
         """One group stands for a dense matmul."""
+        if scaled:
+            return scaled(a, b, offsets)
         return a @ b.squeeze(0) if problem.groups == 1 else torch.nn.functional.grouped_mm(a, b, offs=offsets)
 
     def run(tensors: Tensors) -> None:
@@ -62,7 +70,7 @@ def unfused_calls(problem: GroupedProblem, unfused_bytes: int, sets: Sequence[Te
                 multiply(a, operand(tensors, b.source), tensors[problem.offsets.source])
         epilogue()
 
-    return [partial(run, list(map(aligned, tensors))) for tensors in sets]
+    return [partial(run, list(itertools.starmap(accepted, enumerate(tensors)))) for tensors in sets]
 
 
 def _generator() -> torch.Generator:
@@ -72,6 +80,11 @@ def _generator() -> torch.Generator:
 def _ends(shares: torch.Tensor, total: int) -> torch.Tensor:
     running = shares.double().cumsum(0)
     return (running / running[-1] * total).int()
+
+
+def _aligned(ends: torch.Tensor, problem: GroupedProblem) -> torch.Tensor:
+    unit = TMA_ALIGNMENT // problem.spec.dtype.itemsize
+    return ends // unit * unit
 
 
 def _tensors(problem: GroupedProblem, ends: torch.Tensor, least_index: int, exact: bool) -> list[torch.Tensor]:
