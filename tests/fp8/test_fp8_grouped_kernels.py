@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from support.fp8 import E4M3, E5M2, operand, scaled_grouped_product, scales
+from support.fp8 import E4M3, E5M2, operand, scaled_grouped_mm_on_the_cpu, scaled_grouped_product, scales
 from support.groups import BF16, offsets_of, rows_of, run_grouped
 
 from torch_bufops.check import KernelFault
@@ -159,7 +159,7 @@ def test_bad_offsets_fault_nowhere_past_the_assertion(monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("ragged", ["m", "k"])
-def test_the_tuner_races_pytorchs_grouped_matmul(monkeypatch, tmp_path, scaled_grouped_mm, ragged):
+def test_the_tuner_races_pytorchs_grouped_matmul(monkeypatch, tmp_path, ragged):
     def timer(calls, *_, **__):
         for call in calls.values():
             call()
@@ -172,5 +172,6 @@ def test_the_tuner_races_pytorchs_grouped_matmul(monkeypatch, tmp_path, scaled_g
     spec = spec_of("m", FAST, gated=True, gathered=(0,)) if ragged == "m" else spec_of("k", FULL)
     inputs, tiling = (inputs, PINGPONG) if ragged == "m" else (depth_inputs([16, 256]), SQUARE)
     (problem, _), _ = run_grouped(spec, inputs, "cpu", tiling)
-    assert tuning.time_against_baseline(GroupedTemplate(problem, tuning.Policy(), unfused_bytes=4096)) == (1.0, 2.0)
-    assert scaled_grouped_mm.called
+    with scaled_grouped_mm_on_the_cpu() as library:
+        times = tuning.time_against_baseline(GroupedTemplate(problem, tuning.Policy(), unfused_bytes=4096))
+    assert times == (1.0, 2.0) and library.called

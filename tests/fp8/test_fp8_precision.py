@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support import models
+from support.fp8 import distance, rounded_by_rows
 from support.graphs import kernels_by_definition, outline, rewrites_only, rewritten, specs_of
 from support.kernels import kernels_run, random
 from torch import nn
@@ -27,12 +28,6 @@ FP8 = {"bufops.precision": "fp8"}
 SIMULATED = {**FP8, "bufops.simulate": True}
 
 
-def rounded_by_rows(matrix):
-    """The recipe, written apart from the product's: each row's largest magnitude becomes 448."""
-    scale = (matrix.float().abs().amax(1, keepdim=True).clamp(min=1e-30) / 448).bfloat16().float()
-    return (matrix.float() * (1 / scale)).to(E4M3).double() * scale
-
-
 def by_recipe(x, weight, gradient):
     """The result, and the gradients of `x` and of the weight."""
     pairs = (x, weight), (gradient, weight.T), (gradient.T, x.T)
@@ -42,10 +37,6 @@ def by_recipe(x, weight, gradient):
 def compiled(fn, options=FP8, **settings):
     torch.compiler.reset()
     return torch.compile(fn, backend="bufops", fullgraph=True, options=options, **settings)
-
-
-def distance(got, wanted):
-    return float((got.detach().double() - wanted.detach()).norm() / wanted.detach().norm())
 
 
 def step(fn, tensors, gradient):

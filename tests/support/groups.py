@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from torch_bufops.epilogue.builder import Builder
+from torch_bufops.epilogue.fp8 import FP8_DTYPES
 from torch_bufops.kernels.grouped.plan import configure, grouped_plan
 from torch_bufops.kernels.grouped.problem import GroupedProblem
 from torch_bufops.ops.indexed_mm import by_copying
@@ -50,7 +51,8 @@ def as_dense(spec, operands):
     """A spec, its operands and inputs with every gather done, and the function that multiplies them."""
     if not spec.ragged:
         return spec, operands, torch.matmul
-    operands, (offsets, *tables) = list(operands[: spec.offsets_position]), operands[spec.offsets_position :]
+    operands = [each.float() if each.dtype in FP8_DTYPES else each for each in operands]
+    operands, (offsets, *tables) = operands[: spec.offsets_position], operands[spec.offsets_position :]
     for position, table in zip(spec.gathered, tables, strict=True):
         index = operands[position]
         is_transposed = index.dim() == 3

@@ -24,6 +24,7 @@ from .passes.experts.routing import route_tokens
 from .passes.experts.saving import gather_again_in_backward
 from .passes.experts.scales import move_row_scales
 from .passes.extremes import pin_extremes
+from .passes.fp8.experts import prepare_fp8_experts
 from .passes.fp8.maxima import find_maxima_by_tiles
 from .passes.fp8.quantization import open_quantization
 from .passes.fp8.rewrite import lower_precision
@@ -87,6 +88,7 @@ PASSES = (
     Pass("copy_small_logits", Stage.JOINT, copy_small_logits, required=True),
     Pass("pin_extremes", Stage.JOINT, pin_extremes, required=True),
     Pass("split_projections", Stage.JOINT, split_projections, (*_EPILOGUES, "join_siblings")),
+    Pass("prepare_fp8_experts", Stage.JOINT, prepare_fp8_experts, required=True),
     Pass("route_tokens", Stage.JOINT, route_tokens),
     Pass("gather_for_scatters", Stage.JOINT, gather_for_scatters),
     Pass("sum_groups_by_matmul", Stage.JOINT, sum_groups_by_matmul),

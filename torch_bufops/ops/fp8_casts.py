@@ -4,7 +4,7 @@ import torch
 
 from ..kernels.fp8 import cast_templates
 from ..kernels.fp8.cast_templates import TILE
-from ..kernels.fp8.recipe import ALIGNMENT, E4M3
+from ..kernels.fp8.recipe import ALIGNMENT, E4M3, GROUP_UNIT
 from ..runtime.native import operators
 
 Tensor = torch.Tensor
@@ -19,7 +19,9 @@ _library.define(
 )
 # `recipe.quantized`, for a multiple of 16 columns, and at most MAX_ROW.
 _library.define("_quantize_rows(Tensor matrix) -> (Tensor, Tensor)")
-quantize_rows = operators._quantize_rows.default
+# `recipe.quantized_groups`, for a multiple of 16 columns. The first result has room for any offsets.
+_library.define("_quantize_groups(Tensor matrix, Tensor? index, Tensor offsets) -> (Tensor, Tensor, Tensor)")
+quantize_rows, quantize_groups = operators._quantize_rows.default, operators._quantize_groups.default
 tile_maxima, cast_both_ways = operators._tile_maxima.default, operators._cast_both_ways.default
 
 
@@ -59,10 +61,23 @@ def _cast_rows(matrix: Tensor) -> tuple[Tensor, ...]:
     return results
 
 
+def _new_groups(matrix: Tensor, index: Tensor | None, offsets: Tensor) -> tuple[Tensor, ...]:
+    rows, columns, groups = (matrix if index is None else index).shape[0], matrix.shape[1], offsets.shape[0]
+    values = matrix.new_empty(columns, (rows // GROUP_UNIT + groups) * GROUP_UNIT, dtype=E4M3)
+    return values, matrix.new_empty(groups, columns, dtype=torch.float32), offsets.new_empty(groups)
+
+
+def _cast_groups(matrix: Tensor, index: Tensor | None, offsets: Tensor) -> tuple[Tensor, ...]:
+    results = _new_groups(matrix, index, offsets)
+    cast_templates.cast_groups(matrix, offsets, *results, *(() if index is None else (index,)))
+    return results
+
+
 for _op, _run, _fake in (
     (tile_maxima, _find_maxima, _new_maxima),
     (cast_both_ways, _cast, _new_casts),
     (quantize_rows, _cast_rows, _new_rows),
+    (quantize_groups, _cast_groups, _new_groups),
 ):
     _library.impl(_op, _run, "CompositeExplicitAutograd")
     torch.library.register_fake(_op, _fake, lib=_library)

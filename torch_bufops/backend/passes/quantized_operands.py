@@ -7,12 +7,12 @@ if they read one tensor.
 from torch.fx import Graph, Node
 
 from ..options import Options
-from .epilogues.regions.nodes import SCALED_MMS, example, inductor_fuses, is_tensor, is_view, reachable
+from .epilogues.regions.nodes import FP8_MMS, example, inductor_fuses, is_tensor, is_view, reachable
 from .epilogues.regions.region import GraphFacts
 
 
 def share_quantized_operands(graph: Graph, options: Options) -> None:
-    matmuls = [node for node in graph.nodes if node.target in SCALED_MMS]
+    matmuls = [node for node in graph.nodes if node.target in FP8_MMS]
     pending = [
         each for node in matmuls if options.runs_kernels_on(example(node).device) for each in node.all_input_nodes
     ]

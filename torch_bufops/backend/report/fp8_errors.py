@@ -1,12 +1,13 @@
 """Measure what FP8 costs each linear layer, on the input that `explain` was given."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch.fx import GraphModule, Interpreter, Node
 
+from ...ops.fp8_experts import fp8_grouped_mm
 from ...ops.fp8_linear import fp8_linear, reference_product
 from ...toolchain import dynamo
 from ...toolchain.origin import module_path, source_of
@@ -49,15 +50,24 @@ class _Measuring(Interpreter):
         args: Any = self.fetch_args_kwargs_from_env(node)[0]
         if dynamo.is_checkpoint(node):
             return _Measuring(args[0], self._layers).run(*args[1:])
-        if node.target is not fp8_linear:
-            return super().run_node(node)
-        x, weight, bias = args
-        rows = x.reshape(-1, x.shape[-1])
-        wanted = F.linear(rows, weight).float()
-        error = (reference_product(rows, weight) - wanted).norm() / wanted.norm().clamp(min=1e-30)
+        if node.target is fp8_linear:
+            self._note(node, [(args[0].reshape(-1, args[0].shape[-1]), args[1])])
+            return F.linear(*args)
+        if node.target is fp8_grouped_mm:
+            x, weights, offsets = args
+            self._note(node, zip(x.tensor_split(offsets.tolist()), weights.mT, strict=False))
+        return super().run_node(node)
+
+    def _note(self, node: Node, products: Iterable[tuple[torch.Tensor, torch.Tensor]]) -> None:
+        """Each of a layer's products is given by its rows and its weight."""
+        norms = []
+        for rows, weight in products:
+            wanted = F.linear(rows, weight).float()
+            norms.append(torch.stack([(reference_product(rows, weight) - wanted).norm(), wanted.norm()]))
+        change, size = torch.stack(norms).norm(dim=0)
+        error = change / size.clamp(min=1e-30)
         place = module_path(node), source_of(node)
         if layer := next(
             (each for each in self._layers if (each.module, each.source, each.error) == (*place, None)), None
         ):
             layer.error = float(error.detach())
-        return F.linear(x, weight, bias)

@@ -13,9 +13,10 @@ from ...runtime.launch import Launch, Pointer, Wide, new_route
 from ...runtime.plan import Plan, Tensors
 from ...runtime.template import Policy, Scratch, Template
 from ...runtime.views import View, ceil_div
+from ..grouped.tables import Offsets
 from . import casts
 from .casts import Matrix, Target
-from .recipe import quantized, scaled_cast, transposed_and_padded
+from .recipe import GROUP_UNIT, quantized, quantized_groups, scaled_cast, transposed_and_padded
 
 SOURCE_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 TILE = 128  # rows and columns that give one maximum of each
@@ -57,14 +58,14 @@ class _TileTemplate(Template[Patches]):
         if not (source.aligned and source.strides[1] == 1 and source.strides[0] % 8 == 0):
             stages.append(lambda tensors: tensors[0].clone(memory_format=torch.contiguous_format))
             source = View.dense(len(self.views), source.dtype, source.shape)
-        tiles = ceil_div(source.shape[0], choice.rows * choice.steps) * ceil_div(source.shape[1], choice.columns)
+        tiles = self._blocks_down(choice) * ceil_div(source.shape[1], choice.columns)
         return Plan((Launch(self._kernel, (tiles, 1, 1), (_matrix(source), *self._results), choice),), tuple(stages))
 
     def scratch(self) -> Scratch:
         generator = torch.Generator(self.device).manual_seed(0)
         tensors = [view.allocate(self.device) for view in self.views]
         for view, tensor in zip(self.views, tensors, strict=True):
-            if view.dtype.itemsize > 1:
+            if view.dtype in SOURCE_DTYPES:
                 view.flat(tensor).normal_(std=8, generator=generator)
         return Scratch(tensors)
 
@@ -72,6 +73,9 @@ class _TileTemplate(Template[Patches]):
         tensors = self.scratch().tensors
         self.plan(choice).run(new_route(), tensors)
         return self._is_right(tensors)
+
+    def _blocks_down(self, choice: Patches) -> int:
+        return ceil_div(self.views[0].shape[0], choice.rows * choice.steps)
 
     @property
     @abstractmethod
@@ -149,6 +153,46 @@ class RowsTemplate(_TileTemplate):
         return all(torch.equal(got.float(), wanted.float()) for got, wanted in pairs)
 
 
+class GroupsTemplate(_TileTemplate):
+    """Its tensors are the matrix, the offsets, the three results of `quantized_groups`, and the index if any."""
+
+    def candidates(self) -> list[Patches]:
+        return [Patches(GROUP_UNIT, 64, 8, 8)]
+
+    def scratch(self) -> Scratch:
+        """Uneven groups, with rows past the last."""
+        tensors, generator = super().scratch().tensors, torch.Generator(self.device).manual_seed(0)
+        offsets = self.views[1].flat(tensors[1])
+        offsets.copy_(offsets.random_(0, self._rows + 1, generator=generator).sort().values)
+        for view in self.views[5:]:
+            view.flat(tensors[5]).random_(-1, len(tensors[0]), generator=generator)
+        return Scratch(tensors)
+
+    @property
+    def _rows(self) -> int:
+        return self.views[5 if len(self.views) > 5 else 0].shape[0]
+
+    def _blocks_down(self, choice: Patches) -> int:
+        return self.views[1].shape[0]
+
+    @property
+    def _kernel(self) -> Any:
+        return casts.bufops_fp8_groups
+
+    @property
+    def _results(self) -> tuple[Any, ...]:
+        _, offsets, result, scales, ends, *indices = self.views
+        index = tuple(part for each in indices for part in (Pointer(each, False), each.strides[0]))
+        groups = Offsets(Pointer(offsets, False), Wide(offsets.strides[0]), offsets.shape[0], self._rows)
+        return index, groups, _matrix(result), Pointer(scales, False), Pointer(ends, False)
+
+    def _is_right(self, tensors: Tensors) -> bool:
+        matrix, offsets, result, scales, ends, *indices = tensors
+        values, *wanted = quantized_groups(matrix, indices[0] if indices else None, offsets)
+        got = result[:, : values.shape[1]].view(torch.uint8), scales, ends
+        return all(map(torch.equal, got, (values.view(torch.uint8), *wanted)))
+
+
 def _matrix(view: View) -> Matrix:
     return Matrix(Pointer(view, True), view.shape[0], view.shape[1], Wide(view.strides[0]))
 
@@ -158,6 +202,6 @@ def _plan(kind: Any, views: tuple[View, ...], device: torch.device) -> Plan:
     return template.plan(tuning.choose(template))
 
 
-find_maxima, cast, cast_rows = (
-    Dispatcher(partial(_plan, each)) for each in (MaximaTemplate, CastTemplate, RowsTemplate)
+find_maxima, cast, cast_rows, cast_groups = (
+    Dispatcher(partial(_plan, each)) for each in (MaximaTemplate, CastTemplate, RowsTemplate, GroupsTemplate)
 )

@@ -10,6 +10,7 @@ from triton.experimental.gluon import language as gl
 
 from ... import language as bl
 from ...epilogue.functions import combine_max
+from ..grouped.tables import LAYOUT, THREADS, Offsets, span_of
 
 ALIGNMENT = gl.constexpr(16)  # divides the columns of every matrix here
 LARGEST = gl.constexpr(448.0)  # e4m3 number
@@ -119,14 +120,80 @@ def bufops_fp8_cast(source: Matrix, straight: gl.tuple, transposed: Target, CONF
 
 
 @gluon.jit
+def _scales(maxima: gl.tensor) -> gl.tensor:
+    """As `recipe.factors_and_scales` gives them."""
+    scales = combine_max(maxima, SMALLEST_MAXIMUM) * (1 / LARGEST)
+    bits = gl.minimum(scales.to(gl.int32, bitcast=True) & 0x7FFFFFFF, BITS_OF_INFINITY)
+    return ((bits + 0x8000) & -0x10000).to(gl.float32, bitcast=True)
+
+
+@gluon.jit
 def bufops_fp8_rows(source: Matrix, result: Matrix, scales: gl.tensor, CONFIG: gl.constexpr) -> None:
-    """`cast_templates.quantized`, for rows that fit in a block's registers."""
+    """`recipe.quantized`, for rows that fit in a block's registers."""
     rows, columns = _indices((gl.program_id(0), 0), False, CONFIG)
     bl.follow_previous_kernel()
     tile = _load(source, rows, columns).to(gl.float32)
-    maxima = combine_max(gl.reduce(gl.abs(tile), 1, combine_max), SMALLEST_MAXIMUM)
-    bits = gl.minimum((maxima * (1 / LARGEST)).to(gl.int32, bitcast=True) & 0x7FFFFFFF, BITS_OF_INFINITY)
-    own = ((bits + 0x8000) & -0x10000).to(gl.float32, bitcast=True)
+    own = _scales(gl.reduce(gl.abs(tile), 1, combine_max))
     gl.store(scales + rows, own, rows < source.rows)
     pointers, exists = _address(result, rows[:, None], columns[None, :], ALIGNMENT)
     gl.store(pointers, (tile * gl.div_rn(1.0, own)[:, None]).to(result.pointer.dtype.element_ty), exists)
+
+
+@gluon.jit
+def _load_group(source: Matrix, index: gl.tuple, places: gl.tensor, end: gl.tensor, columns: gl.tensor) -> gl.tensor:
+    """Zeros from `end` on, and where the index is -1."""
+    if len(index) > 0:
+        rows = gl.load(index[0] + places * index[1], places < end, -1)
+    else:
+        rows = gl.where(places < end, places, -1)
+    return _load(source, gl.where(rows < 0, source.rows, rows), columns).to(gl.float32)
+
+
+@gluon.jit
+def _tiles_of(offsets: Offsets, group: gl.tensor, CONFIG: gl.constexpr) -> gl.tensor:
+    start, end = span_of(offsets, group)
+    return gl.maximum(gl.cdiv(end - start, CONFIG.rows), 1)
+
+
+@gluon.jit
+def _tiles_before(offsets: Offsets, group: gl.tensor, CONFIG: gl.constexpr) -> gl.tensor:
+    lanes, counts = gl.arange(0, THREADS, LAYOUT), gl.zeros((THREADS,), gl.int64, LAYOUT)
+    for first in range(0, group, THREADS):
+        counts += gl.where(first + lanes < group, _tiles_of(offsets, first + lanes, CONFIG), 0)
+    return gl.sum(counts, 0)
+
+
+@gluon.jit
+def bufops_fp8_groups(
+    source: Matrix,
+    index: gl.tuple,
+    offsets: Offsets,
+    result: Matrix,
+    scales: gl.tensor,
+    ends: gl.tensor,
+    CONFIG: gl.constexpr,
+) -> None:
+    """`recipe.quantized_groups`. `index` holds a pointer and its stride, or nothing.
+
+    A block takes a few columns of one group. It goes down for their maxima, and back up, through L2, to cast.
+    """
+    group, across = _place(source, gl.program_id(0), CONFIG)
+    rows, columns = _indices((0, across), False, CONFIG)
+    bl.follow_previous_kernel()
+    start, end = span_of(offsets, group)
+    maxima = gl.zeros((CONFIG.columns,), gl.float32, gl.SliceLayout(0, _patches(CONFIG, False)))
+    for first in range(start, end, CONFIG.rows):
+        tile = _load_group(source, index, first + rows, end, columns)
+        maxima = combine_max(maxima, gl.reduce(gl.abs(tile), 0, combine_max))
+    own = _scales(maxima)
+    gl.store(scales + group.to(gl.int64) * source.columns + columns, own, columns < source.columns)
+    factors, tiles = gl.div_rn(1.0, own)[None, :], _tiles_of(offsets, group, CONFIG)
+    earlier = gl.minimum(_tiles_before(offsets, group, CONFIG), result.columns // CONFIG.rows).to(gl.int32)
+    gl.store(ends + group, (earlier + tiles) * CONFIG.rows, across == 0)
+    for done in range(tiles):
+        step = tiles - 1 - done
+        tile = _load_group(source, index, start + step * CONFIG.rows + rows, end, columns) * factors
+        tile = gl.convert_layout(tile, _patches(CONFIG, True), assert_trivial=True)
+        places, lines = _indices((earlier + step, across), True, CONFIG)
+        pointers, exists = _address(result, lines[None, :], places[:, None], ALIGNMENT)
+        gl.store(pointers, tile.to(result.pointer.dtype.element_ty), exists)

@@ -41,6 +41,12 @@ def _clamped(offsets: Offsets, start: gl.tensor, end: gl.tensor) -> tuple[gl.ten
 
 
 @gluon.jit
+def span_of(offsets: Offsets, group: gl.tensor) -> tuple[gl.tensor, gl.tensor]:
+    """Where groups start and end, within the axis whatever the offsets hold."""
+    return _clamped(offsets, *_bounds(offsets, group))
+
+
+@gluon.jit
 def _own_bounds(offsets: Offsets) -> tuple[gl.tensor, gl.tensor]:
     start, end = _bounds(offsets, gl.program_id(0))
     require(end <= offsets.total, "bufops: an offset of a grouped matmul lies past the end of its operand")
@@ -64,7 +70,7 @@ def bufops_list_groups(offsets: Offsets, table: gl.tensor, CONFIG: gl.constexpr)
     ahead = gl.zeros((THREADS,), gl.int32, LAYOUT)
     for first in range(0, offsets.groups, THREADS):
         others = first + lanes
-        starts, ends = _clamped(offsets, *_bounds(offsets, others))
+        starts, ends = span_of(offsets, others)
         is_ahead = (ends - starts > end - start) | ((ends - starts == end - start) & (others < gl.program_id(0)))
         ahead += (is_ahead & (others < offsets.groups)).to(gl.int32)
     if CONFIG.itemsize == 1:
@@ -81,7 +87,7 @@ def bufops_list_row_tiles(offsets: Offsets, table: gl.tensor, capacity: gl.tenso
     lanes = gl.arange(0, THREADS, LAYOUT)
     counts = gl.zeros((THREADS,), gl.int64, LAYOUT)
     for first in range(0, gl.program_id(0), THREADS):
-        starts, ends = _clamped(offsets, *_bounds(offsets, first + lanes))
+        starts, ends = span_of(offsets, first + lanes)
         counts += gl.where(first + lanes < gl.program_id(0), gl.cdiv(ends - starts, CONFIG.rows), 0)
     earlier = gl.minimum(gl.sum(counts, 0), capacity).to(gl.int32)
     own = gl.minimum(gl.cdiv(end - start, CONFIG.rows), capacity - earlier)

@@ -19,6 +19,7 @@ from ...options import Options
 from ...report.sites import NotFused, Site, current_record, phase_of, site_of
 from ...workers import compile_in_workers
 from ..experts.gathers import gathers_as_nodes
+from ..fp8.experts import quantize_experts
 from .candidates import Candidate, Declined, Finder
 from .few_rows import few_row_group, norm_bytes, norms_to_fold, use_few_row_kernel
 from .padding import unpadded
@@ -44,6 +45,7 @@ def has_matmuls(graph: Graph, options: Options) -> bool:
 def rewrite(graph: Graph, options: Options) -> None:
     Sizes(graph).detach_all(graph)  # or a size would seem to wait for the tensor that it is read from
     with gathers_as_nodes(graph, options), unpadded(graph) as narrowed:
+        quantize_experts(graph)
         sites = _Fusion(graph, options, Finder(graph, options, narrowed)).run()
     if sites:
         graph.eliminate_dead_code()

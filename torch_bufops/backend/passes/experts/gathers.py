@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
+from ....epilogue.fp8 import as_movable
 from ....ops.indexed_mm import by_copying, indexed_mm
 from ....toolchain.inductor import inline
 from ...options import Options
@@ -43,11 +44,16 @@ def gathers_as_nodes(graph: Graph, options: Options) -> Iterator[None]:
             _mark_all(graph, grouped_matmuls(graph, options))
         _input_gradients_first(graph, grouped_matmuls(graph, options))
         yield
-    for target, definition in ((indexed_mm, by_copying), (take_rows, take_rows)):
+    for target, definition in ((indexed_mm, by_copying), (take_rows, _copied_rows)):
         if graph.find_nodes(op="call_function", target=target):
             graph.eliminate_dead_code()
         for node in graph.find_nodes(op="call_function", target=target):
             inline(node, definition)
+
+
+def _copied_rows(table: torch.Tensor, *rest: Any) -> torch.Tensor:
+    rows = take_rows(as_movable(table), *rest)
+    return rows if rows.dtype == table.dtype else rows.view(table.dtype)
 
 
 def _mark_all(graph: Graph, matmuls: list[Node]) -> None:

@@ -14,6 +14,7 @@ from ..epilogues.regions.nodes import (
     CONVERT,
     GROUPED_MM,
     RESHAPES,
+    SCALED_GROUPED_MMS,
     add_call,
     argument,
     aten,
@@ -32,7 +33,8 @@ _FILLS = {aten.full.default: 1, aten.full_like.default: 1, aten.scalar_tensor.de
 
 def grouped_matmuls(graph: Graph, options: Options) -> list[Node]:
     """Those with ragged rows or a ragged K, on a device that runs our kernels."""
-    found = graph.find_nodes(op="call_function", target=GROUPED_MM)
+    targets = GROUPED_MM, *SCALED_GROUPED_MMS
+    found = sorted(node for target in targets for node in graph.find_nodes(op="call_function", target=target))
     return [each for each in found if ragged_axis(each) in ("m", "k") and options.runs_kernels_on(example(each).device)]
 
 

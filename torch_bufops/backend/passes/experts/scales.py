@@ -29,7 +29,7 @@ from .rows import Rows, Writer, bypass_aliases, gather_at, grouped_matmuls, ragg
 
 
 def move_row_scales(graph: Graph, options: Options) -> None:
-    if not (matmuls := grouped_matmuls(graph, options)):
+    if not (matmuls := [each for each in grouped_matmuls(graph, options) if each.target is GROUPED_MM]):
         return
     bypass_aliases(graph)
     for matmul in matmuls:

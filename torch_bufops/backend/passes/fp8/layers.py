@@ -27,24 +27,29 @@ _DECISIONS |= {"binary_cross_entropy_with_logits"}
 
 @dataclass(frozen=True)
 class Layer:
-    """`x @ weight.T + bias`, or with `is_transposed`, `x @ weight + bias`."""
+    """`x @ weight.T + bias`, or with `is_transposed`, `x @ weight + bias`. With `offsets` it is a layer of experts."""
 
     step: Step
     x: Value
     weight: Value
     bias: Value | None
     is_transposed: bool
+    offsets: Value | None = None
 
     @property
     def sizes(self) -> tuple[int, int, int]:
         """M, N and K, in the call that is being compiled."""
         *tokens, depth = self.x.example.shape
         rows = hint_of(self.x.example.numel()) // max(hint_of(depth), 1) if tokens else 1
-        return rows, hint_of(self.weight.example.shape[self.is_transposed]), hint_of(depth)
+        return rows, hint_of(self.weight.example.shape[self.is_transposed - 2]), hint_of(depth)
+
+    @property
+    def groups(self) -> int:
+        return hint_of(self.offsets.example.numel()) if self.offsets else 1
 
 
 def linear_layers(editor: Editor) -> list[Layer]:
-    steps = editor.find("linear", "addmm", "mm", "matmul")
+    steps = editor.find("linear", "addmm", "mm", "matmul", "_grouped_mm")
     return [layer for step in steps if not step.is_draft and (layer := _layer_at(step))]
 
 
@@ -54,7 +59,7 @@ class Selection:
     def __init__(self, editor: Editor, layers: list[Layer], options: Options) -> None:
         self._options = options
         self._vocabularies = {hint_of(step["weight"].example.shape[0]) for step in editor.find("embedding")}
-        self._widths = {layer.sizes[2] for layer in layers}
+        self._widths = {layer.sizes[2] for layer in layers if not layer.offsets}
         self._columns: Counter[Value] = Counter()  # of all the layers that read one tensor, which is quantized once
         for layer in layers:
             self._columns[_origin(layer.x)] += layer.sizes[1]
@@ -64,16 +69,19 @@ class Selection:
         rows, columns, depth = layer.sizes
         if any(matches(pattern, module_path(layer.step.node)) for pattern in self._options.fp8_exclude):
             return "bufops.fp8_exclude names it"
-        if self._is_head_or_router(layer):
+        if layer.offsets and "fuse_epilogues" in self._options.skip:
+            return "bufops.skip names fuse_epilogues, which quantizes experts"
+        if not layer.offsets and self._is_head_or_router(layer):
             return "it is a head or a router"
-        if not all(isinstance(size, int) and size % ALIGNMENT == 0 for size in layer.weight.shape):
+        if not all(isinstance(size, int) and size % ALIGNMENT == 0 for size in layer.weight.shape[-2:]):
             return f"FP8 needs a weight whose sizes are fixed multiples of {ALIGNMENT}"
         if depends_on_data(expression_of(layer.x.example.numel())):
             return "its number of rows depends on data"
-        if 0 in layer.sizes:
+        if 0 in (*layer.sizes, layer.groups):
             return "it is empty"
         joint = self._columns[_origin(layer.x)]
-        gains = 1 / rows + 1 / joint + 1 / depth <= 1 / MIN_INTENSITY and 2 * rows * joint * depth >= MIN_FLOPS
+        is_intense = layer.groups / rows + 1 / joint + 1 / depth <= 1 / MIN_INTENSITY
+        gains = is_intense and 2 * rows * joint * depth >= MIN_FLOPS
         return "" if (gains and columns >= MIN_COLUMNS) or self._options.force else "it is too small to gain"
 
     def _is_head_or_router(self, layer: Layer) -> bool:
@@ -91,6 +99,10 @@ def matches(pattern: str, path: str) -> bool:
 
 
 def _layer_at(step: Step) -> Layer | None:
+    if step.name == "_grouped_mm":
+        layer = Layer(step, step["self"], step["mat2"], None, True, step["offs"])
+        is_plain = (layer.x.rank, layer.weight.rank) == (2, 3) and not step["bias"]
+        return layer if is_plain and step.result.dtype == layer.x.dtype else None
     if step.name == "linear":
         layer = Layer(step, step["input"], step["weight"], step["bias"], False)
     elif step.name == "addmm":

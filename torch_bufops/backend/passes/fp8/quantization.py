@@ -33,9 +33,22 @@ def open_quantization(graph: Graph, options: Options) -> None:
         used: set[Any] = {item.args[1] for item in node.users if item.users}
         matrix = first_input(node)
         flips = hint_of(example(matrix).stride(0)) == 1 and shape_of(matrix)[0] % ALIGNMENT == 0
-        is_stored = not inductor_fuses(base := base_of(matrix)) or base.target is aten.cat.default
-        inline(node, partial(_quantize, bool(used & {0, 1}), bool(used & {2, 3}), flips, is_stored))
+        inline(node, partial(_quantize, bool(used & {0, 1}), bool(used & {2, 3}), flips, is_in_memory(matrix)))
     graph.eliminate_dead_code()
+
+
+def is_in_memory(matrix: Node) -> bool:
+    """Whether no kernel of Inductor's makes it, which could quantize it too."""
+    return not inductor_fuses(base := base_of(matrix)) or base.target is aten.cat.default
+
+
+def by_rows(is_stored: bool, matrix: Tensor) -> tuple[Tensor, Tensor]:
+    """`quantized(matrix)`, on our kernel or for Inductor to fuse."""
+    fits = isinstance(columns := matrix.shape[1], int) and columns <= MAX_ROW
+    if is_stored and fits and matrix.is_contiguous():
+        return quantize_rows(matrix)
+    values, scales = quantized(matrix)
+    return stored_with_strides(values, values.stride()), scales  # or each matmul may get its own copy
 
 
 def _distinct(nodes: list[Node], facts: GraphFacts) -> list[Node]:
@@ -57,14 +70,10 @@ def _quantize(straight: bool, transposed: bool, flips: bool, is_stored: bool, ma
         results = _quantize(transposed, straight, False, is_stored, matrix.T)
         return *results[2:], *results[:2]
     if not transposed:
-        fits = isinstance(columns := matrix.shape[1], int) and columns <= MAX_ROW
-        if is_stored and fits and matrix.is_contiguous():
-            return *quantize_rows(matrix), None, None
-        values, scales = quantized(matrix)
-        return stored_with_strides(values, values.stride()), scales, None, None  # or each matmul may get its own copy
+        return *by_rows(is_stored, matrix), None, None
     matrix = matrix.contiguous()
     magnitudes = matrix.abs()
     column_factors, column_scales = factors_and_scales(magnitudes.amax(0).unsqueeze(1))
     row_factors, row_scales = factors_and_scales(magnitudes.amax(1, keepdim=True)) if straight else (None, None)
-    by_columns, by_rows = cast_both_ways(matrix, column_factors, row_factors, E4M3)
-    return by_rows if straight else None, row_scales, by_columns, column_scales
+    of_columns, of_rows = cast_both_ways(matrix, column_factors, row_factors, E4M3)
+    return of_rows if straight else None, row_scales, of_columns, column_scales

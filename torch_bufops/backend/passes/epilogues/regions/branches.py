@@ -14,7 +14,7 @@ from .elementwise import check_translatable
 from .layout import Layout, broadcast_from, pieces_of, reshaped
 from .nodes import MATMULS, RESHAPES, addend_of, aten, bytes_of, example, first_input, is_tensor, offsets_of, shape_of
 from .region import GraphFacts, Region
-from .scales import scales_of
+from .scales import scale_layouts, scales_of
 
 MAX_DEPTH = 32
 COSTLY = 20  # instructions
@@ -69,11 +69,11 @@ class Branches:
 
     def _inputs(self, side: Side) -> Iterator[Side]:
         node = side.node
-        inputs = (
-            [addend_of(node), *scales_of(node, in_blocks=False)] if node.target in MATMULS else node.all_input_nodes
+        plain = filter(None, [addend_of(node)] if node.target in MATMULS else node.all_input_nodes)
+        inputs = [*((each, side.layout) for each in plain), *scale_layouts(node, side.layout)]
+        return (
+            self.side(each, layout) for each, layout in inputs if is_tensor(each) and each not in self.region.members
         )
-        outside = (each for each in inputs if each and is_tensor(each) and each not in self.region.members)
-        return (self.side(each, side.layout) for each in outside)
 
     def index_axis(self, side: Side) -> str | None:
         """The axis of the product whose indices `side` counts, if it is an `arange` over a whole one."""

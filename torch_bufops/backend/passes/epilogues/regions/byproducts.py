@@ -6,6 +6,7 @@ The gradient of an expert's gate reads the gate's input. So does the gate's resu
 from torch.fx import Node
 
 from .....epilogue.builder import Unsupported
+from .....ops.fp8_casts import quantize_groups
 from .branches import Branches
 from .elementwise import check_translatable, is_elementwise
 from .growth import are_available
@@ -46,7 +47,8 @@ def _suits(node: Node, region: Region, branches: Branches) -> bool:
     root, facts = region.matmuls[0], branches.facts
     if not is_elementwise(node) or node in facts.claimed or not all(user > root for user in node.users):
         return False
-    if not all(each.target in MATMULS for each in consumers(node)) or not facts.run_together(node, root):
+    is_operand = all(each.target in (*MATMULS, quantize_groups) for each in consumers(node))
+    if not is_operand or not facts.run_together(node, root):
         return False
     if (shape_of(node), example(node).dtype) != (shape_of(root), example(root).dtype):
         return False

@@ -14,12 +14,12 @@ from .....ops.concatenation import Window
 from .branches import Branches, Side
 from .elementwise import translate_node
 from .feeds import Feed, feed_for
-from .groups import as_grouped, gathered_side
+from .groups import as_grouped, extents_with_groups, gathered_side
 from .layout import Layout, missing_columns, pieces_of
 from .nodes import addend_of, aten, example, first_input, is_view, matmul_operands, offsets_of, source_name
 from .reductions import Reduction
 from .region import Region
-from .scales import scales_of, scaling_of
+from .scales import scale_layouts, scaling_of
 from .stores import parts_of
 
 
@@ -131,8 +131,8 @@ class _Writer:
     def _product(self, matmul: Node, segment: int, part: int) -> Value:
         product = self.build("mul", self.build.accumulator(segment), _coefficient(matmul, "alpha"))
         layout = self.region.members[matmul].layout
-        for scale in scales_of(matmul, in_blocks=False):
-            product = self.build("mul", product, self._input(layout, part, scale))
+        for scale, lines in scale_layouts(matmul, layout):
+            product = self.build("mul", product, self._input(lines, part, scale))
         return self.build("add", product, self._addend(Side(matmul, layout), part))
 
     def _addend(self, matmul: Side, part: int) -> Value:
@@ -152,7 +152,7 @@ class _Writer:
 
     def _new_side(self, side: Side, part: int) -> Value:
         if self.branches.is_loaded(side):
-            feed, axes = feed_for(side, part, self.region.extents)
+            feed, axes = feed_for(side, part, extents_with_groups(self.region))
             if gathered := gathered_side(side, part, self.region):
                 feed, axes, table = gathered
                 self.tables |= {len(self.inputs): table} if table else {}

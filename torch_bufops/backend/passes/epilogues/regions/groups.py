@@ -4,6 +4,7 @@ import operator
 from dataclasses import replace
 from typing import Any
 
+import sympy
 from torch.fx import Node
 
 from .....epilogue.spec import Spec
@@ -25,6 +26,7 @@ from .nodes import (
     take_rows,
 )
 from .region import Region
+from .scales import groups_of
 
 
 def as_grouped(spec: Spec, feeds: list[Feed], side_tables: dict[int, Feed], matmul: Node) -> tuple[Spec, list[Feed]]:
@@ -44,6 +46,11 @@ def as_grouped(spec: Spec, feeds: list[Feed], side_tables: dict[int, Feed], matm
     tables |= {spec.first_input + number: table for number, table in side_tables.items()}
     offsets: Any = offsets_of(matmul)
     return replace(spec, ragged=ragged, gathered=tuple(tables)), [*feeds, Feed(offsets), *tables.values()]
+
+
+def extents_with_groups(region: Region) -> dict[str, sympy.Expr]:
+    """With ragged rows the result has no b axis, but a side input may."""
+    return region.extents | ({"b": groups_of(region.matmuls[0])} if ragged_axis(region.matmuls[0]) == "m" else {})
 
 
 def gathered_side(side: Side, part: int, region: Region) -> tuple[Feed, str, Feed | None] | None:

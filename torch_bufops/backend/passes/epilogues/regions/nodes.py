@@ -30,7 +30,9 @@ MATMULS: tuple[Any, ...] = (
     aten.bmm.dtype,
 )
 SCALED_MMS = (aten._scaled_mm.default, aten._scaled_mm_v2.default)
-GROUPED_MMS = (GROUPED_MM, indexed_mm)  # the second has a group for each row in the place of offsets
+SCALED_GROUPED_MMS = (aten._scaled_grouped_mm.default, aten._scaled_grouped_mm_v2.default)
+FP8_MMS = (*SCALED_MMS, *SCALED_GROUPED_MMS)
+GROUPED_MMS = (GROUPED_MM, *SCALED_GROUPED_MMS, indexed_mm)  # the last has each row's group in the place of offsets
 MATMULS += (*GROUPED_MMS, *SCALED_MMS)
 RESHAPES: tuple[Any, ...] = (aten.reshape.default, aten.view.default, aten._unsafe_view.default, aten.alias.default)
 RESHAPES += (aten.unsqueeze.default, aten.squeeze.dim, aten.squeeze.dims, aten.squeeze.default)
@@ -102,6 +104,8 @@ def matmul_operands(matmul: Node) -> tuple[Node, Node, Node | None]:
 
 
 def offsets_of(matmul: Node) -> Node | None:
+    if matmul.target in SCALED_GROUPED_MMS:
+        return named_arguments(matmul).get("offs")
     offsets: Any = (*matmul.args, matmul.kwargs.get("offs"))[2] if matmul.target in GROUPED_MMS else None
     return offsets
 

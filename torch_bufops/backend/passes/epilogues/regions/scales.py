@@ -1,7 +1,8 @@
-"""Read the scales of `_scaled_mm` and `_scaled_mm_v2`."""
+"""Read the scales of `_scaled_mm`, `_scaled_grouped_mm` and their v2 forms."""
 
 from typing import Any, NamedTuple
 
+import sympy
 import torch
 from torch.fx import Node
 
@@ -21,7 +22,18 @@ from .....epilogue.fp8 import (
 from .....epilogue.spec import MATMUL_DTYPES
 from .....runtime.views import ceil_div, round_up
 from .....toolchain.sizes import hint_of
-from .nodes import SCALED_MMS, aten, example, matmul_operands, matmul_sizes, named_arguments, shape_of
+from .layout import Layout, Piece, layout_of, reshaped
+from .nodes import (
+    FP8_MMS,
+    SCALED_GROUPED_MMS,
+    example,
+    matmul_operands,
+    matmul_sizes,
+    named_arguments,
+    offsets_of,
+    ragged_axis,
+    shape_of,
+)
 
 _KINDS = {recipe.value: kind for kind, recipe in RECIPES.items()}
 _UNKNOWN_SCALES = "an FP8 matmul with such scales stays with PyTorch"
@@ -35,20 +47,22 @@ class Scaling(NamedTuple):
 
 def scaling_of(matmul: Node) -> Scaling | None:
     """None for a matmul that has no scales. Raises Unsupported for a form that our kernels do not compute."""
-    if matmul.target not in SCALED_MMS:
+    if matmul.target not in FP8_MMS:
         return None
     given, (a, b, _), result = named_arguments(matmul), matmul_operands(matmul), example(matmul).dtype
     if {example(a).dtype, example(b).dtype} - set(FP8_DTYPES):
         raise Unsupported(f"an FP8 matmul of {example(a).dtype} by {example(b).dtype} stays with PyTorch")
     if result not in (*MATMUL_DTYPES, torch.float32) or given.get("scale_result"):
         raise Unsupported("an FP8 matmul that quantizes its own result stays with PyTorch")
-    is_v2 = matmul.target is not aten._scaled_mm.default
+    is_v2 = "recipe_a" in given
     scales, kinds = _read_v2(given) if is_v2 else _read_v1(given, matmul)
     fp8 = Fp8(example(b).dtype, 0 if given.get("use_fast_accum") else full_interval(result), *kinds)
     fp8 = fp8._replace(interval=SCALE_BLOCK) if fp8.has_blocks else fp8
     scaling = Scaling(fp8, scales, (is_v2 and kinds[0] == BLOCK, is_v2 and kinds[1] == STRIP))
     if not fp8.is_valid or not all(_suits(scaling, side, matmul) for side in range(2)):
         raise Unsupported(_UNKNOWN_SCALES)
+    if matmul.target in SCALED_GROUPED_MMS and given.get("bias"):
+        raise Unsupported("a grouped FP8 matmul with a bias stays with PyTorch")
     return scaling
 
 
@@ -56,6 +70,24 @@ def scales_of(matmul: Node, in_blocks: bool | None = None) -> tuple[Node, ...]:
     """All its scales; or only those that are, or are not, for blocks."""
     scaling = scaling_of(matmul)
     return scaling.scales if scaling and in_blocks in (None, scaling.fp8.has_blocks) else ()
+
+
+def scale_layouts(matmul: Node, layout: Layout) -> list[tuple[Node, Layout]]:
+    """The scales that the epilogue applies, each with a layout to broadcast it to. `layout` is the matmul's.
+
+    Those of a grouped matmul do not broadcast against its result. They run along its groups, which are the b axis.
+    """
+    scales = scales_of(matmul, in_blocks=False)
+    if matmul.target not in SCALED_GROUPED_MMS:
+        return [(scale, layout) for scale in scales]
+    groups = [Piece("b", groups_of(matmul))]
+    lines = layout_of(groups * (ragged_axis(matmul) != "m"), layout[-2]), layout_of(groups, layout[-1])
+    return [(scale, reshaped(each, shape_of(scale))) for scale, each in zip(scales, lines, strict=True)]
+
+
+def groups_of(matmul: Node) -> sympy.Expr:
+    """Of a grouped matmul."""
+    return shape_of(offsets_of(matmul) or matmul)[0]
 
 
 def are_scaled_alike(first: Node, second: Node) -> bool:
@@ -69,8 +101,10 @@ def are_scaled_alike(first: Node, second: Node) -> bool:
 
 def _read_v1(given: dict[str, Any], matmul: Node) -> tuple[tuple[Node, Node], tuple[str, ...]]:
     """The shapes say what the scales are for."""
-    scales, (rows, columns, _) = (given["scale_a"], given["scale_b"]), map(hint_of, matmul_sizes(matmul))
-    of_a, of_b = map(_shape, scales)
+    scales = given["scale_a"], given["scale_b"]
+    if matmul.target in SCALED_GROUPED_MMS:
+        return scales, (LINE, LINE)
+    (rows, columns, _), (of_a, of_b) = map(hint_of, matmul_sizes(matmul)), map(_shape, scales)
     if set(of_a + of_b) <= {1}:
         return scales, (TENSOR, TENSOR)
     if (of_a, of_b) == ((rows, 1), (1, columns)):
@@ -92,6 +126,9 @@ def _suits(scaling: Scaling, side: int, matmul: Node) -> bool:
     shape, (*extents, depth) = _shape(scale), map(hint_of, matmul_sizes(matmul))
     if example(scale).dtype != torch.float32 or example(scale).device != example(matmul).device or len(shape) > 2:
         return False
+    if matmul.target in SCALED_GROUPED_MMS:
+        groups = 1 if ragged_axis(matmul) == "mn"[side] else groups_of(matmul)
+        return kind == LINE and sympy.expand(sympy.Mul(*shape_of(scale)) - groups * shape_of(matmul)[side - 2]) == 0
     if kind == TENSOR:
         return set(shape) <= {1}
     if kind == LINE:

@@ -10,9 +10,9 @@ from .....ops.losses.token_losses import token_losses
 from .....toolchain.sizes import hint_of
 from ....report.sites import phase_of
 from .nodes import (
+    FP8_MMS,
     MATMULS,
     RESHAPES,
-    SCALED_MMS,
     aten,
     example,
     is_tensor,
@@ -92,7 +92,7 @@ def _passes_sum(node: Node, like: Node) -> bool:
 def _can_join(node: Node, like: Node) -> bool:
     if node.target not in MATMULS or node.kwargs or like.kwargs or shape_of(node) != shape_of(like):
         return False
-    if node.target in SCALED_MMS or like.target in SCALED_MMS:
+    if node.target in FP8_MMS or like.target in FP8_MMS:
         return False  # each product has scales of its own
     if offsets_of(node) is not offsets_of(like) or ragged_axis(node) not in ("", "m"):
         return False
