@@ -137,6 +137,17 @@ def test_a_norm_and_rope_on_part_of_a_head_forward_and_backward(random):
     assert any("cat" in name for name in check_fused(project, partial_arguments(random, 128, 32, 37, grad=True)))
 
 
+def test_rope_on_part_of_a_head_under_autocast(monkeypatch):
+    def project(x, w, cos, sin):
+        return leading_part(rotate_half, heads_of(x, w, 64), cos, sin)
+
+    monkeypatch.setenv("BUFOPS_SIMULATE", "1")
+    args = partial_arguments(partial(kernels.random, dtype=torch.float32), 64, 32)
+    with rewrites_only() as graphs:
+        judge.check("bufops", project, args, autocast=torch.bfloat16)
+    assert "paired_16" in specs_of(graphs[0]) and "cat" not in outline(graphs[0]).split()
+
+
 def test_an_infinite_table_spares_the_rest_of_the_head(monkeypatch):
     def project(x, w, cos, sin):
         return leading_part(rotate_half, heads_of(x, w, 64), cos, sin)

@@ -31,6 +31,7 @@ from .epilogues.regions.nodes import (
     is_view,
     reachable,
     shape_of,
+    unwidened,
 )
 from .epilogues.regions.sizes import Sizes
 from .epilogues.regions.stores import with_strides_of
@@ -67,7 +68,7 @@ def _concatenated(cat: Node) -> _Rotation | None:
         return None
     places = range(first), range(first, width)
     for kept, rotated in ((0, 1), (1, 0)):
-        if (found := _columns_of(parts[kept])) and found[1] == places[kept]:
+        if (found := _columns_of(unwidened(parts[kept]))) and found[1] == places[kept]:
             return _Rotation(found[0], places[rotated], parts[rotated])
     return None
 
@@ -100,7 +101,7 @@ def _fits(rotation: _Rotation, result: Node) -> bool:
     if not 1 < len(columns) < width or columns.step != 1 or width % len(columns) or columns.start % len(columns):
         return False
     has_shapes = (shape_of(heads), shape_of(rotated)) == (shape_of(result), (*leading, len(columns)))
-    return has_shapes and example(heads).dtype == example(result).dtype and matmul_behind(heads) is not None
+    return has_shapes and matmul_behind(heads) is not None
 
 
 def _cuts_of(rotation: _Rotation) -> dict[Node, range]:
@@ -174,10 +175,10 @@ def _widen(result: Node, rotation: _Rotation, sizes: Sizes) -> None:
         copies = {cut: call(aten.slice.Tensor, old, -1, own[0] - start, own.stop - start) for cut, own in cuts.items()}
         for step in steps:
             copies[step] = repeat(step)
-        chosen = trace_before(result, _choose, [copies[rotated], old, start // len(columns)])
+        chosen = trace_before(result, _choose, [copies[rotated], old, start // len(columns), example(result).dtype])
         result.replace_all_uses_with(with_strides_of(result, chosen))
 
 
-def _choose(new: torch.Tensor, old: torch.Tensor, part: int) -> torch.Tensor:
+def _choose(new: torch.Tensor, old: torch.Tensor, part: int, dtype: torch.dtype) -> torch.Tensor:
     is_rotated = torch.arange(old.shape[-2], device=old.device)[:, None] == part
-    return torch.where(is_rotated, new.to(old.dtype), old).flatten(-2)
+    return torch.where(is_rotated, new.to(dtype), old.to(dtype)).flatten(-2)
