@@ -123,8 +123,8 @@ def looped_totals(x, w, tokens):
 
 
 def looped(x, w, tokens, mask):
-    turns = zip(F.linear(x, w), tokens, strict=True)
-    return (torch.stack([picked(widen(logits).log_softmax(-1), own) for logits, own in turns]) * mask).sum()
+    iterations = zip(F.linear(x, w), tokens, strict=True)
+    return (torch.stack([picked(widen(logits).log_softmax(-1), own) for logits, own in iterations]) * mask).sum()
 
 
 def focal(x, w, tokens):
@@ -290,7 +290,7 @@ def test_a_float32_bias_keeps_its_precision_beside_float16():
 
 
 @pytest.mark.parametrize(
-    "turn",
+    "iteration",
     [
         lambda logits, tokens, place: picked(logits[place].log_softmax(-1), tokens[1 - place]),
         lambda logits, tokens, place: picked(logits[1 - place].log_softmax(-1), tokens[place]),
@@ -301,10 +301,10 @@ def test_a_float32_bias_keeps_its_precision_beside_float16():
         ),
     ],
 )
-def test_loops_whose_turns_differ_keep_their_logits(turn):
+def test_loops_whose_iterations_differ_keep_their_logits(iteration):
     def stacked(x, w, tokens):
         logits = widen(F.linear(x, w))
-        return torch.stack([turn(logits, tokens, place) for place in range(BATCH)])
+        return torch.stack([iteration(logits, tokens, place) for place in range(BATCH)])
 
     ways, notes = ways_and_notes(stacked, arguments(stacked))
     assert notes and not ways

@@ -37,7 +37,7 @@ def emit_epilogue(spec: Spec, name: str = "epilogue") -> str:
     lines += [
         f"    v{at} = {given.get(at, '')}{expression_of(step, spec.program)}" for at, step in enumerate(spec.program)
     ]
-    results = [f"v{index}" + ".to(gl.uint8)" * (spec.program[index].dtype == torch.bool) for index in spec.stored]
+    results = [as_stored(f"v{index}", spec.program[index].dtype) for index in spec.stored]
     first_pass = f"({''.join(f'v{at}, ' for at in given)}) if FIRST_PASS else " if given else ""
     return "\n".join([*lines, f"    return {first_pass}({', '.join(results)},)", ""])
 
@@ -49,7 +49,7 @@ def expression_of(step: Instruction, program: Sequence[Instruction]) -> str:
         case "acc":
             return f"acc[{step.literal}]"
         case "input":
-            return f"inputs[{step.literal}]" + " != 0" * (step.dtype == torch.bool)
+            return as_loaded(f"inputs[{step.literal}]", step.dtype)
         case "index":
             return f"place[{step.literal}]"
         case "bitcast":
@@ -66,7 +66,7 @@ def expression_of(step: Instruction, program: Sequence[Instruction]) -> str:
             finite = math.isfinite(step.literal or 0)
             return f"gl.cast({step.literal if finite else f'float({str(step.literal)!r})'}, {dtype})"
     if step.table is not None:
-        return f"functions.look_up(inputs[{step.table}], {operands[0]})" + " != 0" * (step.dtype == torch.bool)
+        return as_loaded(f"functions.look_up(inputs[{step.table}], {operands[0]})", step.dtype)
     if reduction := REDUCTIONS.get(step.op):
         present = f"gl.where(place[{3 + reduction.along_row}], {operands[0]}, float({str(reduction.identity)!r}))"
         if reduction.along_row:
@@ -83,3 +83,12 @@ def _narrows_to_bfloat16(step: Instruction) -> bool:
 
 def _is_widened(step: Instruction, program: Sequence[Instruction]) -> bool:
     return Instruction("cast", torch.float32, (program.index(step),)) in program
+
+
+def as_stored(code: str, dtype: torch.dtype) -> str:
+    """A boolean lies in memory as a byte."""
+    return f"{code}.to(gl.uint8)" if dtype == torch.bool else code
+
+
+def as_loaded(code: str, dtype: torch.dtype) -> str:
+    return f"{code} != 0" if dtype == torch.bool else code

@@ -89,7 +89,7 @@ class Ring(Record):
 
 
 class Turns(Record):
-    """Lets several roles through one at a time: turn `n` belongs to role `n % roles`."""
+    """A ping-pong barrier. It lets several roles through one at a time: turn `n` belongs to role `n % roles`."""
 
     @builtin
     def wait(self, turn: Any) -> None:

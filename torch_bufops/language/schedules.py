@@ -19,7 +19,7 @@ class TileSchedule(Record):
 
 @builtin
 def tile_schedule(shape: tuple[Any, Any], tile: tuple[int, int], group: int = 1) -> TileSchedule:
-    """Cover `shape`, sweeping `group` rows of tiles together so that they share operands in L2."""
+    """Cover `shape`, rasterizing `group` rows of tiles together so that they share operands in L2."""
     if len(shape) != 2 or len(tile) != 2 or not all(isinstance(size, int) and size > 0 for size in (*tile, group)):
         raise ValueError(
             f"tile_schedule: needs a shape of 2 sizes, not {len(shape)}, and a tile of 2 sizes and a group that are "
@@ -47,8 +47,8 @@ def _origin(
     index: gl.tensor, down: gl.tensor, across: gl.tensor, tile: gl.tuple, GROUP: gl.constexpr
 ) -> tuple[gl.tensor, gl.tensor]:
     number = gl.program_id(0) + index * gl.num_programs(0)
-    sweep, within = number // (GROUP * across), number % (GROUP * across)
-    height = gl.minimum(down - sweep * GROUP, GROUP)
-    # Every other sweep runs backwards, and so starts on the columns that are still in L2.
-    column = gl.where(sweep % 2 == 1, across - 1 - within // height, within // height)
-    return (sweep * GROUP + within % height) * tile[0], column * tile[1]
+    group, within = number // (GROUP * across), number % (GROUP * across)
+    height = gl.minimum(down - group * GROUP, GROUP)
+    # Every other group runs backwards, and so starts on the columns that are still in L2.
+    column = gl.where(group % 2 == 1, across - 1 - within // height, within // height)
+    return (group * GROUP + within % height) * tile[0], column * tile[1]

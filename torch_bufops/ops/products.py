@@ -41,7 +41,7 @@ class Product:
             letters, self.operands = "m" * (a.dim() - 1) + "n", [a.flatten(0, -2), b]
         else:
             letters, self.operands = "b" * (a.dim() - 2) + "mn", [a.flatten(0, -3), b.flatten(0, -3)]
-        self.batch = "b" * (b.dim() > 2)
+        self.batch = "b" if b.dim() > 2 else ""
         viewed = [None if each is None else _along_axes(each.expand(self.shape), letters) for each in addends]
         self.operands += [each[0] for each in viewed if each]
         self.addends = [each and Operand(each[0].dtype, each[1]) for each in viewed]

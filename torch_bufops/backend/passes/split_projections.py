@@ -19,6 +19,7 @@ from ...toolchain.sizes import depends_on_data, hint_of
 from ..options import Options
 from .epilogues.candidates import BARE_MATMUL_FLOPS
 from .epilogues.few_rows import has_few_rows
+from .epilogues.horizontal import MAX_SIBLINGS
 from .epilogues.regions.cuts import CUTS, cut_of
 from .epilogues.regions.elementwise import is_elementwise
 from .epilogues.regions.layout import Piece, layout_of, reshaped, size_of
@@ -39,7 +40,6 @@ from .epilogues.regions.nodes import (
     update_example,
 )
 from .epilogues.regions.sizes import Sizes
-from .epilogues.siblings import MAX_SIBLINGS
 
 
 def split_projections(graph: Graph, options: Options) -> None:

@@ -50,7 +50,8 @@ class Comparison:
             *table(rows),
             self.reference,
         ]
-        lines += ["Largest kernels that are not ours:"] * bool(self.remaining_kernels)
+        if self.remaining_kernels:
+            lines.append("Largest kernels that are not ours:")
         return "\n".join([*lines, *(f"  {ms:8.3f} ms  {name[:100]}" for name, ms in self.remaining_kernels)])
 
     __repr__ = __str__

@@ -25,7 +25,8 @@ def summary(report: Report) -> str:
     total, fused = max(sum(site.flops for site in report.sites), 1), sum(site.fused for site in report.sites)
     count = len(report.sites)
     head = [f"{report.share:.0%} of matmul and attention FLOPs run on bufops kernels: {fused} of {count} matmuls."]
-    head += ["The model was compiled already. This is what bufops does with the original."] * report.was_compiled
+    if report.was_compiled:
+        head.append("The model was compiled already. This is what bufops does with the original.")
     breaks = [f"{source}: {reason}" for source, reason in report.graph_breaks]
     head += _section(f"Graph breaks: {len(breaks) or 'none'}", breaks, always=True)
     head += _section("What you could change:", _suggestions(report, total))
@@ -56,12 +57,13 @@ def _fp8_section(layers: list[Fp8Layer]) -> list[str]:
         groups[layer.reason or _without_indices(layer.module or layer.source)].append(layer)
     lines, kept = [], []
     for name, (first, *others) in groups.items():
-        count, place = f" (x{1 + len(others)})" * bool(others), first.module or first.source
+        count, place = f" (x{1 + len(others)})" if others else "", first.module or first.source
         if first.reason:
             names = dict.fromkeys(_without_indices(each.module or each.source) for each in (first, *others))
             kept.append(f"  Not in FP8{count}, as {name}: {', '.join(names)}")
         elif first.error is not None:
-            lines.append(f"  {name}{count}: error {first.error:.1%}" + f" at most, in {place}" * bool(others))
+            worst = f" at most, in {place}" if others else ""
+            lines.append(f"  {name}{count}: error {first.error:.1%}{worst}")
     title = f"FP8: {sum(not layer.reason for layer in layers)} of {len(layers)} linear layers. report.fp8 lists each."
     return list(map(_fitted, [title, *lines[: 3 * MAX_ITEMS], *kept[: 2 * MAX_ITEMS]])) if layers else []
 

@@ -52,7 +52,9 @@ class Choice:
     sliced: bool = False  # cut the tiles of the last wave along K
 
     def __str__(self) -> str:
-        return "cuBLAS, then the epilogue" if self.tiling is None else str(self.tiling) + ", split-K" * self.sliced
+        if self.tiling is None:
+            return "cuBLAS, then the epilogue"
+        return f"{self.tiling}, split-K" if self.sliced else str(self.tiling)
 
 
 def tilings_for(span: int, dynamic: bool, fp8: Fp8 | None = None) -> tuple[Tiling, ...]:

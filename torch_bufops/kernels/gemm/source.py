@@ -61,7 +61,7 @@ def kernel_name(spec: Spec) -> str:
 
 def joint_name(specs: Sequence[Spec]) -> str:
     counts = collections.Counter(spec.name for spec in specs)
-    return "bufops_" + "_and_".join(name + f"_x{count}" * (count > 1) for name, count in counts.items())
+    return "bufops_" + "_and_".join(f"{name}_x{count}" if count > 1 else name for name, count in counts.items())
 
 
 def module_of(spec: Spec) -> ModuleType:

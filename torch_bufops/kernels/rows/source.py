@@ -7,10 +7,8 @@ from collections.abc import Callable, Iterable
 from functools import lru_cache
 from typing import Any
 
-import torch
-
 from ... import language
-from ...epilogue.emit import IMPORTS, expression_of
+from ...epilogue.emit import IMPORTS, as_loaded, as_stored, expression_of
 from ...epilogue.rows import ROW_REDUCTIONS, RowProgram
 from ...epilogue.spec import Instruction
 from ...epilogue.table import REDUCTIONS
@@ -110,7 +108,7 @@ class _Writer:
         self.lines.append("thread_barrier()")  # an output may be an input, which other threads have yet to read
         whole = []
         for position, (port, value, column) in enumerate(self.rows.outputs, len(self.rows.inputs)):
-            stored = f"v{value}" + ".to(gl.uint8)" * (self.program[value].dtype == torch.bool)
+            stored = as_stored(f"v{value}", self.program[value].dtype)
             if column is None and port.axes.endswith("n"):
                 whole.append((position, value, stored))
             else:
@@ -161,6 +159,4 @@ class _Writer:
 
 
 def _loaded(load: str, step: Instruction) -> str:
-    if step.dtype == torch.bool:
-        return f"{load} != 0"
-    return f"{load}.to(gl.float32)" if step.dtype.is_floating_point else load
+    return f"{load}.to(gl.float32)" if step.dtype.is_floating_point else as_loaded(load, step.dtype)

@@ -132,4 +132,4 @@ def _sum_spec(dtype: torch.dtype, parts: tuple[torch.dtype, ...], adds: bool) ->
     rest = build("sub", bits(total), bits(build.rounded(total, parts[0])))
     byte = build("minimum", build("shift_right", build("add", rest, 128), 8), 127)
     outputs = [(kind, "mn", [value]) for kind, value in zip(parts, (total, byte), strict=False)]
-    return build.finish("cross_entropy_mm" + "_add" * adds, dtype, outputs)
+    return build.finish("cross_entropy_mm_add" if adds else "cross_entropy_mm", dtype, outputs)

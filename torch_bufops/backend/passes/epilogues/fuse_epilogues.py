@@ -22,11 +22,11 @@ from ..experts.gathers import gathers_as_nodes
 from ..fp8.experts import quantize_experts
 from .candidates import Candidate, Declined, Finder
 from .few_rows import few_row_group, norm_bytes, norms_to_fold, use_few_row_kernel
+from .horizontal import horizontal_groups
 from .padding import unpadded
 from .regions.nodes import MATMULS, bytes_of, consumers, example, matmul_operands, matmul_sizes
 from .regions.region import Region
 from .regions.sizes import Sizes
-from .siblings import sibling_groups
 
 log = logging.getLogger(__name__)
 
@@ -74,7 +74,7 @@ class _Fusion:
         if "join_siblings" in self.options.skip:
             groups = [[each] for each in found.values()]
         else:
-            groups = sibling_groups(self.graph, found, self.finder.facts, self.options)
+            groups = horizontal_groups(self.graph, found, self.finder.facts, self.options)
         distinct = {self._joint_template(each): each for each in groups}.values()
         compile_in_workers(launch for group in distinct for launch in self._needs(group))
         chosen = [winners for each in groups for winners in self._decide_all(each)]
@@ -176,7 +176,7 @@ class _Fusion:
 
     def _record(self, matmuls: tuple[Node, ...], fused: bool, reason: str, **details: Any) -> None:
         for matmul in matmuls:
-            notes = "; ".join(filter(None, (reason, note_on(matmul) * (self.phase == "forward"))))
+            notes = "; ".join(filter(None, (reason, note_on(matmul) if self.phase == "forward" else "")))
             self.sites[matmul] = site_of(matmul, self.phase, matmul_sizes(matmul), fused, notes, **details)
 
     def _be_strict(self, matmul: Node, complaint: str) -> None:

@@ -40,14 +40,14 @@ aten = torch.ops.aten
 MAX_CLASSES = 2**24  # an argmax is returned as a float
 _FILLS = {"zeros_like": 0, "ones_like": 1, "new_zeros": 0, "new_ones": 1}
 
-Cuts = tuple[Any, ...]  # the steps that follow a value, in order; first a Turn, if the value is inside a loop
+Cuts = tuple[Any, ...]  # the steps that follow a value, in order; first an Iteration, if the value is inside a loop
 
 
-class Turn(NamedTuple):
-    """One turn of a loop over the first axis, whose results are stacked. All turns must give the same program."""
+class Iteration(NamedTuple):
+    """Of a loop over the first axis, whose results are stacked. All iterations must give the same program."""
 
     place: int
-    turns: int
+    iterations: int
 
     def starts_with(self, step: Step) -> bool:
         is_select = step.name == "select" and not step.obstacle and step["dim"] % step.source.rank == 0
@@ -116,13 +116,14 @@ class Translation:
     def _translated(self, value: Value, tokens: Cuts, classes: Cuts) -> builder.Value:
         build, step = self.build, value.step
         if step.name == "stack":
-            turns = {
-                self.of(each, (Turn(place, len(step.operands)), *tokens)) for place, each in enumerate(step.operands)
+            iterations = {
+                self.of(each, (Iteration(place, len(step.operands)), *tokens))
+                for place, each in enumerate(step.operands)
             }
-            if len(turns) > 1:
-                raise Unsupported("the turns of a loop over them differ")
-            return turns.pop()
-        if (turn := _turn_in(tokens)) and turn.starts_with(step):
+            if len(iterations) > 1:
+                raise Unsupported("the iterations of a loop over them differ")
+            return iterations.pop()
+        if (iteration := _iteration_in(tokens)) and iteration.starts_with(step):
             return self.of(step.source, tokens[1:], classes)
         if step in self._loss.layers:
             return self._head(step, tokens, classes)
@@ -273,7 +274,7 @@ class Translation:
         return self._read(tensor, axes, tokens, classes, (side, result.shape))
 
     def _read(self, tensor: Value, axes: str, tokens: Cuts, classes: Cuts, key: Any = None) -> builder.Value:
-        if (turn := _turn_in(tokens)) and axes == "t" and turn.starts_with(_regrouped(tensor).step):
+        if (iteration := _iteration_in(tokens)) and axes == "t" and iteration.starts_with(_regrouped(tensor).step):
             tensor, tokens = _regrouped(tensor).step.source, tokens[1:]
         name, is_new = self._name("side", (key or _regrouped(tensor), axes), tokens, classes if axes != "t" else ())
         if is_new:
@@ -306,8 +307,8 @@ def cut_tokens(draft: Rewrite, loss: Loss, tensor: Value, cuts: Sequence[Step], 
     return draft(aten.reshape.default, tensor, [math.prod(sizes), *rest])
 
 
-def _turn_in(tokens: Cuts) -> Turn | None:
-    return tokens[0] if tokens and isinstance(tokens[0], Turn) else None
+def _iteration_in(tokens: Cuts) -> Iteration | None:
+    return tokens[0] if tokens and isinstance(tokens[0], Iteration) else None
 
 
 def _regrouped(labels: Value) -> Value:
@@ -323,7 +324,7 @@ def _regrouped(labels: Value) -> Value:
 
 def _key(cuts: Cuts) -> tuple[Any, ...]:
     """Equal for the same cuts, written twice."""
-    if any(isinstance(each, Turn) for each in cuts):
+    if any(isinstance(each, Iteration) for each in cuts):
         raise Unsupported("a loop over them reads more than its own part of them and of the labels")
     return tuple(
         (

@@ -1,4 +1,4 @@
-"""Find the matmuls that can share a launch: neighbours in the graph that read the same left operand."""
+"""Horizontal fusion: find the siblings, which are neighbouring matmuls that read the same left operand."""
 
 from collections.abc import Mapping
 
@@ -14,7 +14,7 @@ from .regions.region import GraphFacts
 MAX_SIBLINGS = 4
 
 
-def sibling_groups(
+def horizontal_groups(
     graph: Graph, candidates: Mapping[Node, Candidate], facts: GraphFacts, options: Options
 ) -> list[list[Candidate]]:
     """Every candidate, in runs. The launch of a run stands where its first matmul stands.
