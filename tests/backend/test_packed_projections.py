@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from support import judge, kernels
 from support.graphs import kernels_by_definition, outline, rewrites_only, specs_of
 from support.kernels import check_fused
+from torch._inductor.utils import run_and_get_code
 from torch.utils.checkpoint import checkpoint
 
 
@@ -93,3 +94,37 @@ def only_scaled(x, w, bias, gain, cos, sin):
 def test_it_stays_packed_if_the_user_sees_a_part_or_little_is_gained(simulated, fn):
     (graph,) = graphs_of(fn, arguments())
     assert specs_of(graph).count("acc 0") == 1
+
+
+def chunked(packed):
+    return (each.unflatten(-1, (2, 64)).transpose(1, 2) for each in packed.chunk(3, -1))
+
+
+def head_by_head(packed):
+    return packed.unflatten(-1, (2, 192)).transpose(1, 2).chunk(3, -1)
+
+
+def keys_first(packed):
+    k, q, v = chunked(packed)
+    return q, k, v
+
+
+def plain_attention(cut, x, w, bias, *_):
+    return F.scaled_dot_product_attention(*cut(F.linear(x, w * 0.5, bias * 0.1)), is_causal=True).contiguous()
+
+
+@pytest.mark.parametrize(
+    ("cut", "in_place"), [(chunked, True), (unbound, True), (head_by_head, False), (keys_first, False)]
+)
+def test_attention_writes_the_packed_gradient(simulated, cut, in_place):
+    _, backward = graphs_of(partial(plain_attention, cut), arguments(grad=True)[:3])
+    names = outline(backward).split()
+    assert ("_packed_attention_backward" in names) == in_place == ("cat" not in names)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("cut", [chunked, unbound])
+def test_the_packed_gradient_on_the_kernels_at_any_length(device, cut):
+    calls = [arguments(length, device, grad=True)[:3] for length in (150, 70)]
+    _, codes = run_and_get_code(check_fused, partial(plain_attention, cut), *calls, label="attention")
+    assert sum("_packed_attention_backward.default(" in code for code in codes) == 2

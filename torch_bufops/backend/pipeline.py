@@ -36,6 +36,7 @@ from .passes.inline_ops import inline_ops
 from .passes.loss import account_for_losses, detach_returned_logits, discard_logits, fuse_losses
 from .passes.masks import recover_masks
 from .passes.moments import spell_moments_as_means
+from .passes.packed_gradients import pack_attention_gradients
 from .passes.partial_rotations import widen_partial_rotations
 from .passes.quantized_operands import share_quantized_operands
 from .passes.rotations import respell_rotations
@@ -102,6 +103,7 @@ PASSES = (
     Pass("open_quantization", Stage.POST_GRAD, open_quantization, required=True),
     Pass("fuse_flex_attention", Stage.POST_GRAD, fuse_flex_attention),
     Pass("fuse_varlen_attention", Stage.POST_GRAD, fuse_varlen_attention),
+    Pass("pack_attention_gradients", Stage.POST_GRAD, pack_attention_gradients),
     Pass("account_for_losses", Stage.POST_GRAD, account_for_losses, required=True),
     Pass("sum_losses_in_turn", Stage.POST_GRAD, sum_losses_in_turn, required=True),
     Pass("patches_as_matmuls", Stage.POST_GRAD, patches_as_matmuls.rewrite, _EPILOGUES),

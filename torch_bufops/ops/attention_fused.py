@@ -23,6 +23,13 @@ fused_attention = operators._fused_attention.default
 fused_attention_backward = operators._fused_attention_backward.default
 summarize_mask = operators._summarize_mask.default
 
+_library = torch.library.Library("bufops", "FRAGMENT")
+_library.define(
+    "_packed_attention_backward(Tensor gradient, Tensor query, Tensor key, Tensor value, Tensor result, "
+    "Tensor statistics, Tensor? mask, Tensor? summary, Tensor? seeds, Tensor[] inputs, str recipe) -> Tensor"
+)
+packed_attention_backward = operators._packed_attention_backward.default
+
 
 def in_order(tensor: Tensor, order: Sequence[int]) -> Tensor:
     """`tensor`, dense in memory with its dimensions in `order`, outermost first."""
@@ -94,6 +101,21 @@ def _backward(gradient: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, st
     return *tensors.gradients[1:], *(each[0] if each else statistics.new_empty((*q.shape[:3], 0)) for each in optional)
 
 
+def _allocate_packed(_: Tensor, q: Tensor, *_rest: Any) -> Tensor:
+    batches, heads, length, size = q.shape
+    return q.new_empty(batches, length, 3, heads, size)
+
+
+def _packed_backward(gradient: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, *rest: Any) -> Tensor:
+    """For q, k and v of one shape. Their gradients lie side by side for each token, as one projection made them."""
+    statistics, *mask, seeds, inputs, recipe = rest
+    packed = _allocate_packed(gradient, q)
+    gradients = gradient, *packed.permute(2, 0, 3, 1, 4)
+    sides = _given(*mask), tuple(inputs or ()), (), _given(seeds)
+    attend(recipe, Operands(q, k, v, out, statistics.contiguous(), gradients, *sides))
+    return packed
+
+
 class _Attention(Derivative):
     """`sides` are the mask, its summary, the sinks and the seeds, and then the inputs of the score function."""
 
@@ -147,6 +169,8 @@ library.impl("_fused_attention", _forward, "CompositeExplicitAutograd")
 library.impl("_fused_attention", _with_autograd, "Autograd")
 library.impl("_fused_attention_backward", _backward, "CompositeExplicitAutograd")
 library.impl("_fused_attention_backward", partial(final_derivative, "attention", fused_attention_backward), "Autograd")
+_library.impl("_packed_attention_backward", _packed_backward, "CompositeExplicitAutograd")
+_library.impl("_packed_attention_backward", _allocate_packed, "Meta")
 library.impl("_summarize_mask", summarize, "CompositeExplicitAutograd")
 for _op in (fused_attention, fused_attention_backward, summarize_mask):
     register_batching(_op, batched_attention)

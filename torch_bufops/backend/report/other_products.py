@@ -14,6 +14,7 @@ from .sites import NotFused, attention_sizes, current_record, phase_of, site_of
 _OURS = {
     "_fused_attention": "bufops_attention",
     "_fused_attention_backward": "bufops_attention_backward",
+    "_packed_attention_backward": "bufops_attention_backward",
     "gemm": "bufops_gemm",
     "_gemm_with_preactivation": "bufops_gemm",
     "gemm_softmax": "bufops_gemm_softmax",
