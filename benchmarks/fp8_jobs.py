@@ -1,9 +1,9 @@
-"""Jobs for the FP8 benchmarks: models that torchao has quantized, and Flux."""
+"""Jobs for the FP8 benchmarks: models that torchao has quantized, and one with wide experts."""
 
 from dataclasses import replace
 
 import torch
-from jobs import DEVICE, JOBS, DecodingStep, Job, Step
+from jobs import JOBS, DecodingStep, Step
 
 
 class TorchaoStep(Step):
@@ -37,34 +37,10 @@ class WeightOnlyDecodingStep(DecodingStep):
         super().set_up()
 
 
-class FluxStep(Step):
-    """One denoising step, on `job.length` image tokens and an eighth as many of text."""
-
-    def __init__(self, job, backend=None, options=None):
-        import diffusers
-
-        def random(*shape):
-            return torch.randn(shape, device=DEVICE, dtype=torch.bfloat16)
-
-        torch.manual_seed(0)
-        with torch.device(DEVICE):
-            self.job, self.model = job, diffusers.FluxTransformer2DModel(**job.config).bfloat16().eval()
-        image, text = job.length, job.length // 8
-        self.inputs = {
-            "hidden_states": random(job.batch, image, 64),
-            "encoder_hidden_states": random(job.batch, text, 4096),
-            "timestep": random(job.batch).abs(),
-            "pooled_projections": random(job.batch, 768),
-            "img_ids": random(image, 3).abs(),
-            "txt_ids": random(text, 3) * 0,
-            "return_dict": False,
-        }
-        self.forward = self.model
-        if backend:
-            self.forward = torch.compile(self.model, backend=backend, dynamic=False, options=options)
-
-
-FLUX = Job("flux", 1, 4096, {"num_layers": 2, "num_single_layers": 4}, step=FluxStep)
+# Two layers with Mixtral-8x7B's experts. Each gets 2048 rows, against 512 in `moe_body`.
+WIDE_EXPERTS = JOBS["moe_body:train"].resized(
+    hidden_size=4096, moe_intermediate_size=14336, num_experts=8, num_experts_per_tok=2, num_hidden_layers=2
+)
 
 
 def under_torchao(name):

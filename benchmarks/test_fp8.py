@@ -1,4 +1,4 @@
-"""FP8 GEMMs against PyTorch's: bare, and with SwiGLU as their epilogue."""
+"""FP8 GEMMs against PyTorch's: dense and grouped, bare and with SwiGLU as their epilogue."""
 
 from functools import partial
 
@@ -6,11 +6,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 from compiling import compiled
-from support.fp8 import dequantized, operand, scales
+from support.fp8 import dequantized, operand, scaled_grouped_product, scales
 from support.kernels import kernels_run
+from test_experts import offsets_for
 
 DEVICE = "cuda"
 SHAPES = [(8192, 14336, 4096), (8192, 4096, 14336), (8192, 2048, 2048)]  # M, N, K
+# Rows in all, groups, N and K.
+GROUPED_SHAPES = [(16384, 8, 14336, 4096), (65536, 128, 1536, 2048), (65536, 128, 2048, 768)]
 ALL = 2**14
 # The lines and the K for which one scale of `a` and of `b` stands, and whether accumulation is fast.
 RECIPES = {
@@ -44,6 +47,33 @@ def test_scaled_mm(contest, shape, recipe, epilogue):
     exact = finish(_exact(a[:128], of_a[:128], shares[0]) @ _exact(w, of_w, shares[1]).T)
     assert torch.dist(got[:128].double(), exact) <= 2 * torch.dist(layer(a, w, of_a, of_w)[:128].double(), exact)
     contest(ours, {"inductor": theirs}, lowest, repeats=1)
+
+
+@pytest.mark.parametrize("spread", ["even", "skewed"])
+@pytest.mark.parametrize("ragged", ["rows", "depth"])
+@pytest.mark.parametrize("shape", GROUPED_SHAPES, ids=lambda shape: "x".join(map(str, shape)))
+def test_scaled_grouped_mm(contest, shape, ragged, spread):
+    """With the accumulation that the option gives each."""
+    (rows, groups, n, k), by_rows = shape, ragged == "rows"
+    offsets = 2 * offsets_for(rows // 2, groups, spread)  # multiples of 16
+    if by_rows:
+        a, b, of_a, of_b = operand(rows, k), operand(groups * n, k).view(groups, n, k), scales(rows), scales(groups, n)
+    else:
+        a, b, of_a, of_b = operand(k, rows), operand(n, rows), scales(groups * k), scales(groups * n)
+    tensors = [each.to(DEVICE) for each in (a, b.mT, of_a, of_b, offsets)]
+
+    def matmul(*tensors):
+        return torch._scaled_grouped_mm(*tensors, use_fast_accum=by_rows)
+
+    ours = compiled(matmul, *tensors, backend="bufops", options={"bufops.force": True})
+    ours()
+    with kernels_run(DEVICE) as names:
+        got = ours()[..., :64].double()
+    assert "bufops_scaled_grouped_mm" in names
+    a, b, of_a, of_b, _ = tensors
+    exact = scaled_grouped_product(a, b[..., :64], of_a, of_b.view(groups, n)[:, :64].contiguous(), offsets)
+    assert torch.dist(got, exact) <= 2 * torch.dist(matmul(*tensors)[..., :64].double(), exact)
+    contest(ours, {"_scaled_grouped_mm": partial(matmul, *tensors)}, EPILOGUES["bare"][1], repeats=1)
 
 
 def _exact(matrix, scale, shares):

@@ -35,7 +35,9 @@ def grouped_product(a, b, offsets):
 
 
 def groups_of_rows(offsets, rows):
-    return torch.searchsorted(offsets, torch.arange(rows), right=True).clamp(max=len(offsets) - 1)
+    return torch.searchsorted(offsets, torch.arange(rows, device=offsets.device), right=True).clamp(
+        max=len(offsets) - 1
+    )
 
 
 def rows_of(table, index):
