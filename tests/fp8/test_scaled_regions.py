@@ -179,8 +179,13 @@ def test_layers_that_each_quantize_their_input_still_make_a_gate(unforced):
 
 @pytest.mark.parametrize(
     ("maximum", "gathered"),
-    [(lambda x: x.amax(-1, keepdim=True), "row_max"), (lambda x: x.amax(0), "column_max"), (torch.max, "column_max")],
-    ids=["rows", "columns", "tensor"],
+    [
+        (lambda x: x.amax(-1, keepdim=True), "row_max"),
+        (lambda x: x.amax(0), "column_max"),
+        (torch.max, "column_max"),
+        (lambda x: x.amax((0, 1), keepdim=True), "column_max"),
+    ],
+    ids=["rows", "columns", "tensor", "all axes"],
 )
 def test_maxima_are_gathered_in_the_epilogue(maximum, gathered):
     def normalized(*arguments):
@@ -248,6 +253,34 @@ def test_an_epilogue_quantizes_with_a_known_scale(device):
         got = compiled(partial(layer, v1))(*(each.to(device) for each in tensors))
     assert "clamp" in names[0] and got.dtype == E4M3
     torch.testing.assert_close(got.cpu().float(), layer(exact, *tensors).float(), rtol=1 / 8, atol=0.1)
+
+
+def in_strips(x):
+    """As DeepSeek-V3 quantizes an activation: with a scale for each row and 128 columns."""
+    strips = x.float().unflatten(1, (-1, 128))
+    scale = strips.abs().amax(2, keepdim=True).clamp(min=1e-12) / 448
+    return (strips / scale).clamp(-448, 448).to(E4M3).flatten(1), scale.squeeze(2)
+
+
+@pytest.mark.parametrize("program", [biased_gelu, packed_gate])
+def test_an_epilogue_that_quantizes_in_strips_writes_fp8_alone(unforced, program):
+    tensors = *quantized(M, STRIP), *quantized(N, BLOCK)
+    _, (graph,) = rewritten(lambda *tensors: in_strips(program(v1, KINDS[2], *tensors)), *tensors)
+    assert sorted(re.findall(r"^out (\S+)", specs_of(graph), re.MULTILINE)) == ["e4m3[mn]", "f32[gm]"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("program", [biased_gelu, packed_gate])
+@pytest.mark.parametrize(("matmul", "kinds"), [(partial(v1, use_fast_accum=True), KINDS[1]), (v1, KINDS[2])])
+def test_compiled_epilogue_that_quantizes_in_strips(device, program, matmul, kinds):
+    tensors = *quantized(M, kinds[0]), *quantized(N, kinds[1])
+    fn = compiled(lambda *tensors: in_strips(program(matmul, kinds, *tensors)))
+    with kernels_run(device) as names:
+        values, scale = (each.cpu() for each in fn(*(each.to(device) for each in tensors)))
+    wanted = program(exact, kinds, *tensors)
+    assert len(names) == 1 and "clamp" in names[0] and "div" in names[0]
+    torch.testing.assert_close(scale, in_strips(wanted)[1], rtol=0.02, atol=0)
+    assert (dequantized(values, scale, 1, 128) - wanted).norm() < 0.03 * wanted.norm()
 
 
 @pytest.mark.parametrize("kinds", KINDS, ids="-".join)

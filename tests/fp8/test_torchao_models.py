@@ -1,14 +1,16 @@
 """Models that torchao has quantized, and the casts that such models write."""
 
 import copy
+import re
 
 import pytest
 import torch
 import torch.nn.functional as F
-from support.fp8 import E4M3, E5M2
+from support.fp8 import E4M3, E5M2, distance
 from support.graphs import outline, rewrites_only
 from support.kernels import kernels_run, random
 from torch import nn
+from torch._inductor.utils import run_and_get_code
 
 
 def compiled(fn, **options):
@@ -55,10 +57,10 @@ def test_casts_give_eagers_bits(name):
 
 
 class Mlp(nn.Module):
-    def __init__(self):
+    def __init__(self, width=128, hidden=320):
         super().__init__()
         self.gate, self.up, self.down = (
-            nn.Linear(*sizes, bias=False) for sizes in ((128, 320), (128, 320), (320, 128))
+            nn.Linear(*sizes, bias=False) for sizes in ((width, hidden), (width, hidden), (hidden, width))
         )
 
     def forward(self, x):
@@ -88,3 +90,29 @@ def test_training_is_as_close_to_float64_as_eager(device, recipe):
     for ours, eagers, exact in zip(got, step(emulated, emulated), step(wide, wide, torch.float64), strict=True):
         assert torch.dist(ours.double(), exact) <= 1.05 * torch.dist(eagers.double(), exact)
     assert any("silu_backward" in name for name in names) and "bufops_fp8_cast" in names
+
+
+RECIPES = {
+    "rowwise": lambda ao: ao.Float8DynamicActivationFloat8WeightConfig(granularity=ao.PerRow()),
+    "tensorwise": lambda ao: ao.Float8DynamicActivationFloat8WeightConfig(granularity=ao.PerTensor()),
+    "FP8 weights": lambda ao: ao.Float8WeightOnlyConfig(),
+    "int8 weights": lambda ao: ao.Int8WeightOnlyConfig(),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("recipe", "rows"), [("rowwise", 136), ("tensorwise", 136), *((name, 2) for name in RECIPES)])
+def test_inference_forms_a_gate_and_decoding_reads_the_stored_weights(device, monkeypatch, recipe, rows):
+    quantization = pytest.importorskip("torchao.quantization")
+    monkeypatch.setattr(quantization.quant_api, "_check_hardware_support", lambda _: None)  # it knows no simulator
+    model, x = Mlp(512, 576).to(device, torch.bfloat16), random(rows, 512, device=device)
+    config = RECIPES[recipe](quantization)
+    wanted, config.set_inductor_config = copy.deepcopy(model).double()(x.double()) - x, False
+    quantization.quantize_(model, config)
+    with torch.no_grad(), kernels_run(device) as names:
+        got, (code,) = run_and_get_code(compiled(model), x)
+    assert distance(got.double() - x, wanted) < 0.08
+    assert len(names) == 2 and "silu" in names[0] and "add" in names[1]
+    assert ("max" in names[0]) or "weights" in recipe, "the epilogue gathers no maxima"
+    assert rows > 64 or all(name.endswith("_few_rows") for name in names)
+    assert not re.search(r"= empty_strided\w*\(\((576, 512|512, 576)\)", code), "a weight is expanded"

@@ -46,7 +46,8 @@ def reduction_at(node: Node, layout: Layout, extents: dict[str, sympy.Expr]) -> 
     pieces = pieces_of(tuple(layout[axis] for axis in axes))
     along, present = {piece.axis for piece in pieces}, {piece.axis for piece in pieces_of(layout)}
     size = size_of(pieces)
-    of_everything = node.target is aten.max.default
+    takes_all = along >= {"m", "n"} and len(pieces) == len(pieces_of(layout))
+    of_everything = node.target is aten.max.default or (node.target is aten.amax.default and takes_all)
     along = {"m"} if of_everything and "m" in along else along
     whole = along == {"m"} if of_everything else along in ({"m"}, {"n"}) and size == sympy.expand(extents[min(along)])
     by_heads = (
