@@ -1,5 +1,7 @@
 """Experts under `bufops.precision="fp8"`."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -10,7 +12,7 @@ from support.graphs import kernels_by_definition, outline, rewrites_only, rewrit
 from support.groups import grouped_mm, grouped_product, offsets_of, spans
 from support.kernels import kernels_run, random
 from test_expert_layers import MODELS, SMALL, saved_bytes
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 from torch_bufops.backend.dynamo import Editor
 from torch_bufops.backend.options import Options
@@ -97,6 +99,66 @@ def test_one_experts_outliers_cost_the_others_nothing():
     with rewrites_only():
         got = step(compiled(grouped_mm), (x, *rest), gradient)
     assert distance(got[2][1:], step(grouped_mm, (x.double(), rest[0].double(), rest[1]), gradient)[2][1:]) < 0.05
+
+
+def with_master_weights(x, weights, offsets):
+    return grouped_mm(x, (weights * 1).to(x.dtype), offsets)
+
+
+def without_grad(x, weights, offsets):
+    with torch.no_grad():
+        target = grouped_mm(x, weights, offsets)
+    return grouped_mm(x, weights, offsets) * target
+
+
+def selective(*args):
+    def policy(context, op, *_, **__):
+        return (
+            CheckpointPolicy.MUST_SAVE if "mm" in str(op) or "bufops" in str(op) else CheckpointPolicy.PREFER_RECOMPUTE
+        )
+
+    contexts = partial(create_selective_checkpoint_contexts, policy)
+    return checkpoint(lambda *args: grouped_mm(*args).tanh(), *args, use_reentrant=False, context_fn=contexts)
+
+
+def gathered_from_a_large_table(x, weights, offsets):
+    index = torch.arange(ROWS) * 2 - ROWS
+    return grouped_mm(torch.cat([x, x * 2, x * 3])[index], weights, offsets)
+
+
+def with_masked_rows(x, weights, offsets):
+    index = torch.arange(ROWS) % 50
+    table = torch.where(torch.arange(50)[:, None] == 49, torch.nan, x[:50])
+    return grouped_mm(table[index].masked_fill(index[:, None] >= 48, 0), weights, offsets)
+
+
+PROGRAMS = {
+    "computed weights": with_master_weights,
+    "no_grad": without_grad,
+    "a selective checkpoint": selective,
+    "a large table": gathered_from_a_large_table,
+    "masked rows": with_masked_rows,
+    "frozen weights": lambda x, weights, offsets: grouped_mm(x, weights.detach(), offsets) + weights.mean(),
+    "no gradient of the rows": lambda x, weights, offsets: grouped_mm(x.detach(), weights, offsets) + x.mean(),
+    "slices": lambda x, weights, offsets: F.pad(grouped_mm(x[:, 16:], weights[:, 16:, 32:], offsets), (0, 32)),
+    "the same weights twice": lambda x, w, offsets: grouped_mm(
+        grouped_mm(grouped_mm(x, w, offsets) / 9, w.mT, offsets), w, offsets
+    ),
+    "a write to the result": lambda *args: grouped_mm(*args).mul_(2).add_(1),
+    "one expert": lambda x, weights, offsets: grouped_mm(x, weights[:1], offsets[-1:]),
+}
+
+
+@slow
+@pytest.mark.parametrize("lies", ["by columns", "by rows"])
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_programs_around_the_matmul(name, lies):
+    (x, weights, offsets), gradient = operands(lies=lies)
+    weights.detach().div_(12)
+    with rewrites_only() as graphs:
+        got = step(compiled(PROGRAMS[name]), (x, weights, offsets), gradient)
+    assert max(map(distance, got, step(PROGRAMS[name], (x.double(), weights.double(), offsets), gradient))) < 0.09
+    assert all(specs(graph) and all(spec.fp8 for spec in specs(graph)) for graph in graphs)
 
 
 def assert_near_float64(fn, layer, args):

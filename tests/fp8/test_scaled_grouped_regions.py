@@ -1,12 +1,15 @@
 """`_scaled_grouped_mm` and its v2 form start regions."""
 
+from unittest import mock
+
 import pytest
 import torch
 import torch.nn.functional as F
+from support import graphs
 from support.fp8 import operand, scaled_grouped_mm_on_the_cpu, scaled_grouped_product, scales
 from support.graphs import outline, rewrites_only, rewritten, specs_of
 from support.groups import offsets_of
-from support.kernels import kernels_run, random
+from support.kernels import kernels_run
 from torch.nn.functional import ScalingType
 
 from torch_bufops.epilogue.fp8 import LINE, Fp8
@@ -26,8 +29,8 @@ def fast(a, b, of_a, of_b, offsets=None):
     return torch._scaled_grouped_mm(a, b, of_a, of_b, offs=offsets, use_fast_accum=True)
 
 
-def v2(a, b, of_a, of_b, offsets=None):
-    return torch.ops.aten._scaled_grouped_mm_v2(a, b, [of_a], [ROWWISE], [], [of_b], [ROWWISE], [], offsets)
+def v2(a, b, of_a, of_b, offsets=None, recipe=ROWWISE):
+    return torch.ops.aten._scaled_grouped_mm_v2(a, b, [of_a], [recipe], [], [of_b], [recipe], [], offsets)
 
 
 def weights(groups=GROUPS):
@@ -56,9 +59,9 @@ def check(program, matmul, *calls, device="cpu", options=None, **settings):
 
 def check_rewrite(program, matmul, *calls, **settings):
     """Returns the rewritten graph's specs."""
-    with rewrites_only() as graphs:
+    with rewrites_only() as found:
         check(program, matmul, *calls, options={"bufops.simulate": True}, **settings)
-    (graph,) = graphs
+    (graph,) = found
     assert "_scaled_grouped_mm" not in outline(graph)
     return specs_of(graph)
 
@@ -128,12 +131,23 @@ def test_on_our_kernels(device, program, matmul, tensors, kernel):
     assert f"bufops_scaled_grouped_mm_{kernel}" in names
 
 
+def reasons(fn):
+    with mock.patch.object(graphs._Interpreter, "run", return_value=[None]):
+        return [site.reason for site in rewritten(fn)[0].sites]
+
+
 def test_ragged_columns_stay_with_pytorch_and_say_so():
     a, b, of_a, of_b, offsets = operands("m")
-    with scaled_grouped_mm_on_the_cpu() as library:
-        library.return_value = random(N, ROWS)
-        report, _ = rewritten(lambda: v1(b.mT, a.T, of_b, of_a, offsets).relu())
-    assert [site.reason for site in report.sites] == ["a grouped matmul with ragged columns stays with PyTorch"]
+    assert reasons(lambda: v1(b.mT, a.T, of_b, of_a, offsets)) == [
+        "a grouped matmul with ragged columns stays with PyTorch"
+    ]
+
+
+@needs_v2
+@pytest.mark.parametrize("recipe", [ScalingType.TensorWise, ScalingType.BlockWise1x128], ids=str)
+def test_other_scales_stay_with_pytorch_and_say_so(recipe):
+    tensors, value = operands("m"), recipe.value
+    assert reasons(lambda: v2(*tensors, value)) == ["an FP8 matmul with such scales stays with PyTorch"]
 
 
 def test_batches_race_pytorchs_grouped_matmul():

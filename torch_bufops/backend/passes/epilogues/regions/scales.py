@@ -30,7 +30,6 @@ from .nodes import (
     matmul_operands,
     matmul_sizes,
     named_arguments,
-    offsets_of,
     ragged_axis,
     shape_of,
 )
@@ -87,7 +86,7 @@ def scale_layouts(matmul: Node, layout: Layout) -> list[tuple[Node, Layout]]:
 
 def groups_of(matmul: Node) -> sympy.Expr:
     """Of a grouped matmul."""
-    return shape_of(offsets_of(matmul) or matmul)[0]
+    return next(shape_of(each)[0] for each in (matmul, *matmul.all_input_nodes) if example(each).dim() == 3)
 
 
 def are_scaled_alike(first: Node, second: Node) -> bool:
@@ -127,8 +126,9 @@ def _suits(scaling: Scaling, side: int, matmul: Node) -> bool:
     if example(scale).dtype != torch.float32 or example(scale).device != example(matmul).device or len(shape) > 2:
         return False
     if matmul.target in SCALED_GROUPED_MMS:
-        groups = 1 if ragged_axis(matmul) == "mn"[side] else groups_of(matmul)
-        return kind == LINE and sympy.expand(sympy.Mul(*shape_of(scale)) - groups * shape_of(matmul)[side - 2]) == 0
+        groups, lines, ragged = groups_of(matmul), shape_of(matmul)[side - 2], ragged_axis(matmul)
+        wanted = [lines] if ragged == "mn"[side] else [groups * lines] if ragged == "k" else [groups, lines]
+        return kind == LINE and list(map(sympy.expand, shape_of(scale))) == list(map(sympy.expand, wanted))
     if kind == TENSOR:
         return set(shape) <= {1}
     if kind == LINE:
