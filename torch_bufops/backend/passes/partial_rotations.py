@@ -131,7 +131,8 @@ def _takes_another_axis(node: Node, own: set[Node], place: int) -> bool:
         return sorted(argument(node, 1, "dims")[:place]) == list(range(place))
     if node.target in RESHAPES:
         return shape_of(node)[:place] == shape_of(first_input(node))[:place]
-    is_mapped = is_tensor(node) and (is_elementwise(node) or node.target is aten.clone.default)
+    is_copy = node.target is aten.clone.default and node.kwargs.get("memory_format") in (None, torch.contiguous_format)
+    is_mapped = is_tensor(node) and (is_elementwise(node) or is_copy)
     return is_mapped and all(example(each).dim() == example(node).dim() for each in own & {*node.all_input_nodes})
 
 

@@ -107,7 +107,8 @@ def _cuts(matmul: Node) -> Iterator[tuple[Node, tuple[int, int]]]:
             cut = cut_of(user)
             piece, *inner = layout[cut.axis] or (Piece("", sympy.Integer(1)),)
             is_outermost = piece.axis == "n" and not inner and size_of([piece]) * piece.step == columns
-            if not (is_outermost and cut.step == 1 and cut.start.is_Integer and cut.length.is_positive):
+            is_fixed = cut.start.is_Integer and cut.length.is_Integer and cut.length > 0
+            if not (is_outermost and is_fixed and cut.step == 1):
                 raise Unsupported
             yield user, (int(cut.start * piece.step), int((cut.start + cut.length) * piece.step))
         else:
