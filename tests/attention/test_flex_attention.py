@@ -88,6 +88,26 @@ def test_masks_that_differ_by_batch_and_head(device):
 
 
 @slow
+@pytest.mark.parametrize("size", [64, 128])
+def test_comparisons_of_positions(device, size):
+    """The kernels make them for a whole row of a block at once."""
+    reach = torch.tensor([2**40, 37], device=device)
+    document = (torch.arange(300, device=device) // 170) << 32  # they differ only in their upper halves
+
+    def mask(b, h, i, j):
+        near = ((j - i).abs() < 250) | (j == 3)
+        return (((i - j <= reach[h]) & (j != i + 2)) | (j < 3)) & (document[i] == document[j]) & (j - 131 <= i) | ~near
+
+    def within_documents(b, h, i, j):
+        return (j <= i) & (document[i] == document[j]) & (i - j < reach[h])
+
+    def score_mod(score, b, h, i, j):
+        return torch.where(j >= i - 5, score, score - (i - j).abs() / 64)
+
+    check_flex(qkv(device, 300, size=size, grad=True), score_mod, within_documents if size == 128 else mask)
+
+
+@slow
 def test_hidden_blocks_in_the_middle_are_not_read(device):
     def mask(b, h, i, j):
         return ((j < 4) | (j >= 390)) & (i >= 130)

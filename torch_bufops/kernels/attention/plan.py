@@ -13,6 +13,7 @@ from ...runtime.plan import Plan, Tensors
 from ...runtime.views import View, ceil_div
 from ..hopper import BAND_ROWS, processors
 from .config import CHUNK, Config, Tiling
+from .positions import with_cheap_positions
 from .problem import Problem, broadcast_strides
 from .query_sums import bufops_attention_round_queries
 from .recipe import Recipe
@@ -68,7 +69,8 @@ def main_launch(problem: Problem, gradients: str, tiling: Tiling) -> Launch:
     schedule = _schedule(problem, config)
     grid = (min(schedule.all_heads * schedule.tiles, processors(problem.device)), 1, 1)
     rates = exponent_rates(recipe)
-    kernel = main_module(problem.programs, bool(gradients)).kernel
+    programs = tuple(with_cheap_positions(each, config.inputs, config.by_keys) for each in problem.programs)
+    kernel = main_module(programs, bool(gradients)).kernel
     limits = config.launch_registers, CROWDED_BYTES if config.listed or tiling.adds_queries else PARKED_BYTES
     arguments: tuple[Any, ...]
     if not gradients:

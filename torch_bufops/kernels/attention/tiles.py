@@ -47,9 +47,17 @@ def _load_side(
 
 @gluon.jit
 def load_inputs(
-    inputs: gl.tuple, schedule: Schedule, origin: gl.tuple, COLUMNS: gl.constexpr, CONFIG: gl.constexpr
+    inputs: gl.tuple,
+    schedule: Schedule,
+    origin: gl.tuple,
+    COLUMNS: gl.constexpr,
+    CONFIG: gl.constexpr,
+    START: gl.constexpr = 0,
 ) -> gl.tuple:
-    """A program's inputs and place. `origin` is the batch, the query head, the first row and the first column."""
+    """A program's inputs and place. `origin` is the batch, the query head, the first row and the first column.
+
+    That column lies at START within its block. The last two inputs are those that positions.py adds.
+    """
     tiles = ()
     for index in gl.static_range(len(inputs)):
         if CONFIG.inputs[index].by_value:
@@ -61,6 +69,7 @@ def load_inputs(
     batch, head, row, column = origin
     rows = row + gl.arange(0, BAND, gl.SliceLayout(1, bl.accumulator_layout(COLUMNS)))[:, None]
     lane, fixed = _columns(COLUMNS)
+    tiles += (column - START + lane, START + fixed)
     if CONFIG.by_keys:
         return tiles, (batch * schedule.heads * schedule.group + head, column + lane + fixed, rows)
     else:
@@ -69,16 +78,23 @@ def load_inputs(
 
 @gluon.jit
 def _run_mask_program(
-    scores: gl.tensor, inputs: gl.tuple, schedule: Schedule, origin: gl.tuple, CONFIG: gl.constexpr, MASK: gl.constexpr
+    scores: gl.tensor,
+    inputs: gl.tuple,
+    schedule: Schedule,
+    origin: gl.tuple,
+    START: gl.constexpr,
+    CONFIG: gl.constexpr,
+    MASK: gl.constexpr,
 ) -> gl.tensor:
     COLUMNS: gl.constexpr = scores.shape[1]
     if COLUMNS > MASK_CHUNK:
         low, high = bl.split_columns(scores, COLUMNS // 2)
         middle = (origin[0], origin[1], origin[2], origin[3] + COLUMNS // 2)
-        low = _run_mask_program(low, inputs, schedule, origin, CONFIG, MASK)
-        return bl.join_columns((low, _run_mask_program(high, inputs, schedule, middle, CONFIG, MASK)))
+        low = _run_mask_program(low, inputs, schedule, origin, START, CONFIG, MASK)
+        high = _run_mask_program(high, inputs, schedule, middle, START + COLUMNS // 2, CONFIG, MASK)
+        return bl.join_columns((low, high))
     else:
-        return MASK((scores,), *load_inputs(inputs, schedule, origin, COLUMNS, CONFIG))[0]
+        return MASK((scores,), *load_inputs(inputs, schedule, origin, COLUMNS, CONFIG, START))[0]
 
 
 @gluon.jit
@@ -93,7 +109,7 @@ def mask_listed_block(
 ) -> gl.tensor:
     """The scores under the mask program, if the block is listed as partial, and under the end of the columns."""
     if is_partial:
-        scores = _run_mask_program(scores, inputs, schedule, origin, CONFIG, MASK)
+        scores = _run_mask_program(scores, inputs, schedule, origin, 0, CONFIG, MASK)
     if origin[3] + CONFIG.tiling.block > schedule.columns:
         lane, fixed = _columns(CONFIG.tiling.block)
         scores = gl.where(fixed < schedule.columns - origin[3] - lane, scores, float("-inf"))
