@@ -1,6 +1,9 @@
 """Inputs as models lay them out, and checks that our attention kernels really ran."""
 
+import contextlib
+import itertools
 from functools import partial
+from unittest import mock
 
 import torch
 from support import judge
@@ -9,6 +12,8 @@ from support.kernels import check_values, kernels_run, random
 
 from torch_bufops.backend.options import split_options
 from torch_bufops.backend.report.sites import recording
+from torch_bufops.kernels.attention import call
+from torch_bufops.kernels.attention.template import AttentionTemplate
 from torch_bufops.kernels.decode.attention_plan import DECODING_KERNEL
 
 sdpa = torch.nn.functional.scaled_dot_product_attention
@@ -32,6 +37,26 @@ def qkv(device, queries=150, keys=None, *, batch=1, heads=2, key_heads=None, siz
 
 def positions(q, k):
     return torch.arange(q.shape[-2], device=q.device)[:, None], torch.arange(k.shape[-2], device=k.device)
+
+
+@contextlib.contextmanager
+def winning(field):
+    """Inside, the first candidate that fits and whose tiling has this field set is the only one. Yields those."""
+    candidates, key, winners = AttentionTemplate.candidates, AttentionTemplate.key.func, set()
+
+    def only_that(template):
+        choices = candidates(template)
+        suiting = (choice for choice in choices if getattr(choice.each[0], field) and template.plan(choice).fits)
+        winners.update(winner := list(itertools.islice(suiting, 1)))
+        return winner or choices
+
+    call._dispatcher.cache_clear()
+    with (
+        mock.patch.object(AttentionTemplate, "candidates", only_that),
+        mock.patch.object(AttentionTemplate, "key", property(lambda template: (key(template), field))),
+    ):
+        yield winners
+    call._dispatcher.cache_clear()
 
 
 def expect_kernels(names, args):

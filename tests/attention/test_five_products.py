@@ -1,10 +1,8 @@
 """The backward pass that adds up the queries' gradients by atomics."""
 
-import itertools
-
 import pytest
 import torch
-from attention_support import check_op, qkv
+from attention_support import check_op, qkv, winning
 from support.graphs import kernels_by_definition, rewritten
 from support.kernels import kernels_run, random
 from support.memory import peak_bytes
@@ -14,9 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from torch_bufops import check
 from torch_bufops.backend.passes.attention.headroom import Headroom
-from torch_bufops.kernels.attention import call
 from torch_bufops.kernels.attention.recipe import parse_recipe
-from torch_bufops.kernels.attention.template import AttentionTemplate
 from torch_bufops.ops.attention_sparse import sparse_attention_backward
 
 ROUNDING = "bufops_attention_round_queries"
@@ -25,19 +21,9 @@ uncached = torch._inductor.config.patch(fx_graph_cache=False)  # whose key does 
 
 
 @pytest.fixture(autouse=True)
-def five_products_win(monkeypatch):
-    candidates, key = AttentionTemplate.candidates, AttentionTemplate.key.func
-
-    def only_five(template):
-        choices = candidates(template)
-        five = (choice for choice in choices if choice.each[0].adds_queries and template.plan(choice).fits)
-        return list(itertools.islice(five, 1)) or choices
-
-    monkeypatch.setattr(AttentionTemplate, "candidates", only_five)
-    monkeypatch.setattr(AttentionTemplate, "key", property(lambda template: (key(template), "five")))
-    call._dispatcher.cache_clear()
-    yield
-    call._dispatcher.cache_clear()
+def five_products_win():
+    with winning("adds_queries"):
+        yield
 
 
 @pytest.mark.parametrize(

@@ -238,12 +238,9 @@ def backward(
     turns, tickets = turns_for(CONFIG), tickets_for(CONFIG)
     roles = ()
     for who in gl.static_range(CONSUMERS):
-        queue = result_queue(DTYPE, CONFIG)
-        own = (rings, turns, outputs, terms, sums, sides, factors, schedule)
+        own = (result_queue(DTYPE, CONFIG), rings, turns, outputs, terms, sums, sides, factors, schedule)
         roles += (
-            bl.role(
-                consume_tiles, (_consume, own, tickets, queue, schedule, who, CONFIG, PROGRAMS), 4, CONFIG.registers[0]
-            ),
+            bl.role(consume_tiles, (_consume, own, tickets, schedule, who, CONFIG, PROGRAMS), 4, CONFIG.registers[0]),
         )
     own = (rings, tensors, terms, sides[2], schedule)
     roles += (bl.role(load_tiles, (_load, own, tickets, sides[2], schedule, CONFIG), 1, CONFIG.registers[1]),)

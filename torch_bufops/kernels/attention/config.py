@@ -20,12 +20,14 @@ class Tiling:
     turns: bool = True  # the consumers issue their products in turn, so that one's softmax hides behind another's
     in_registers: bool = False  # a band's own operands leave shared memory, which spares its bandwidth
     adds_queries: bool = False  # one launch finds all three gradients, and adds up those of the queries by atomics
-    tiles_ahead: int = 0  # in backward, the next tiles whose own operands may be loaded early
+    tiles_ahead: int = 0  # the next tiles whose own operands may be loaded early
     lag: int = 0  # 1 if a step's fifth product waits for the next step, so that no consumer waits for the other
+    overlaps: bool = False  # in forward, a tile's last product and its result hide behind the next tile's first step
 
     def __str__(self) -> str:
         extras = ", turns" * self.turns + ", operands in registers" * self.in_registers
         extras += ", five products" * self.adds_queries + ", lagging" * self.lag
+        extras += ", a tile ahead" * self.tiles_ahead + ", overlapping" * self.overlaps
         return f"{self.consumers * BAND_ROWS}x{self.block}, {self.stages} stages{extras}"
 
 

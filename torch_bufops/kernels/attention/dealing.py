@@ -64,27 +64,42 @@ def load_tiles(
 
 
 @gluon.jit
-def consume_tiles(
+def for_each_tile(
     CONSUME: gl.constexpr,
+    first_state: gl.base_value,
     arguments: gl.tuple,
     tickets: bl.Ring,
-    queue: bl.StoreQueue,
     schedule: Schedule,
     WHO: gl.constexpr,
     CONFIG: gl.constexpr,
     PROGRAMS: gl.tuple,
-) -> None:
-    """A consumer: calls CONSUME for each of this block's tiles, which returns the next steps of ring and queue."""
-    position, stored = 0, 0
+) -> gl.tuple:
+    """Calls CONSUME for each of this block's tiles. Both return the ring's next step and the next state."""
+    position, state = 0, first_state
     bl.follow_previous_kernel()
     if CONFIG.listed:
         wave, ticket = 0, _redeem(tickets, 0)
         while ticket[2] >= 0:
-            position, stored = CONSUME(position, stored, wave, ticket, queue, *arguments, WHO, CONFIG, PROGRAMS)
+            position, state = CONSUME(position, state, wave, ticket, *arguments, WHO, CONFIG, PROGRAMS)
             wave += 1
             ticket = _redeem(tickets, wave)
     else:
         for wave in range(waves(schedule)):
             origin = tile_origin(schedule, wave, CONFIG)
-            position, stored = CONSUME(position, stored, wave, origin, queue, *arguments, WHO, CONFIG, PROGRAMS)
-    queue.drain()
+            position, state = CONSUME(position, state, wave, origin, *arguments, WHO, CONFIG, PROGRAMS)
+    return position, state
+
+
+@gluon.jit
+def consume_tiles(
+    CONSUME: gl.constexpr,
+    arguments: gl.tuple,
+    tickets: bl.Ring,
+    schedule: Schedule,
+    WHO: gl.constexpr,
+    CONFIG: gl.constexpr,
+    PROGRAMS: gl.tuple,
+) -> None:
+    """A consumer that finishes each tile. The first argument is its store queue, and its state that one's next step."""
+    for_each_tile(CONSUME, gl.to_tensor(0), arguments, tickets, schedule, WHO, CONFIG, PROGRAMS)
+    arguments[0].drain()

@@ -11,7 +11,9 @@ import torch
 from ...runtime import tuning
 from ...runtime.plan import Plan
 from ...runtime.template import Baseline, Policy, Scratch, Template
+from ...toolchain.drift import SPILLS_SOONER
 from ...toolchain.torch_private import sdpa_settings
+from ..hopper import BAND_ROWS
 from . import trial
 from .config import Tiling
 from .plan import main_launch, plan_for
@@ -35,6 +37,15 @@ LISTED_TILINGS = {
     ("", 64): [Tiling(2, 128, 4, turns=False, in_registers=True)],
     ("q", 64): [Tiling(2, 64, 4, turns=False, in_registers=True)],
 }
+# By padded head size: more for forward, where a tile may have so few steps that its start and its end weigh.
+SHORT_TILINGS = {
+    64: [
+        Tiling(2, 128, 4, turns=False, in_registers=True, overlaps=True),
+        Tiling(3, 128, 3, turns=False, tiles_ahead=1),
+    ],
+    128: [Tiling(2, 128, 2, in_registers=not SPILLS_SOONER, tiles_ahead=int(SPILLS_SOONER), overlaps=True)],
+}
+SHORT_REACH = 1024  # keys
 # By padded head size: backward as one launch with five products. Its sums do not repeat bit for bit.
 FIVE_PRODUCTS = {
     64: [Tiling(2, 128, 2, adds_queries=True, tiles_ahead=1)],
@@ -125,8 +136,12 @@ class AttentionTemplate(Template[Tilings]):
     def _tilings(self, name: str) -> list[Tiling]:
         if self.problem.value_width < self.problem.width == 256:
             return [NARROW_VALUES]
-        key = name, self.problem.width
-        return LISTED_TILINGS.get(key, TILINGS[key]) if self.problem.views.lists else TILINGS[key]
+        problem, key = self.problem, (name, self.problem.width)
+        is_short = problem.views.lists or min(problem.keys, sum(problem.window)) <= SHORT_REACH
+        short = SHORT_TILINGS.get(problem.width, []) if not name and is_short and problem.queries > BAND_ROWS else []
+        if problem.views.lists:
+            return LISTED_TILINGS.get(key, TILINGS[key]) + [each for each in short if each.consumers == 2]
+        return TILINGS[key] + short
 
     def _fitting(self, name: str) -> Iterator[Tiling]:
         """The usual tilings of one pass, and then ever narrower ones."""
