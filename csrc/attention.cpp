@@ -12,7 +12,7 @@ namespace {
 using namespace checks;
 
 constexpr const char* kOp = "bufops.attention";
-constexpr int64_t kBand = 64, kSummaryFields = 4;  // as in kernels/attention/
+constexpr int64_t kBand = 64, kSummaryFields = 5;  // as in kernels/attention/
 
 void check_mask(const Tensor& mask, const Tensor& query, const Tensor& key) {
   dense_on_same_device(kOp, {"attn_mask", mask}, {"query", query});

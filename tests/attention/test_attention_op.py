@@ -125,8 +125,9 @@ def test_summary_bounds_each_band(device):
     mask = mask_named("padded causal", device)[1:]
     queries, keys = summarize(mask, 384, 384, False, False)[0, 0].split(6)
     assert torch.equal(summarize(mask.expand(2, 3, -1, -1), 384, 384, False, False)[1, 2], torch.cat([queries, keys]))
-    assert queries.tolist() == [[0, 64, 0, 1], [0, 128, 0, 65], [0, 140, 0, 129], *[[0, 140, 0, 140]] * 3]
-    assert keys.tolist() == [[0, 384, 64, 384], [64, 384, 128, 384], [128, 384, 0, 0], *[[0, 0, 0, 0]] * 3]
+    assert queries[:, :4].tolist() == [[0, 64, 0, 1], [0, 128, 0, 65], [0, 140, 0, 129], *[[0, 140, 0, 140]] * 3]
+    assert keys[:, :4].tolist() == [[0, 384, 64, 384], [64, 384, 128, 384], [128, 384, 0, 0], *[[0, 0, 0, 0]] * 3]
+    assert (queries[:, 4].tolist(), keys[:, 4].tolist()) == ([1, 1, 3, 3, 3, 3], [7, 7, 6, 0, 0, 0])
 
 
 @slow

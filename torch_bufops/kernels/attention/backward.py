@@ -96,11 +96,11 @@ def _refine_deltas(
     # As a column, this would take a register for each column of a block.
     errors = gl.zeros([BAND], gl.float32, gl.SliceLayout(1, bl.accumulator_layout(CONFIG.tiling.block)))
     if sees_few_keys(schedule, summary, tile, CONFIG):
-        loaded, used, _clear = reach(schedule, summary, tile, WHO, CONFIG)
+        loaded, used, clear = reach(schedule, summary, tile, WHO, CONFIG)
         base = position - loaded[0]
         skip((streamed,), turns, position, base + used[0], WHO, CONFIG)
         for block in range(used[0], used[1]):
-            origin = (batch, head, row, block * CONFIG.tiling.block)
+            origin = (batch, head, row, first_column(block, clear, CONFIG))
             recomputed = recompute(streamed, base + block, origin, False, band, own_terms, True, CONFIG, PROGRAMS)
             weights, products = recomputed[1:3]
             streamed.release(base + block)

@@ -61,6 +61,11 @@ class Config:
         return self.width, self.value_width
 
     @property
+    def skips_gaps(self) -> bool:
+        """Whether the summary may hide blocks between those that a tile sees."""
+        return self.summarized and self.mask is not None and self.mask.has_columns
+
+    @property
     def by_keys(self) -> bool:
         return self.gradients not in ("", "q")
 

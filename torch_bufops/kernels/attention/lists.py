@@ -14,6 +14,7 @@ from triton.experimental.gluon import language as gl
 
 from ... import language as bl
 from .config import LIST_BLOCK
+from .gaps import with_gaps
 
 SIDE, HEADER = gl.constexpr(LIST_BLOCK), gl.constexpr(3)
 _STRIDE = gl.constexpr(128)  # entries that one step examines
@@ -61,6 +62,8 @@ def first_column(block: gl.tensor, clear: gl.tuple, CONFIG: gl.constexpr) -> gl.
     column = block * CONFIG.tiling.block
     if CONFIG.listed:
         column = gl.load(clear[2] + column.to(gl.uint32) // SIDE) + (column & SIDE - 1)
+    elif CONFIG.skips_gaps:
+        column = with_gaps(column, clear[2], clear[3])
     return column
 
 

@@ -25,7 +25,7 @@ LOG2_E = math.log2(math.e)
 TILE_OVERHEAD = 192  # starting and storing a tile takes about as long as this many columns
 PARKED_BYTES = 128  # reading a mask parks a few scalars on the stack, which costs less than a narrower block
 CACHED_BYTES = 32 << 20  # of L2, for the operands that concurrent tiles step through
-CROWDED_BYTES = 384  # mask programs and the fifth product park more, outside the steps through full blocks
+CROWDED_BYTES = 384  # mask programs, gaps and the fifth product park more, outside the steps through full blocks
 BALANCE = 1.01  # a section this close to the most even one counts as even
 
 
@@ -71,7 +71,8 @@ def main_launch(problem: Problem, gradients: str, tiling: Tiling) -> Launch:
     rates = exponent_rates(recipe)
     programs = tuple(with_cheap_positions(each, config.inputs, config.by_keys) for each in problem.programs)
     kernel = main_module(programs, bool(gradients)).kernel
-    limits = config.launch_registers, CROWDED_BYTES if config.listed or tiling.adds_queries else PARKED_BYTES
+    is_crowded = config.listed or config.skips_gaps or tiling.adds_queries
+    limits = config.launch_registers, CROWDED_BYTES if is_crowded else PARKED_BYTES
     arguments: tuple[Any, ...]
     if not gradients:
         outputs = (_tiles(views.out, BAND_ROWS, CHUNK), Pointer(views.statistics, False))

@@ -6,10 +6,11 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from ..hopper import BAND_ROWS
+from .gaps import ALL_PIECES, has_gaps, piece_shift, without_gaps
 from .lists import listed_reach
 
 BAND = gl.constexpr(BAND_ROWS)
-SUMMARY_FIELDS = gl.constexpr(4)
+SUMMARY_FIELDS = gl.constexpr(5)
 
 
 class Schedule(NamedTuple):
@@ -66,19 +67,24 @@ def tile_origin(schedule: Schedule, wave: gl.tensor, CONFIG: gl.constexpr) -> tu
 
 
 @gluon.jit
+def _entry_of(summary: gl.tuple, origin: gl.tuple) -> gl.tensor:
+    pointer, batch_stride, head_stride = summary
+    return pointer + origin[0] * batch_stride + origin[1] * head_stride + origin[2] // BAND * SUMMARY_FIELDS
+
+
+@gluon.jit
 def _band_reach(schedule: Schedule, summary: gl.tuple, origin: gl.tuple, CONFIG: gl.constexpr) -> gl.tuple:
     """The columns that a band needs, if any, and those that all its rows see unmasked. `origin` has a query head."""
-    batch, head, row = origin
+    row = origin[2]
     exists = (row >= 0) & (row < schedule.rows)
     end = gl.minimum(row + BAND, schedule.rows)
     first, last = gl.maximum(row - schedule.before, 0), gl.minimum(end + schedule.after, schedule.columns)
     clear_first, clear_last = end - 1 - schedule.before, gl.minimum(row + 1 + schedule.after, schedule.columns)
     if CONFIG.summarized:
-        pointer, batch_stride, head_stride = summary
-        entry = pointer + batch * batch_stride + head * head_stride + row // BAND * SUMMARY_FIELDS
+        entry = _entry_of(summary, origin)
         first, last = gl.maximum(first, gl.load(entry, exists)), gl.minimum(last, gl.load(entry + 1, exists))
-        clear_first = gl.maximum(clear_first, gl.load(entry + 2, exists))
-        clear_last = gl.minimum(clear_last, gl.load(entry + 3, exists))
+        clear_first = gl.maximum(clear_first, gl.load(entry + 2, exists, 0))
+        clear_last = gl.minimum(clear_last, gl.load(entry + 3, exists, 0))
     elif CONFIG.mask is not None:
         clear_last = clear_first
     return exists & (first < last), first, last, (clear_first, clear_last)
@@ -89,6 +95,8 @@ def reach(schedule: Schedule, summary: gl.tuple, origin: gl.tuple, WHO: gl.const
     """The blocks that a tile loads, those among them that band WHO uses, and that band's clear columns."""
     if CONFIG.listed:
         return listed_reach(summary, origin, CONFIG)
+    elif CONFIG.skips_gaps:
+        return _gapless_reach(schedule, summary, origin, WHO, CONFIG)
     else:
         return _ranged_reach(schedule, summary, origin, WHO, CONFIG)
 
@@ -108,6 +116,29 @@ def _ranged_reach(
             own_first, own_last, own_clear = first, last, clear
     start = gl.minimum(start, stop)
     return (start, stop), (gl.maximum(own_first, start), gl.maximum(own_last, start)), own_clear
+
+
+@gluon.jit
+def _gapless_reach(
+    schedule: Schedule, summary: gl.tuple, origin: gl.tuple, WHO: gl.constexpr, CONFIG: gl.constexpr
+) -> gl.tuple:
+    """Counted without the pieces that no band of the tile sees. What `with_gaps` needs follows the clear run."""
+    BLOCK: gl.constexpr = CONFIG.tiling.block
+    pieces, shift = 0, piece_shift(schedule.columns)
+    for band in gl.static_range(CONFIG.tiling.consumers):
+        row = origin[2] + band * BAND
+        pieces |= gl.load(_entry_of(summary, (origin[0], origin[1], row)) + 4, (row >= 0) & (row < schedule.rows), 0)
+    loaded, used, clear = _ranged_reach(schedule, summary, origin, WHO, CONFIG)
+    if has_gaps(pieces):
+        loaded = _both_without_gaps(loaded, pieces, shift, BLOCK)
+        used = _both_without_gaps(used, pieces, shift, BLOCK)
+        clear = _both_without_gaps(clear, pieces, shift, 1)
+    return loaded, used, (clear[0], clear[1], gl.where(has_gaps(pieces), pieces, ALL_PIECES), shift)
+
+
+@gluon.jit
+def _both_without_gaps(ends: gl.tuple, pieces: gl.tensor, shift: gl.tensor, UNIT: gl.constexpr) -> gl.tuple:
+    return without_gaps(ends[0] * UNIT, pieces, shift) // UNIT, without_gaps(ends[1] * UNIT, pieces, shift) // UNIT
 
 
 @gluon.jit

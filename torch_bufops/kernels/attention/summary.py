@@ -1,7 +1,8 @@
-"""The block summary of a mask: four positions for each band of queries, and then for each band of keys.
+"""The block summary of a mask: four positions and a word for each band of queries, and then for each band of keys.
 
 The first two bound what the band can see at all; attention skips the blocks outside them. The other two bound a run
-that the whole band sees with no bias; attention does not read the mask there.
+that the whole band sees with no bias; attention does not read the mask there. The word says which pieces between
+the first two it sees: see gaps.py.
 """
 
 from triton.experimental import gluon
@@ -11,6 +12,7 @@ from ... import language as bl
 from ..decode.arrivals import arrive, load_published, peek, start_counting
 from ..hopper import BAND_ROWS
 from ..pointers import Extent, load_tile, row_major_layout
+from .gaps import ALL_PIECES, bit_of
 from .schedule import BAND, SUMMARY_FIELDS
 
 STRIDE = gl.constexpr(128)  # positions that one step examines
@@ -85,6 +87,7 @@ def bufops_attention_summarize_queries(
     LAYOUT: gl.constexpr = _tile_layout(TILE[0], TILE[1], CONFIG.mask.vectorized)
     has_row = (band * BAND + gl.arange(0, TILE[0], gl.SliceLayout(1, LAYOUT)) < extent.rows)[:, None]
     runs = _no_runs(TILE[1], gl.SliceLayout(0, LAYOUT))
+    pieces = gl.zeros([TILE[1]], gl.int32, gl.SliceLayout(0, LAYOUT))
     sighted = gl.zeros(TILE, gl.int1, LAYOUT) | ~has_row
     bl.follow_previous_kernel()
     split, splits = gl.program_id(1), gl.num_programs(1)
@@ -103,6 +106,7 @@ def bufops_attention_summarize_queries(
         # Bit 0: some row sees the column. Bit 1: some row needs the mask there.
         flags = gl.reduce_or((visible & inside).to(gl.int32) + 2 * (~unbiased & inside).to(gl.int32), 0)
         runs = _extend(runs, columns, flags & 1 == 1, flags == 1)
+        pieces |= gl.where(flags & 1 == 1, bit_of(column, extent.columns), 0)
     run, finishes = _joined(runs), True
     if CONFIG.keep_empty_rows:
         by_row = gl.max(sighted.to(gl.int32), 1)
@@ -119,9 +123,11 @@ def bufops_attention_summarize_queries(
             if CONFIG.keep_empty_rows:
                 has_empty_row = all_rows != (1 << TILE[0]) - 1
     first, last, clear_first, clear_last = _bounds(run)
+    word = gl.reduce_or(pieces, 0) if TILE[0] == BAND else gl.to_tensor(ALL_PIECES)  # a few queries skip no gaps
     if CONFIG.keep_empty_rows:
         first, last = gl.where(has_empty_row, 0, first), gl.where(has_empty_row, extent.columns, last)
-    bounds = (first, last, clear_first, clear_last)
+        word = gl.where(has_empty_row, ALL_PIECES, word)
+    bounds = (first, last, clear_first, clear_last, word)
     for field in gl.static_range(SUMMARY_FIELDS):
         gl.store(_entries(summary, index, extent) + band * SUMMARY_FIELDS + field, bounds[field], finishes)
 
@@ -133,14 +139,17 @@ def bufops_attention_summarize_keys(summary: gl.tensor, extent: Extent, CONFIG: 
     entries, band = _entries(summary, gl.program_id(0) // bands, extent), gl.program_id(0) % bands
     low, high = band * BAND, gl.minimum((band + 1) * BAND, extent.columns)
     LAYOUT: gl.constexpr = gl.BlockedLayout([1], [32], [4], [0])
-    runs = _no_runs(STRIDE, LAYOUT)
+    runs, pieces = _no_runs(STRIDE, LAYOUT), gl.zeros([STRIDE], gl.int32, LAYOUT)
     bl.follow_previous_kernel()
     for start in range(0, query_bands, STRIDE):
         positions = start + gl.arange(0, STRIDE, LAYOUT)
         fields, exists = entries + positions * SUMMARY_FIELDS, positions < query_bands
         seen = (gl.load(fields, exists, 0) < high) & (gl.load(fields + 1, exists, 0) > low)
+        seen &= gl.load(fields + 4, exists, 0) & bit_of(low, extent.columns) != 0
         clear = (gl.load(fields + 2, exists, 0) <= low) & (gl.load(fields + 3, exists, 0) >= high)
         runs = _extend(runs, positions, seen, clear)
-    bounds = _bounds(_joined(runs))
-    for field in gl.static_range(SUMMARY_FIELDS):
-        gl.store(entries + (query_bands + band) * SUMMARY_FIELDS + field, bounds[field] * BAND)
+        pieces |= gl.where(seen, bit_of(positions * BAND, extent.rows), 0)
+    bounds, entry = _bounds(_joined(runs)), entries + (query_bands + band) * SUMMARY_FIELDS
+    for field in gl.static_range(4):
+        gl.store(entry + field, bounds[field] * BAND)
+    gl.store(entry + 4, gl.reduce_or(pieces, 0))
