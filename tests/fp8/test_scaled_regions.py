@@ -2,6 +2,7 @@
 
 import re
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -14,6 +15,8 @@ from torch.nn.functional import ScalingType
 
 from torch_bufops.epilogue.fp8 import BLOCK, LINE, STRIP, TENSOR, Fp8
 from torch_bufops.kernels.fp8.trial import library_call
+from torch_bufops.kernels.gemm.config import Config
+from torch_bufops.runtime.plan import Plan
 
 BF16 = torch.bfloat16
 M, N, K = 256, 512, 384
@@ -241,6 +244,25 @@ def test_compiled_epilogues(device, program, word, matmul, kinds):
         got = compiled(lambda *tensors: program(matmul, kinds, *tensors))(*(each.to(device) for each in tensors))
     assert len(names) == 1 and re.search(word, names[0])
     assert_right(got, program(exact, kinds, *tensors))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fast", [True, False], ids=["fast", "full"])
+@pytest.mark.parametrize("is_heavy", [False, True], ids=["light", "too heavy for two passes"])
+def test_a_heads_norm_and_interleaved_rope_take_two_passes(device, monkeypatch, fast, is_heavy):
+    def layer(matmul, cos, sin, *tensors):
+        q = matmul(KINDS[1], *tensors).unflatten(1, (-1, 128))
+        q = F.rms_norm(q.float(), (128,), eps=1.0)
+        return (q * cos + torch.stack((-q[..., 1::2], q[..., ::2]), -1).flatten(-2) * sin).bfloat16()
+
+    if is_heavy:
+        monkeypatch.setattr(Config, "_laps_for", lambda *_: 2)
+    tensors = *torch.randn(2, M, 1, 128), *quantized(M, LINE), *quantized(N - 128 * is_heavy, LINE)
+    with mock.patch.object(Plan, "run", autospec=True, side_effect=Plan.run) as run:
+        got = compiled(partial(layer, partial(v1, use_fast_accum=fast)))(*(each.to(device) for each in tensors))
+    assert_right(got, layer(exact, *tensors).double())
+    (launch,) = run.call_args.args[0].launches
+    assert "stack" in launch.binary.name and launch.config.two_passes != is_heavy
 
 
 @pytest.mark.slow

@@ -214,7 +214,7 @@ class Config:
             return None  # a span must lie within a tile, and segments must not share a swizzled row
         laps = self._laps_for(instructions + 10 * self.scattered)
         if self.two_passes and laps > 1:
-            return replace(self, two_passes=False).fitted(instructions)
+            return Config.fitted(replace(self, two_passes=False), instructions)  # a subclass has done its part
         if self.crowded and (self.span or self.scattered or laps > 1):
             return None  # beside so many accumulators a whole span spills, as do an address for each row and a loop
         narrowest = 32 if self.two_passes else self.span

@@ -67,12 +67,13 @@ def lies_transposed(matrix: View) -> bool:
 
 def configure(problem: Problem, tiling: Tiling) -> Config | None:
     """None if the epilogue leaves this tiling too little shared memory."""
-    if problem.spec.fp8:
+    two_passes = _takes_two_passes(problem)
+    if fp8 := problem.spec.fp8:
         factors = leading_factors(problem.spec)
-        return fitted_config(Fp8Config, problem, tiling, False, True, fp8=problem.spec.fp8, factors=factors)
+        return fitted_config(Fp8Config, problem, tiling, False, True, two_passes=two_passes, fp8=fp8, factors=factors)
     operands = Operands(problem)
     layouts = operands.a_transposed, operands.b_transposed
-    return fitted_config(Config, problem, tiling, *layouts, two_passes=_takes_two_passes(problem))
+    return fitted_config(Config, problem, tiling, *layouts, two_passes=two_passes)
 
 
 def _takes_two_passes(problem: Problem) -> bool:
