@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 import torch
 import torch._functorch.config
-from compiling import compiled, ours, random, with_backward
+from compiling import compiled, ours, peak_mb, random, with_backward
 from packed import document_lengths, through_varlen
 from support import judge
 from support.kernels import kernels_run
@@ -50,12 +50,41 @@ def test_attention_forward_short(contest):
 
 @pytest.mark.parametrize(
     ("shape", "value_size"),
-    [((128, 12, 197, 64), 64), ((2, 16, 4096, 192), 128), ((2, 8, 4096, 256), 256)],
-    ids=["197", "192-128", "256"],
+    [
+        ((128, 12, 197, 64), 64),
+        ((64, 16, 256, 128), 128),
+        ((32, 16, 512, 128), 128),
+        ((16, 12, 1024, 64), 64),
+        ((2, 16, 4096, 192), 128),
+        ((32, 8, 512, 256), 256),
+        ((2, 8, 4096, 256), 256),
+    ],
+    ids=["197", "128-at-256", "128-at-512", "1024", "192-128", "256-at-512", "256"],
 )
 def test_attention_forward_sizes(contest, shape, value_size):
     args = [random(*shape), random(*shape), random(*shape[:3], value_size)]
     contest(judged(*args), {"cudnn": partial(cudnn, *args)}, 1.0)
+
+
+@pytest.mark.parametrize("size", [64, 128, 256])
+def test_attention_forward_long(contest, size):
+    """The scores of all heads would not fit in float64, so the last one is judged."""
+    args = [random(1, 2048 // size, 16384, size) for _ in range(3)]
+    with kernels_run("cuda") as names:
+        result = attention(*args)
+    assert "bufops_attention" in names
+    last = [each[:, -1:] for each in args]
+    results = result, sdpa(*last), sdpa(*(each.double() for each in last))
+    judge.compare("attention", *(each[0, -1] for each in results))
+    contest(partial(attention, *args), {"cudnn": partial(cudnn, *args)}, 1.0)
+
+
+def test_attention_forward_with_gaps(contest):
+    """Four keys that all queries see, and a window. Our time includes the summary; cuDNN's mask is converted ahead."""
+    args, position = [random(*SHAPES[128]) for _ in range(3)], torch.arange(4096, device="cuda")
+    mask = (position <= position[:, None]) & ((position < 4) | (position > position[:, None] - 512))
+    bias = torch.where(mask, 0, -torch.inf).bfloat16()
+    contest(judged(*args, mask), {"cudnn": partial(cudnn, *args, bias)}, 1.0)
 
 
 def test_attention_forward_padded(contest):
@@ -204,11 +233,7 @@ def test_gpt_oss_layer(contest, training):
     peer = compiled(attend, x)
     calls = [checked_against(peer, attend, x), peer]
     mine, theirs = map(with_backward, calls) if training else calls
-
-    def peak_mb(call):
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
-        call()
-        return round((torch.cuda.max_memory_allocated() - before) / 2**20)
-
-    contest(mine, {"inductor": theirs}, 3.0, repeats=1, details={"peak_mb": [peak_mb(mine), peak_mb(theirs)]})
+    longer = compiled(attend, random(1, 8192, config.hidden_size, grad=training), backend="bufops")
+    peaks = [round(peak_mb(step)) for step in (mine, theirs, with_backward(longer) if training else longer)]
+    contest(mine, {"inductor": theirs}, 3.0, repeats=1, details={"peak_mb": peaks[:2], "peak_mb_at_8192": peaks[2]})
+    assert peaks[2] <= 2.1 * peaks[0], "memory must be linear in the length"

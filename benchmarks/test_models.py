@@ -21,6 +21,7 @@ TARGETS = {
     "moe_body:train": {"unmasked": 1.3},
     "moe:decode1": {"inductor": 2.0},
     **{name: {"inductor": 1.0, "unmasked": 1.05} for name in MAIN_JOBS},
+    **{name: {"inductor": 1.0, "unmasked": 1.22} for name in ("gpt2:train", "bert:train")},
     **{name: {"inductor": 1.0, "eager": 1.0} for name in ("bert:padded", "llama1b:padded")},
     **{name: {"inductor": 1.3} for name in ("gemma2:infer", "gemma2:prefill")},
 }
@@ -94,6 +95,8 @@ def test_model(contest, prepared, name, peer):
     workers, expected = prepared
     pair = {who: workers[name, who] for who in ("bufops", peer)}
     race_and_check(contest, name, pair, TARGETS[name][peer], expected[name])
+    if JOBS[name].attention == "flex":  # Inductor's kernel holds no float32 sums, so ours may only below the peak
+        assert pair["bufops"].facts["peak_mb"] <= pair[peer].facts["peak_mb"]
 
 
 @pytest.mark.skipif("not config.getoption('--other-triton')", reason="needs --other-triton")
