@@ -57,6 +57,14 @@ def test_under_block_lists(device, size, monkeypatch):
     assert ROUNDING in check_flex(args, mask_mod=documents(device, 424))
 
 
+@slow
+@uncached
+def test_vector_loads_of_documents_fit_the_widest_blocks(monkeypatch):
+    monkeypatch.setattr(Headroom, "at", lambda *_: 2**40)
+    monkeypatch.setenv("BUFOPS_SIMULATE", "1")
+    assert ROUNDING in check_flex(qkv("cpu", 512, grad=True), mask_mod=documents("cpu", 512))
+
+
 def layers_of_flex(count, device, length, checkpointed=False):
     """Blocks of attention and a wide MLP, and their arguments."""
     blocks = create_block_mask(causal, None, None, length, length, device)

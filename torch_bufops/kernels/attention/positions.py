@@ -34,9 +34,12 @@ class _Line(NamedTuple):
 
 
 @lru_cache(maxsize=4096)
-def with_cheap_positions(spec: Spec, inputs: tuple[Access, ...], by_keys: bool) -> Spec:
-    """An equal program, which takes `first` and `fixed` as two more inputs; or `spec`, if nothing gains from that."""
-    rewriter = _Rewriter(spec, inputs, INDICES.index("row" if by_keys else "column"))
+def with_cheap_positions(spec: Spec, inputs: tuple[Access, ...], by_keys: bool, joins_equals: bool = True) -> Spec:
+    """An equal program, which takes `first` and `fixed` as two more inputs; or `spec`, if nothing gains from that.
+
+    Joining the tests for equal integers takes more registers.
+    """
+    rewriter = _Rewriter(spec, inputs, INDICES.index("row" if by_keys else "column"), joins_equals)
     for step in spec.program:
         rewriter.add(step)
     if not rewriter.gains:
@@ -48,11 +51,12 @@ def with_cheap_positions(spec: Spec, inputs: tuple[Access, ...], by_keys: bool) 
 class _Rewriter:
     """`values` has one for each step of the old program. The other collections hold those steps' numbers."""
 
-    def __init__(self, spec: Spec, inputs: tuple[Access, ...], column_index: int) -> None:
+    def __init__(self, spec: Spec, inputs: tuple[Access, ...], column_index: int, joins_equals: bool) -> None:
         self.build, self.values, self.gains = Builder(), list[Value](), False
         self.build.inputs += spec.inputs
         self._first, self._fixed = (self.build.input(torch.int32, "bmn") for _ in range(2))
         self._program, self._inputs, self._column_index = spec.program, inputs, column_index
+        self._joins_equals = joins_equals
         self._by_column: set[int] = set()
         self._lines: dict[int, _Line] = {}
         self._words: dict[int, Value] = {}
@@ -167,7 +171,7 @@ class _Rewriter:
         build, step = self.build, self._program[number]
         if word := self._words.get(number):
             return build("and", build("xor", word, -1), build("shift_left", 1, self._count_below(self._fixed)))
-        if step.op != "eq" or self.values[step.operands[0]].dtype not in INTEGER:
+        if not self._joins_equals or step.op != "eq" or self.values[step.operands[0]].dtype not in INTEGER:
             return None
         bits = build("xor", *(self.values[each] for each in step.operands))
         halves = (bits, build("shift_right", bits, 32)) if bits.dtype == torch.int64 else (bits,)
