@@ -45,7 +45,7 @@ def test_maxima_and_casts_are_exact(device, dtype, layout, target):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
-@pytest.mark.parametrize("columns", [4096, 8208])
+@pytest.mark.parametrize("columns", [4096, 8208, 28672])
 def test_long_rows(device, columns, dtype):
     matrix = random(5, columns, device=device, dtype=dtype)
     matrix[1], matrix[2, -1] = 0, 1e30

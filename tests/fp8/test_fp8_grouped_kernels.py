@@ -15,12 +15,12 @@ from torch_bufops.epilogue.text import parse, to_text
 from torch_bufops.kernels.fp8.config import PROMOTING_TILINGS
 from torch_bufops.kernels.gemm.cost_model import tilings_for
 from torch_bufops.kernels.grouped import trial
-from torch_bufops.kernels.grouped.template import GroupedTemplate
+from torch_bufops.kernels.grouped.template import SQUARE_FP8_TILING, GroupedTemplate
 from torch_bufops.runtime import launch, timing, tuning
 
 F32 = torch.float32
 FAST, FULL = Fp8(E4M3, 0, LINE, LINE), Fp8(E4M3, 256, LINE, LINE)
-FAST_TILINGS = [each for each in tilings_for(0, False, FAST) if each.depth == 128]
+FAST_TILINGS = [each for each in tilings_for(0, False, FAST) if each.depth == 128] + [SQUARE_FP8_TILING]
 PINGPONG, SQUARE = FAST_TILINGS[0], PROMOTING_TILINGS[2]
 EACH_LOOP = [(FAST, each) for each in FAST_TILINGS] + [(FULL, each) for each in PROMOTING_TILINGS]
 ROWS, DEPTH = 601, 1008

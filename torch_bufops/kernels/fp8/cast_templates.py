@@ -20,7 +20,8 @@ from .recipe import GROUP_UNIT, quantized, quantized_groups, scaled_cast, transp
 
 SOURCE_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 TILE = 128  # rows and columns that give one maximum of each
-MAX_ROW = 16384  # columns that a block can hold
+ROW_OF_A_WARPGROUP = 16384  # columns that its registers can hold
+MAX_ROW = 2 * ROW_OF_A_WARPGROUP
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,7 @@ class Patches:
     thread_rows: int
     lanes_across: int  # the threads of a warp that lie side by side
     steps: int = 1
+    launch_warps: int = 4
 
 
 @dataclass(frozen=True)
@@ -138,7 +140,8 @@ class RowsTemplate(_TileTemplate):
 
     def candidates(self) -> list[Patches]:
         columns = max(256, 1 << (self.views[0].shape[1] - 1).bit_length())
-        return [Patches(max(1, MAX_ROW // 2 // columns), columns, 1, 32)]
+        rows, warps = max(1, ROW_OF_A_WARPGROUP // 2 // columns), 4 * ceil_div(columns, ROW_OF_A_WARPGROUP)
+        return [Patches(rows, columns, 1, 32, launch_warps=warps)]
 
     @property
     def _kernel(self) -> Any:

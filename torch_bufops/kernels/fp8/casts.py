@@ -46,8 +46,9 @@ def _patches(constants: Any, rows_first: bool) -> gl.DistributedLinearLayout:
     down, across = take(rows, config.thread_rows), take(columns, 8)
     lanes = take(columns, config.lanes_across) + take(rows, 32 // config.lanes_across)
     rest = rows + columns
-    registers = (down + across if rows_first else across + down) + rest[2:]
-    return gl.DistributedLinearLayout(registers, lanes, rest[:2], [], [config.rows, config.columns])
+    warps = take(rest, config.launch_warps)
+    registers = (down + across if rows_first else across + down) + rest
+    return gl.DistributedLinearLayout(registers, lanes, warps, [], [config.rows, config.columns])
 
 
 @gluon.jit

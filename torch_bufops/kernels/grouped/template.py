@@ -18,6 +18,7 @@ from .plan import configure, grouped_plan
 from .problem import GroupedProblem
 
 WIDE_TILING = Tiling(128, 256, 64, pingpong=False)  # whose steps leave a gathering loader twice the time
+SQUARE_FP8_TILING = Tiling(128, 128, 128, pingpong=False, itemsize=1)  # a gate's gradient spills in ping-pong tiles
 SLOW_LOADER = (
     1.2  # how much longer the other tilings take with one: 1.04 for ragged rows, and up to 1.35 for a ragged K
 )
@@ -83,7 +84,8 @@ class GroupedTemplate(ProductTemplate[Choice]):
         """The tilings whose loader gathers, or those whose loader does not, with their cycles, fastest first."""
         problem, estimates = self.problem, []
         spec, wide = problem.spec, for_fp8(WIDE_TILING) if problem.spec.fp8 else WIDE_TILING
-        for tiling in dict.fromkeys((*tilings_for(spec.span, bool(self.policy.dynamic), spec.fp8), wide)):
+        more = [wide, SQUARE_FP8_TILING] if spec.fp8 else [wide]
+        for tiling in dict.fromkeys((*tilings_for(spec.span, bool(self.policy.dynamic), spec.fp8), *more)):
             if (config := configure(problem, tiling, gathers)) and config.gathers == gathers:
                 estimate = cycles(problem.typical(tiling), config, processors(self.device), 1)
                 estimate *= SLOW_LOADER if gathers and tiling != wide else 1
