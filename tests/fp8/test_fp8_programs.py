@@ -127,9 +127,8 @@ def test_a_mixture_of_experts_keeps_its_routers_precision():
     sizes = {"num_experts": 16, "num_experts_per_tok": 16, "moe_intermediate_size": 64}  # all, so that none flips
     found = reasons_in_training(models.build("qwen3_moe", "cpu", **SMALL, **sizes))
     assert found.pop("model.layers.0.mlp.gate") == "it is a head or a router"
-    assert [module.rpartition(".")[2] for module, reason in found.items() if not reason] == [
-        f"{x}_proj" for x in "qkvo"
-    ]
+    in_fp8 = [module.rpartition(".")[2] for module, reason in found.items() if not reason]
+    assert in_fp8 == ["q_proj", "k_proj", "v_proj", "o_proj", "experts"]
 
 
 @pytest.mark.slow
