@@ -100,7 +100,15 @@ def transposed(x, y, v, w):
     return torch.cat([F.linear(x, v).mT, F.linear(y, w).mT], -1)
 
 
-@pytest.mark.parametrize("fn", [also_returned, twice, misaligned, transposed])
+def batch_of_one(x, y, v, w):
+    return torch.cat([torch.bmm(x, v.T[None]).view(2, 35, WIDTH), y[:, :70].repeat(1, 1, 4).view(2, 35, WIDTH)], 1)
+
+
+def one_column(x, y, v, w):
+    return torch.cat([torch.bmm(torch.stack((v, w)), x[0, :2, :, None]).squeeze(-1), y[0, :2]], -1)
+
+
+@pytest.mark.parametrize("fn", [also_returned, twice, misaligned, transposed, batch_of_one, one_column])
 def test_what_cannot_be_stored_in_place(fn):
     (graph,) = graphs_of(fn, streams(kernels.random))
     assert "_fused_gemm" in outline(graph) and not windows_in(graph)

@@ -105,7 +105,7 @@ def test_a_checkpointed_loss_takes_four_matmuls_as_in_eager(device):
         def forward(self, x):
             return F.cross_entropy(super().forward(x[:, :16]).float(), torch.arange(len(x), device=x.device))
 
-    names = judge_use(Head(16, 203).to(device, torch.bfloat16), checkpoint_inside)
+    names = judge_use(Head(16, 203, bias=False).to(device, torch.bfloat16), checkpoint_inside)
     assert names.count("bufops_cross_entropy_logits") == names.count("bufops_cross_entropy_mm") == 2
 
 

@@ -17,6 +17,8 @@ from .stores import STORED_RUN
 def destinations_of(region: Region) -> dict[Node, Destination]:
     if offsets_of(region.matmuls[0]) or hint_of(region.extents["m"]) <= MAX_ROWS:
         return {}  # the kernels for groups and for few rows have stores of their own
+    if 1 in shape_of(region.matmuls[0]):
+        return {}  # a window has no dimension for such an axis, so the kernel would mistake the others
     found = ((node, _destination_of(node, region)) for node in region.members if not is_view(node))
     return {node: destination for node, destination in found if destination}
 
