@@ -6,7 +6,7 @@ from pathlib import Path
 
 from harness import curves_file, saved_ratios
 from matplotlib import pyplot
-from timing import TURN_MS
+from timing import INTERVAL_MS
 
 DOCS = Path(__file__).parents[1] / "docs"
 COLOURS = {"Inductor": "tab:blue", "Unmasked": "tab:orange"}
@@ -34,7 +34,7 @@ KINDS = {
 
 
 def speedup(result):
-    return result["ratio"] if result.get("turn_ms") == TURN_MS else None
+    return result["ratio"] if result.get("interval_ms") == INTERVAL_MS else None
 
 
 def memory_share(result):

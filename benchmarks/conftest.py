@@ -11,8 +11,8 @@ from torch_bufops.kernels.hopper import is_hopper
 
 def pytest_addoption(parser):
     parser.addoption("--save-ratios", action="store_true", help="keep this run's ratios as the card's baseline")
-    parser.addoption("--races", type=int, default=3, help="how often a race that misses its target is run in all")
-    parser.addoption("--other-triton", help="a folder with another Triton release, to race against the installed one")
+    parser.addoption("--runs", type=int, default=3, help="how often a comparison that misses its target is run in all")
+    parser.addoption("--other-triton", help="a folder with another Triton release, to time against the installed one")
 
 
 def pytest_collection_modifyitems(items):
@@ -53,7 +53,7 @@ def pytest_terminal_summary(terminalreporter, config):
         terminalreporter.line(f"{name}, {len(each)} run on {card}: {summary}")
 
 
-def describe(ratio, target, spread, turn_ms, ms, **details):
+def describe(ratio, target, spread, interval_ms, ms, **details):
     verdict = "met" if ratio >= target else "within spread" if ratio >= target * (1 - spread) else "MISSED"
     times = ", ".join(f"{peer} {1000 * time:.1f}" for peer, time in ms.items())
     more = "".join(f"; {key} {value}" for key, value in details.items())

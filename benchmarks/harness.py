@@ -1,4 +1,4 @@
-"""Race our code against its peers, and hold each ratio to the one saved for this card."""
+"""Time our code against its peers, and hold each ratio to the one saved for this card."""
 
 import json
 import re
@@ -10,11 +10,11 @@ import timing
 import torch
 
 SAVED = Path(__file__).parent / "ratios"
-NOISE = 0.035  # the most that one kernel, entered twice in a race, has differed from itself
+NOISE = 0.035  # the most that one kernel, entered twice in a comparison, has differed from itself
 
 
 class SampleClock:
-    """pytest-benchmark's timer. It advances by the race's own samples, so that its tables show device time."""
+    """pytest-benchmark's timer. It advances by the comparison's own samples, so that its tables show device time."""
 
     now = 0.0
 
@@ -53,40 +53,49 @@ class Contest:
     def __init__(self, request, benchmark):
         self.node, self.benchmark = request.node, benchmark
         self.saving = request.config.getoption("--save-ratios")
-        self.races = request.config.getoption("--races")
+        self.runs = request.config.getoption("--runs")
 
     def __call__(self, ours, peers, target, repeats=4, **details):
-        """Race functions as CUDA graphs of `repeats` calls. `target` is the ratio wanted against the fastest peer."""
+        """Time functions as CUDA graphs of `repeats` calls. `target` is the ratio wanted against the fastest peer."""
         graphs = {name: timing.graphed(fn, repeats) for name, fn in {"bufops": ours, **peers}.items()}
-        return self.race(graphs, target, repeats=repeats, **details)
+        return self.measure(graphs, target, repeats=repeats, **details)
 
     def note(self, figures):
         """Figures that are no ratio of times, for the summary."""
         self.node.user_properties.append(("note", figures))
 
-    def race(self, contenders, target, repeats=1, details=None, clock=timing.device_ms, turn_ms=timing.TURN_MS):
-        """Race `contenders`, ours among them as "bufops", as they are.
+    def measure(
+        self, contenders, target, repeats=1, details=None, clock=timing.device_ms, interval_ms=timing.INTERVAL_MS
+    ):
+        """Time `contenders`, ours among them as "bufops", as they are.
 
-        A race that misses the target or the saved ratio is run `--races` times in all, and the median counts.
+        A comparison that misses the target or the saved ratio is run `--runs` times in all, and the median counts.
         """
         entered = {**contenders, "again": contenders["bufops"]}
         peers = [name for name in contenders if name != "bufops"]
         card = torch.cuda.get_device_name()
         saved = {} if self.saving else saved_ratios(card).get(self.node.name, {})
-        if saved.get("turn_ms") != turn_ms:
-            saved = {}  # ratios from turns of different lengths do not compare
+        if saved.get("interval_ms") != interval_ms:
+            saved = {}  # ratios from intervals of different lengths do not compare
 
         def ratio_in(run):
             return min(median(run[peer]) for peer in peers) / median(run["bufops"])
 
         with gpu_lock.alone():
-            runs = [timing.race(entered, 0, clock, turn_ms)]
+            runs = [timing.interleaved(entered, 0, clock, interval_ms)]
             if ratio_in(runs[0]) < max(target, saved.get("ratio", 0) * (1 - NOISE)):
-                runs += [timing.race(entered, seed, clock, turn_ms) for seed in range(1, self.races)]
+                runs += [timing.interleaved(entered, seed, clock, interval_ms) for seed in range(1, self.runs)]
         ms = {name: median(median(run[name]) for run in runs) / repeats for name in entered}
         ratio = median(map(ratio_in, runs))
         spread = abs(ms.pop("again") / ms["bufops"] - 1)
-        result = {"card": card, "ratio": ratio, "target": target, "spread": spread, "turn_ms": turn_ms, "ms": ms}
+        result = {
+            "card": card,
+            "ratio": ratio,
+            "target": target,
+            "spread": spread,
+            "interval_ms": interval_ms,
+            "ms": ms,
+        }
         result |= details or {}
         self.node.user_properties.append(("contest", result))
         self.benchmark.extra_info.update(result)

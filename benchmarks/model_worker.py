@@ -63,12 +63,12 @@ def selected_cases(request):
     return [item.callspec.params for item in request.session.items if item.module is request.module]
 
 
-def race_workers(contest, workers, target, **details):
-    """Races `workers`, ours among them as "bufops". Returns the time that each spends in each kernel."""
+def measure_workers(contest, workers, target, **details):
+    """Times `workers`, ours among them as "bufops". Returns the time that each spends in each kernel."""
     details["peak_mb"] = {name: worker.facts["peak_mb"] for name, worker in workers.items()}
     with gpu_lock.alone():
         try:
-            contest.race(workers, target, details=details, clock=Worker.ms_per_step)
+            contest.measure(workers, target, details=details, clock=Worker.ms_per_step)
             return {name: worker.kernel_ms() for name, worker in workers.items()}
         finally:
             for worker in workers.values():

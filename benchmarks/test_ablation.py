@@ -10,7 +10,7 @@ import pytest
 import torch
 from fp8_jobs import WeightOnlyDecodingStep, under_torchao
 from jobs import JOBS, DecodingStep, GraphedStep, Job, Step
-from model_worker import Worker, all_prepared, race_workers, selected_cases
+from model_worker import Worker, all_prepared, measure_workers, selected_cases
 
 from torch_bufops.backend.pipeline import SKIPPABLE
 
@@ -96,7 +96,7 @@ def workers(request):
 )
 def test_pass(contest, workers, name, workload):
     pair = {"bufops": workers[workload, ""], "without": workers[workload, name]}
-    kernels_with, kernels_without = race_workers(contest, pair, 1.01).values()
+    kernels_with, kernels_without = measure_workers(contest, pair, 1.01).values()
     contest.note(f"kernels take {kernels_with.total():.3f} ms with it and {kernels_without.total():.3f} ms without")
     ours, theirs = (worker.facts["result"].float() for worker in pair.values())
     assert torch.dist(ours, theirs) <= 0.05 * theirs.norm()

@@ -35,6 +35,6 @@ def test_architecture(contest, name, size, mode):
         assert torch.dist(got, wanted) <= (0.2 if model.training else 0.05) * wanted.norm()  # their dropout differs
     with gpu_lock.alone():
         memory = {backend: round(peak_mb(step)) for backend, step in steps.items()}
-        contest.race(steps, 1.0, details={"peak_mb": memory})
+        contest.measure(steps, 1.0, details={"peak_mb": memory})
         torch.cuda.empty_cache()
     assert memory["bufops"] <= memory["inductor"]

@@ -12,7 +12,7 @@ from support.kernels import kernels_run
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
-from torch_bufops.ops.attention import standard_recipe
+from torch_bufops.ops.attention import standard_variant
 from torch_bufops.ops.attention_fused import fused_attention, fused_attention_backward
 
 aten, attention = torch.ops.aten, torch.ops.bufops.attention
@@ -102,8 +102,8 @@ def test_attention_backward(contest, size, is_causal):
     leaves = [random(*SHAPES[size], grad=True) for _ in range(3)]
     judged(*leaves, is_causal=is_causal)
     args, gradient = [each.detach() for each in leaves], random(*SHAPES[size])
-    _, recipe = standard_recipe(torch.bfloat16, size**-0.5, None, (None, 0 if is_causal else None), None)
-    options = (None, None, None, None, [], recipe, False)
+    _, variant = standard_variant(torch.bfloat16, size**-0.5, None, (None, 0 if is_causal else None), None)
+    options = (None, None, None, None, [], variant, False)
     backward = partial(fused_attention_backward, gradient, *args, *fused_attention(*args, *options), *options, None)
     result, totals, *lengths, seed, offset, _ = aten._scaled_dot_product_cudnn_attention(
         *args, None, True, 0, is_causal
@@ -144,7 +144,7 @@ def checked_against(peer, fn, *args):
     return call
 
 
-def race_phase(contest, phase, mine, peers, target):
+def measure_phase(contest, phase, mine, peers, target):
     """Backward is timed alone, as many passes over one graph. That takes the plain clock, not a CUDA graph's."""
     if phase == "forward":
         return contest(mine, peers, target)
@@ -153,7 +153,7 @@ def race_phase(contest, phase, mine, peers, target):
         result = call()
         return partial(torch.autograd.grad, result, call.args[:3], torch.randn_like(result), retain_graph=True)
 
-    return contest.race({name: backward_of(call) for name, call in {"bufops": mine, **peers}.items()}, target)
+    return contest.measure({name: backward_of(call) for name, call in {"bufops": mine, **peers}.items()}, target)
 
 
 @pytest.fixture
@@ -188,7 +188,7 @@ def test_flex_attention(contest, name, phase, target):
         return flex_attention(q, k, v, score_mod, blocks)
 
     peer = compiled(flex, *args)
-    race_phase(contest, phase, checked_against(peer, flex, *args), {"flex": peer}, target)
+    measure_phase(contest, phase, checked_against(peer, flex, *args), {"flex": peer}, target)
 
 
 @pytest.mark.parametrize("training", [False, True], ids=["forward", "training"])

@@ -32,7 +32,7 @@ def test_compare(contest, recipe, monkeypatch):
         step()  # `compare` then finds the kernels in the caches, and holds the card only to time them
     model, inputs = steps["bufops"].model, steps["bufops"].inputs
     with gpu_lock.alone():
-        ratio = contest.race(steps, 1.0)
+        ratio = contest.measure(steps, 1.0)
         with torch.set_grad_enabled(RECIPES[recipe].trains):
             figures = torch_bufops.compare(model, **inputs).figures
     reported = figures["inductor"].step_ms / figures["bufops"].step_ms

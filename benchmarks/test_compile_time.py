@@ -36,7 +36,7 @@ def first_step_seconds(job, compiler):
 @pytest.mark.parametrize("name", MAIN_JOBS)
 def test_cold_and_warm_start(contest, name, monkeypatch, tmp_path):
     def starts(count):
-        """Each compiler's seconds in each. The processes import side by side, untimed, and then take turns."""
+        """Each compiler's seconds in each. The processes import side by side, untimed, and then run one at a time."""
         processes, imported, seconds = [], [], {compiler: [] for compiler in compilers}
         for compiler in compilers * count:
             for cache in ("TORCHINDUCTOR", "TRITON"):
@@ -55,8 +55,8 @@ def test_cold_and_warm_start(contest, name, monkeypatch, tmp_path):
     monkeypatch.setenv("BUFOPS_CACHE_DIR", str(tmp_path))
     cold, warm = zip(*starts(2), strict=True)
     assert any(tmp_path.glob("tuning/*")), "no kernel of ours was tried"
-    if warm[0] > 1.2 * warm[1]:  # as in a race, a miss is run again
-        warm = [statistics.median([first, *more]) for first, more in zip(warm, starts(contest.races - 1), strict=True)]
+    if warm[0] > 1.2 * warm[1]:  # as in a comparison, a miss is run again
+        warm = [statistics.median([first, *more]) for first, more in zip(warm, starts(contest.runs - 1), strict=True)]
     for kind, (ours, theirs), target in (("cold", cold, 1.3), ("warm", warm, 1.2)):
         verdict = f"{ours / theirs:.2f}x (target {target}, {'met' if ours <= target * theirs else 'MISSED'})"
         contest.note(f"{kind}: {ours:.1f} s against Inductor's {theirs:.1f} s: {verdict}")
@@ -97,7 +97,7 @@ def seconds_in_our_passes(layers):
 def test_ten_times_the_layers(record_property):
     """This needs no GPU."""
     seconds_in_our_passes(1)  # imports, and compiles attention
-    # Three times each, as a race is run: a full garbage collection may fall inside a pass.
+    # Three times each, as a comparison is run: a full garbage collection may fall inside a pass.
     runs = [[seconds_in_our_passes(layers) for layers in (4, 40)] for _ in range(3)]
     few, many = (statistics.median(seconds for seconds, _ in depth) for depth in zip(*runs, strict=True))
     (_, few_specs), (_, many_specs) = runs[0]

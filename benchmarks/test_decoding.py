@@ -14,7 +14,7 @@ import torch
 import transformers
 from compiling import random
 from jobs import JOBS, Job, LongContextStep
-from model_worker import Worker, all_prepared, race_workers, selected_cases
+from model_worker import Worker, all_prepared, measure_workers, selected_cases
 from support import judge, models
 from support.kernels import kernels_run
 
@@ -56,7 +56,7 @@ def test_step_against_the_floor(contest, name):
     # The driver's copy can run far below the memory's rate, so a kernel moves the same bytes, and the faster counts.
     floors = {"floor": copy_of(moved), "floor_by_kernel": plain_pass(moved, torch.device("cuda"))}
     graphs = {peer: timing.graphed(each) for peer, each in floors.items()}
-    contest.race({"bufops": step.timed_form(), **graphs}, SHARES_OF_THE_FLOOR[name])
+    contest.measure({"bufops": step.timed_form(), **graphs}, SHARES_OF_THE_FLOOR[name])
 
 
 @pytest.fixture(scope="module")
@@ -76,7 +76,7 @@ def workers(request):
 @pytest.mark.parametrize("family", OTHER_MODELS)
 def test_step_against_coordinate_descent(contest, workers, family, batch, context):
     pair = workers[family, batch, context]
-    kernel_ms = race_workers(contest, pair, 1.0)["bufops"]
+    kernel_ms = measure_workers(contest, pair, 1.0)["bufops"]
     assert any(kernel.startswith("bufops_") for kernel in kernel_ms), "no kernel of ours ran"
     ours, theirs = (worker.facts["result"].float() for worker in pair.values())
     assert torch.dist(ours, theirs) <= 0.1 * theirs.norm()
@@ -136,7 +136,7 @@ def test_generate_with_the_host(contest):
     with kernels_run("cuda") as names:
         calls["bufops"]()
     assert names, "no kernel of ours ran"
-    contest.race(calls, 1.35, repeats=NEW_TOKENS, clock=synchronized_ms)
+    contest.measure(calls, 1.35, repeats=NEW_TOKENS, clock=synchronized_ms)
 
 
 def test_the_example_keeps_the_host_out_of_the_way(contest, monkeypatch):
@@ -155,4 +155,4 @@ def test_the_example_keeps_the_host_out_of_the_way(contest, monkeypatch):
             generator.compiled(generator.last)
 
     contenders = {"bufops": lambda: (rewind(), generator.finish()), "device": timing.graphed(all_steps)}
-    contest.race(contenders, 1 / 1.15, repeats=NEW_TOKENS - 1, clock=synchronized_ms)
+    contest.measure(contenders, 1 / 1.15, repeats=NEW_TOKENS - 1, clock=synchronized_ms)

@@ -149,7 +149,7 @@ def test_other_layers(contest, family, tokens, mode):
 def milliseconds(**calls):
     graphs = {name: timing.graphed(call) for name, call in calls.items()}
     with gpu_lock.alone():
-        return {name: median(samples) for name, samples in timing.race(graphs).items()}
+        return {name: median(samples) for name, samples in timing.interleaved(graphs).items()}
 
 
 def note_tflops(contest, phase, flops, ms):

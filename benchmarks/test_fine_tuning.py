@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from compiling import compiled, ours, peak_mb, random, weight, with_backward
 from jobs import JOBS
-from model_worker import Worker, all_prepared, race_workers, selected_cases
+from model_worker import Worker, all_prepared, measure_workers, selected_cases
 from support import judge
 
 TARGETS = {"finetune": 1.20, "lora": 1.25}
@@ -24,9 +24,9 @@ def workers(request):
         yield started
 
 
-def race_steps(contest, worker, peers, target):
+def measure_steps(contest, worker, peers, target):
     """Returns our peak memory, and the peer's."""
-    (peer,), kernel_ms = peers.values(), race_workers(contest, {"bufops": worker, **peers}, target)["bufops"]
+    (peer,), kernel_ms = peers.values(), measure_workers(contest, {"bufops": worker, **peers}, target)["bufops"]
     contest.note("; ".join(f"{ms:.2f} ms {kernel[:50]}" for kernel, ms in kernel_ms.most_common(24)))
     assert "bufops_cross_entropy_mm" in kernel_ms
     torch.testing.assert_close(worker.facts["result"], peer.facts["result"], rtol=0.02, atol=0)
@@ -35,14 +35,14 @@ def race_steps(contest, worker, peers, target):
 
 @pytest.mark.parametrize("job", TARGETS)
 def test_step(contest, workers, job):
-    mine, theirs = race_steps(contest, workers[job, "bufops"], {"inductor": workers[job, "inductor"]}, TARGETS[job])
+    mine, theirs = measure_steps(contest, workers[job, "bufops"], {"inductor": workers[job, "inductor"]}, TARGETS[job])
     assert mine <= theirs
 
 
 @pytest.mark.parametrize("job", TARGETS)
 def test_step_without_logits(contest, workers, job):
     """Against our own default."""
-    mine, default = race_steps(contest, workers[job, "discarding"], {"default": workers[job, "bufops"]}, 1.0)
+    mine, default = measure_steps(contest, workers[job, "discarding"], {"default": workers[job, "bufops"]}, 1.0)
     assert mine <= default - SAVED_MB
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 from fp8_jobs import WIDE_EXPERTS, under_torchao
 from jobs import JOBS
-from model_worker import Worker, all_prepared, race_workers, selected_cases
+from model_worker import Worker, all_prepared, measure_workers, selected_cases
 
 FP8 = {"bufops.precision": "fp8"}
 
@@ -49,7 +49,7 @@ def workers(request):
 @pytest.mark.parametrize("name", CASES)
 def test_fp8_model(contest, workers, name):
     pair = workers[name]
-    kernel_ms = race_workers(contest, pair, CASES[name][2])["bufops"]
+    kernel_ms = measure_workers(contest, pair, CASES[name][2])["bufops"]
     ours, theirs = (worker.facts["result"].float() for worker in pair.values())
     difference = float(torch.dist(ours, theirs) / theirs.norm())
     largest = "; ".join(f"{ms:.2f} {kernel[:60]}" for kernel, ms in kernel_ms.most_common(32))

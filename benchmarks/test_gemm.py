@@ -78,4 +78,4 @@ def test_host_time(contest):
     fused = compiled(chain, x, w, bias, backend="bufops", options={"bufops.strict": True})
     contenders = {"bufops": fused, "torch.mm": lambda: [torch.mm(x, w) for _ in range(launches)]}
     fused()
-    contest.race(contenders, 1.0, repeats=launches, clock=timing.host_ms, turn_ms=3)
+    contest.measure(contenders, 1.0, repeats=launches, clock=timing.host_ms, interval_ms=3)

@@ -16,7 +16,7 @@ from torch_bufops.runtime import cache
 BATCH = 16
 LENGTHS = Random(0).sample(range(33, 513), 50)
 FIRST_OF_EACH_BUCKET = set({(length - 1).bit_length(): length for length in reversed(LENGTHS)}.values())
-RACED_LENGTHS = 10
+TIMED_LENGTHS = 10
 
 
 def run_at(step, batches):
@@ -58,8 +58,8 @@ def test_fifty_lengths(contest, name, monkeypatch, tmp_path):
     expected = theirs.result().float()
     assert torch.dist(result, expected) <= 0.05 * expected.norm()  # each compiler draws its own dropout masks
 
-    raced = shared[:RACED_LENGTHS]
+    timed = shared[:TIMED_LENGTHS]
     details = {"graphs": graphs, "inductor_lengths": len(shared), "tuned_at": sorted(tuned_at)}
-    contenders = {"bufops": partial(run_at, ours, raced), "inductor": partial(run_at, theirs, raced)}
-    contest.race(contenders, 1.0, details=details)
+    contenders = {"bufops": partial(run_at, ours, timed), "inductor": partial(run_at, theirs, timed)}
+    contest.measure(contenders, 1.0, details=details)
     assert tuned_at and tuned_at <= FIRST_OF_EACH_BUCKET

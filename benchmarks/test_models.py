@@ -6,7 +6,7 @@ import gpu_lock
 import pytest
 import torch
 from jobs import JOBS, MAIN_JOBS, DecodingStep, DenoisingStep, FineTuningStep
-from model_worker import Worker, all_prepared, race_workers, selected_cases
+from model_worker import Worker, all_prepared, measure_workers, selected_cases
 from support import judge
 
 TARGETS = {
@@ -72,8 +72,8 @@ def prepared(request):
         yield workers, expected
 
 
-def race_and_check(contest, name, workers, target, expected, **details):
-    kernel_ms = race_workers(contest, workers, target, **details)["bufops"]
+def measure_and_check(contest, name, workers, target, expected, **details):
+    kernel_ms = measure_workers(contest, workers, target, **details)["bufops"]
     ours = sum(ms for kernel, ms in kernel_ms.items() if kernel.startswith("bufops_"))
     others = [f"{ms:.2f} {kernel[:60]}" for kernel, ms in kernel_ms.most_common() if not kernel.startswith("bufops_")]
     contest.note(
@@ -94,7 +94,7 @@ def race_and_check(contest, name, workers, target, expected, **details):
 def test_model(contest, prepared, name, peer):
     workers, expected = prepared
     pair = {who: workers[name, who] for who in ("bufops", peer)}
-    race_and_check(contest, name, pair, TARGETS[name][peer], expected[name])
+    measure_and_check(contest, name, pair, TARGETS[name][peer], expected[name])
     if JOBS[name].attention == "flex":  # Inductor's kernel holds no float32 sums, so ours may only below the peak
         assert pair["bufops"].facts["peak_mb"] <= pair[peer].facts["peak_mb"]
 
@@ -107,4 +107,4 @@ def test_other_triton(contest, prepared, name):
     pair = {"bufops": workers[name, OTHER_TRITON], "installed": workers[name, "bufops"]}
     versions = {who: worker.facts["triton"] for who, worker in pair.items()}
     assert len(set(versions.values())) == 2, versions
-    race_and_check(contest, name, pair, 0.98, expected[name], triton=versions)
+    measure_and_check(contest, name, pair, 0.98, expected[name], triton=versions)

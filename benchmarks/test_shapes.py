@@ -51,4 +51,4 @@ def test_shape(contest, seed):
         judge.verdict(fn.__name__, calls["bufops"](), fn, args)
         calls["inductor"]()
     details = {"case": f"{fn.__name__} {m}x{n}x{k}", "fused": [site.tiling for site in record.sites if site.fused]}
-    contest.race(calls, 0.97, details=details)
+    contest.measure(calls, 0.97, details=details)

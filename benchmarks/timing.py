@@ -2,9 +2,9 @@
 
 import torch
 
-from torch_bufops.backend.report.timing import TURN_MS, device_ms, race, wall_ms
+from torch_bufops.backend.report.timing import INTERVAL_MS, device_ms, interleaved, wall_ms
 
-__all__ = ["TURN_MS", "device_ms", "graphed", "host_ms", "race"]
+__all__ = ["INTERVAL_MS", "device_ms", "graphed", "host_ms", "interleaved"]
 
 
 def graphed(fn, repeats=1):

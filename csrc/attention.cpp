@@ -81,7 +81,7 @@ Tensor attention(const Tensor& query, const Tensor& key, const Tensor& value, co
 std::tuple<Tensor, Tensor> fused_attention(const Tensor& query, const Tensor& /*key*/, const Tensor& value,
                                            const MaybeTensor& /*mask*/, const MaybeTensor& /*summary*/,
                                            const MaybeTensor& /*sinks*/, const MaybeTensor& /*seeds*/,
-                                           at::TensorList /*inputs*/, std::string_view /*recipe*/, bool heads_inner) {
+                                           at::TensorList /*inputs*/, std::string_view /*variant*/, bool heads_inner) {
   return {allocate(query, value.sym_size(3), heads_inner),
           at::empty_symint({query.sym_size(0), query.sym_size(1), 2, query.sym_size(2)},
                            query.options().dtype(at::kFloat))};
@@ -91,7 +91,7 @@ std::tuple<Tensor, Tensor> fused_attention(const Tensor& query, const Tensor& /*
 std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> fused_attention_backward(
     const Tensor& /*gradient*/, const Tensor& query, const Tensor& key, const Tensor& value, const Tensor& /*result*/,
     const Tensor& /*statistics*/, const MaybeTensor& /*mask*/, const MaybeTensor& /*summary*/, const MaybeTensor& sinks,
-    const MaybeTensor& /*seeds*/, at::TensorList inputs, std::string_view /*recipe*/, bool heads_inner,
+    const MaybeTensor& /*seeds*/, at::TensorList inputs, std::string_view /*variant*/, bool heads_inner,
     std::optional<int64_t> learned) {
   const auto wide = query.options().dtype(at::kFloat);
   auto gradient_of = [&](const Tensor& operand) { return allocate(operand, operand.sym_size(3), heads_inner); };
@@ -121,12 +121,12 @@ TORCH_LIBRARY_FRAGMENT(bufops, library) {
       &check_attention);
   library.def(
       "_fused_attention(Tensor query, Tensor key, Tensor value, Tensor? mask, Tensor? summary, Tensor? sinks, "
-      "Tensor? seeds, Tensor[] inputs, str recipe, bool heads_inner) -> (Tensor, Tensor)",
+      "Tensor? seeds, Tensor[] inputs, str variant, bool heads_inner) -> (Tensor, Tensor)",
       {at::Tag::pt2_compliant_tag});
   library.def(
       "_fused_attention_backward(Tensor gradient, Tensor query, Tensor key, Tensor value, Tensor result, "
       "Tensor statistics, Tensor? mask, Tensor? summary, Tensor? sinks, Tensor? seeds, Tensor[] inputs, "
-      "str recipe, bool heads_inner, int? learned) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+      "str variant, bool heads_inner, int? learned) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
       {at::Tag::pt2_compliant_tag});
   library.def(
       "_summarize_mask(Tensor mask, SymInt queries, SymInt keys, bool finite_hides, bool keep_empty_rows) -> Tensor",

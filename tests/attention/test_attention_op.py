@@ -12,7 +12,7 @@ from torch_bufops.kernels.attention import plan
 from torch_bufops.kernels.attention.problem import Problem
 from torch_bufops.kernels.attention.summarize import summarize
 from torch_bufops.kernels.attention.template import AttentionTemplate
-from torch_bufops.ops.attention import standard_recipe
+from torch_bufops.ops.attention import standard_variant
 from torch_bufops.ops.attention_fused import forward_operands
 from torch_bufops.runtime.tuning import Policy, choose
 
@@ -260,7 +260,7 @@ def test_a_wrong_kernel_is_noticed(device, backward, monkeypatch):
     q, k, v = qkv(device, 150)
     tensors = forward_operands(q, k, v, (), (), heads_inner=True)
     tensors = tensors._replace(gradients=(q, q, k, v) * backward)
-    problem = Problem.of(standard_recipe(q.dtype, 0.125, None, (None, 0), None)[0], tensors)
+    problem = Problem.of(standard_variant(q.dtype, 0.125, None, (None, 0), None)[0], tensors)
     template = AttentionTemplate(problem, Policy(timed=False))
     choice = choose(template)
     assert template.agrees(choice)
@@ -273,8 +273,8 @@ def test_the_usual_kernels_park_at_most_a_few_scalars(size):
     """Triton 3.9's assembler keeps up to eight values from before the main loops on the stack; 3.6's keeps none."""
     q, k, v = qkv("cpu", 150, size=size)
     tensors = forward_operands(q, k, v, (), (), heads_inner=True)
-    recipe, _ = standard_recipe(q.dtype, 0.125, None, (None, 0), None)
+    variant, _ = standard_variant(q.dtype, 0.125, None, (None, 0), None)
     for gradients in ((), (q, q, k, v)):
-        template = AttentionTemplate(Problem.of(recipe, tensors._replace(gradients=gradients)), Policy())
+        template = AttentionTemplate(Problem.of(variant, tensors._replace(gradients=gradients)), Policy())
         spilled = [each.binary.spilled_bytes for each in template.plan(template.candidates()[0]).launches]
         assert max(spilled) <= (0 if triton.__version__.startswith("3.6") else 32)

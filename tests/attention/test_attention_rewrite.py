@@ -188,7 +188,7 @@ def test_extreme_scales(device, scale, fused, monkeypatch):
     if fused:
         check_compiled(scaled, args)
     else:
-        # Where padding a batched matmul wins its race, torch 2.11's Inductor returns the result with padded strides.
+        # Where padding a batched matmul wins its timing, torch 2.11's Inductor returns the result with padded strides.
         options = {"bufops.skip": ["fuse_attention", "fuse_epilogues"], "shape_padding": False}
         judge.verdict("scaled", torch.compile(scaled, backend="bufops", options=options)(*args), scaled, args)
 
@@ -323,7 +323,7 @@ def test_what_is_declined_says_why(device, fn, reason):
         ),
     ],
 )
-def test_the_race_decides(fn, times, monkeypatch):
+def test_timing_decides(fn, times, monkeypatch):
     """Written-out attention that loses still becomes a call of PyTorch's fused kernel."""
 
     def unforced(module, inputs):

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from torch_bufops import check
 from torch_bufops.backend.passes.attention.headroom import Headroom
-from torch_bufops.kernels.attention.recipe import parse_recipe
+from torch_bufops.kernels.attention.variant import parse_variant
 from torch_bufops.ops.attention_sparse import sparse_attention_backward
 
 ROUNDING = "bufops_attention_round_queries"
@@ -88,7 +88,7 @@ def test_flex_attention_may_hold_sums_only_below_the_peak():
     with kernels_by_definition():
         _, (_, backward) = rewritten(model, *args, **{"bufops.skip": ["fuse_epilogues"]})
     calls = backward.graph.find_nodes(op="call_function", target=sparse_attention_backward)
-    assert [parse_recipe(each.args[-2]).saves_memory for each in calls] == [True, False, False]
+    assert [parse_variant(each.args[-2]).saves_memory for each in calls] == [True, False, False]
 
 
 @slow

@@ -91,5 +91,5 @@ def test_what_cannot_be_proven_stays(make):
 
 
 def test_the_mask_of_packed_sequences_stays():
-    program = varlen._recipe(torch.bfloat16, 0.125).mask_program
+    program = varlen._variant(torch.bfloat16, 0.125).mask_program
     assert with_cheap_positions(program, (BY_ROW, BY_ROW), False) == program

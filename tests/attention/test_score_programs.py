@@ -1,4 +1,4 @@
-"""A score program's derivative against autograd, and the recipe's text."""
+"""A score program's derivative against autograd, and the variant's text."""
 
 import math
 from dataclasses import replace
@@ -10,15 +10,15 @@ from torch_bufops.epilogue.builder import Builder, Unsupported
 from torch_bufops.epilogue.evaluate import evaluate
 from torch_bufops.epilogue.table import OPERATIONS
 from torch_bufops.kernels.attention.programs import derivative
-from torch_bufops.kernels.attention.recipe import Recipe, parse_recipe
+from torch_bufops.kernels.attention.variant import Variant, parse_variant
 
 
-def recipe_with(op, **options):
+def variant_with(op, **options):
     build = Builder()
     x, side = build("mul", build.accumulator(), 0.5), build.input(torch.bfloat16, "bmn")
     other = build("mul", build("mul", x, x), side)
     operands = [build("gt", side, 1), x, other] if op == "where" else [x, other][: OPERATIONS[op].arity]
-    return Recipe.of(build, build("mul", build("mul", build(op, *operands), 3), 0.25), torch.bfloat16, **options)
+    return Variant.of(build, build("mul", build("mul", build(op, *operands), 3), 0.25), torch.bfloat16, **options)
 
 
 SMOOTH = "add sub mul div where maximum minimum abs tanh sigmoid exp exp2 expm1 sin cos atan asinh sinh erf"
@@ -27,7 +27,7 @@ OF_POSITIVES = "log log2 log1p sqrt rsqrt div pow"
 
 @pytest.mark.parametrize("op", sorted({*SMOOTH.split(), *OF_POSITIVES.split()}))
 def test_derivative_equals_autograd(op):
-    score = recipe_with(op).score
+    score = variant_with(op).score
     products = torch.rand(200) * 4 + 0.1 - 2 * (op not in OF_POSITIVES.split())
     side, upstream = (torch.rand(200) + 0.5).bfloat16(), torch.randn(200)
     (wanted,) = torch.autograd.grad(evaluate(score, [products.requires_grad_()], [side]), products, upstream)
@@ -40,18 +40,18 @@ def test_derivative_equals_autograd(op):
 def test_an_operation_without_a_derivative_is_named(monkeypatch):
     monkeypatch.setitem(OPERATIONS, "cosh", replace(OPERATIONS["cosh"], reference=torch.lgamma))
     with pytest.raises(Unsupported, match="no derivative of cosh"):
-        derivative(recipe_with("cosh").score)
+        derivative(variant_with("cosh").score)
 
 
 def test_the_last_factor_leaves_the_program_unless_a_mask_holds_finite_values():
-    assert recipe_with("tanh").scale == recipe_with("tanh", mask_dtype=torch.bool).scale == 0.75
-    assert recipe_with("tanh", mask_dtype=torch.bfloat16).scale == 1
-    assert recipe_with("tanh", mask_dtype=torch.bool, fill=-1e9).scale == 1
+    assert variant_with("tanh").scale == variant_with("tanh", mask_dtype=torch.bool).scale == 0.75
+    assert variant_with("tanh", mask_dtype=torch.bfloat16).scale == 1
+    assert variant_with("tanh", mask_dtype=torch.bool, fill=-1e9).scale == 1
 
 
 @pytest.mark.parametrize(
     "options", [{"fill": -math.inf}, {"window": (7, None), "fill": -1e9, "zero_empty_rows": False}]
 )
 def test_text_round_trip(options):
-    recipe = recipe_with("where", **options)
-    assert parse_recipe(str(recipe)) == recipe
+    variant = variant_with("where", **options)
+    assert parse_variant(str(variant)) == variant

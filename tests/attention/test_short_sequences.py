@@ -8,7 +8,7 @@ from test_flex_attention import alibi, backward_on_the_cpu, check_flex, document
 
 from torch_bufops.kernels.attention.problem import Problem
 from torch_bufops.kernels.attention.template import AttentionTemplate
-from torch_bufops.ops.attention import standard_recipe
+from torch_bufops.ops.attention import standard_variant
 from torch_bufops.ops.attention_fused import forward_operands
 from torch_bufops.runtime.tuning import Policy
 
@@ -24,8 +24,8 @@ def tiling(request):
 
 def template_for(queries, keys, size=64, window=(None, None)):
     tensors = forward_operands(*qkv("meta", queries, keys, size=size), (), (), heads_inner=True)
-    recipe, _ = standard_recipe(torch.bfloat16, 0.125, None, window, None)
-    return AttentionTemplate(Problem.of(recipe, tensors), Policy())
+    variant, _ = standard_variant(torch.bfloat16, 0.125, None, window, None)
+    return AttentionTemplate(Problem.of(variant, tensors), Policy())
 
 
 def test_they_are_timed_only_where_tiles_are_short():

@@ -315,7 +315,7 @@ def test_kernels_are_known_ahead_of_the_call():
     program, operands = as_program(x, w, labels, None, {})
     meta, weights = [each.detach().to("meta") for each in operands], [torch.ones(labels.numel(), device="meta")]
     templates = templates_of(x.device, lambda op: evaluate(program, Stage.WHOLE, meta, [0, 1], weights, op=op))
-    foreseen = {each.variant for template in templates for each in tuning.launches_needed(template)}
+    foreseen = {each.specialization for template in templates for each in tuning.launches_needed(template)}
     with mock.patch.object(launch, "run", wraps=launch.run) as run:
         torch.ops.bufops.linear_cross_entropy(x, w, labels)
-    assert {each.variant for call in run.call_args_list for each in call.args[1]} <= foreseen
+    assert {each.specialization for call in run.call_args_list for each in call.args[1]} <= foreseen

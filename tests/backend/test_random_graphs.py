@@ -222,7 +222,7 @@ def test_whatever_tuning_answers_each_matmul_runs_once_where_the_report_says(see
             raise chance.choice([tuning.TooLarge, tuning.TooLarge, tuning.NoKernel])("refused")
         return "a tiling"
 
-    def race(*_):
+    def times(*_):
         return 1, chance.choice([0.5, 2, 2])
 
     monkeypatch.setattr(backend, "split_options", lambda _: (Options(simulate=True, force=forced), {}))
@@ -231,7 +231,7 @@ def test_whatever_tuning_answers_each_matmul_runs_once_where_the_report_says(see
     with (
         rewrites_only() as graphs,
         recording() as record,
-        mock.patch.multiple(tuning, choose=choose, time_against_baseline=race),
+        mock.patch.multiple(tuning, choose=choose, time_against_baseline=times),
     ):
         check_meaning(Network(seed), seed)
     assert record.sites and matmuls_left(graphs) == sum(not site.fused for site in record.sites)

@@ -1,4 +1,4 @@
-"""The Hugging Face Trainer, as docs/recipes.md sets it up."""
+"""The Hugging Face Trainer, as docs/variants.md sets it up."""
 
 import peft
 import pytest

@@ -31,7 +31,7 @@ def explain(monkeypatch):
             return torch_bufops.explain_with(model, settings, *args, **kwargs)
 
     monkeypatch.setattr(contest.Contest, "tilings", lambda self, timed: ["a tiling"] * 2)
-    monkeypatch.setattr(attention_fused, "attend", lambda recipe, tensors: tensors.out.zero_())
+    monkeypatch.setattr(attention_fused, "attend", lambda variant, tensors: tensors.out.zero_())
     return run
 
 

@@ -16,7 +16,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import torch_bufops
 from torch_bufops.kernels.attention.problem import Problem
 from torch_bufops.kernels.attention.template import AttentionTemplate
-from torch_bufops.ops.attention import standard_recipe
+from torch_bufops.ops.attention import standard_variant
 from torch_bufops.ops.attention_fused import forward_operands
 from torch_bufops.runtime import cache, timing, tuning
 
@@ -76,8 +76,8 @@ def test_another_thread_draws_random_numbers_while_attention_is_timed():
 
 
 def sdpa_microseconds():
-    recipe = standard_recipe(torch.bfloat16, 0.125, None, (None, 0), None)[0]
-    problem = Problem.of(recipe, forward_operands(*heads(), (), (), heads_inner=False))
+    variant = standard_variant(torch.bfloat16, 0.125, None, (None, 0), None)[0]
+    problem = Problem.of(variant, forward_operands(*heads(), (), (), heads_inner=False))
     return tuning.time_against_baseline(AttentionTemplate(problem, tuning.Policy(), against_sdpa=True))[1]
 
 

@@ -15,7 +15,7 @@ from torch_bufops.kernels.attention.template import AttentionTemplate
 from torch_bufops.kernels.gemm.horizontal import APART, HorizontalTemplate
 from torch_bufops.kernels.gemm.problem import Problem
 from torch_bufops.kernels.gemm.template import LIBRARY, GemmTemplate
-from torch_bufops.ops.attention import standard_recipe
+from torch_bufops.ops.attention import standard_variant
 from torch_bufops.ops.attention_fused import forward_operands
 from torch_bufops.runtime import cache, timing, tuning
 from torch_bufops.runtime.launch import Launch, new_route
@@ -62,7 +62,7 @@ def gemm(rows=256, policy=DYNAMIC, unfused_bytes=None):
 def attention(backward):
     q, k, v = (random(1, 1, 70, 64) for _ in range(3))
     tensors = forward_operands(q, k, v, (), (), heads_inner=False)._replace(gradients=(q, q, k, v) * backward)
-    problem = AttentionProblem.of(standard_recipe(BF16, 0.125, None, (None, 0), None)[0], tensors)
+    problem = AttentionProblem.of(standard_variant(BF16, 0.125, None, (None, 0), None)[0], tensors)
     return AttentionTemplate(problem, Policy(), against_sdpa=True)
 
 

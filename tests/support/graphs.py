@@ -17,8 +17,8 @@ from torch_bufops.backend.passes.epilogues import fuse_epilogues
 from torch_bufops.epilogue.evaluate import evaluate
 from torch_bufops.epilogue.table import GROUP_ROWS
 from torch_bufops.epilogue.text import BETWEEN_SPECS
-from torch_bufops.kernels.attention.recipe import parse_recipe
 from torch_bufops.kernels.attention.reference import reference
+from torch_bufops.kernels.attention.variant import parse_variant
 from torch_bufops.kernels.counting_sort import template as sorting
 from torch_bufops.kernels.rows.reference import run_reference
 from torch_bufops.ops import attention_fused, attention_sparse, fused
@@ -125,8 +125,8 @@ def rewrites_only():
 def kernels_by_definition():
     """Inside, attention and the loss compute through ATen what their kernels would."""
 
-    def attend(recipe, tensors):
-        for result, value in zip(tensors.results(), reference(parse_recipe(recipe), tensors), strict=True):
+    def attend(variant, tensors):
+        for result, value in zip(tensors.results(), reference(parse_variant(variant), tensors), strict=True):
             result.copy_(value)
 
     def run(spec, *_):

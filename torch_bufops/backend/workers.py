@@ -21,7 +21,7 @@ def compile_in_workers(launches: Iterable[Launch]) -> None:
     Workers only fill the cache, whose locks make each kernel compile once. This process compiles what it needs and no
     worker has begun, and so raises the errors.
     """
-    new = {launch.variant: launch for launch in launches if launch.variant not in _seen}
+    new = {launch.specialization: launch for launch in launches if launch.specialization not in _seen}
     _seen.update(new)
     missing = [launch for launch in new.values() if not launch.is_cached]
     if not missing:
@@ -30,7 +30,7 @@ def compile_in_workers(launches: Iterable[Launch]) -> None:
     log.info("compiling %d kernels in %s", len(missing), "Inductor's workers" if are_up else "this process")
     if pool:
         for launch in missing if are_up else reversed(missing):  # late workers start from the other end
-            kernel, *rest = launch.variant
+            kernel, *rest = launch.specialization
             pool.submit(compile_into_cache, kernel_cache(), reference_to(kernel), *rest)
         _import_in_workers(pool)
     if not are_up:

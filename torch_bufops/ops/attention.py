@@ -13,8 +13,8 @@ from torch.fx.experimental.symbolic_shapes import guard_or_false
 from ..epilogue.builder import Builder
 from ..epilogue.spec import MATMUL_DTYPES
 from ..kernels.attention.dropout import draw_seeds
-from ..kernels.attention.recipe import MAX_HEAD_SIZE, Recipe
 from ..kernels.attention.reference import softmax, window_mask
+from ..kernels.attention.variant import MAX_HEAD_SIZE, Variant
 from ..kernels.hopper import is_hopper
 from ..runtime.native import operators
 from ..toolchain.autograd import needs_derivative
@@ -32,21 +32,21 @@ SINKS = 4  # their place among the arguments
 
 
 @lru_cache(maxsize=1024)
-def standard_recipe(
+def standard_variant(
     dtype: torch.dtype,
     scale: float,
     softcap: float | None,
     window: Sides,
     mask_dtype: torch.dtype | None,
     dropout: float = 0.0,
-) -> tuple[Recipe, str]:
-    """The recipe and its text."""
+) -> tuple[Variant, str]:
+    """The variant and its text."""
     build = Builder()
     score = build("mul", build.accumulator(), scale)
     if softcap is not None:
         score = build("mul", build("tanh", build("div", score, softcap)), softcap)
-    recipe = replace(Recipe.of(build, score, dtype, window, mask_dtype), dropout=dropout)
-    return recipe, str(recipe)
+    variant = replace(Variant.of(build, score, dtype, window, mask_dtype), dropout=dropout)
+    return variant, str(variant)
 
 
 def window_sides(is_causal: bool, window: Sequence[int] | None) -> Sides:
@@ -79,8 +79,8 @@ def _run(
         return in_order(result, (0, 2, 1, 3) if heads_inner else (0, 1, 2, 3))
     if mask is not None and mask.dtype == torch.bool and needs_derivative(q, k, v, sinks):
         mask = snapshot(mask)  # PyTorch's attention saves a converted copy, so callers may refill theirs
-    recipe, text = standard_recipe(q.dtype, scale, softcap, sides, None if mask is None else mask.dtype, dropout_p)
-    rule = None if mask is None else recipe.summary_rule(mask.dtype)
+    variant, text = standard_variant(q.dtype, scale, softcap, sides, None if mask is None else mask.dtype, dropout_p)
+    rule = None if mask is None else variant.summary_rule(mask.dtype)
     summary = rule and summarize_mask(mask, q.shape[2], k.shape[2], *rule)
     seeds = draw_seeds(q) if dropout_p else None
     return fused_attention(q, k, v, mask, summary, sinks, seeds, [], text, heads_inner)[0]

@@ -1,4 +1,4 @@
-"""`bufops::_fused_attention`: any recipe as one differentiable operator, for the backend and the public operator."""
+"""`bufops::_fused_attention`: any variant as one differentiable operator, for the backend and the public operator."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -9,8 +9,8 @@ import torch
 
 from ..kernels.attention.call import attend
 from ..kernels.attention.problem import Operands
-from ..kernels.attention.recipe import parse_recipe
 from ..kernels.attention.summarize import summarize
+from ..kernels.attention.variant import parse_variant
 from ..runtime.native import operators
 from ..toolchain.autograd import Derivative, needs_derivative, redispatch
 from ..toolchain.torch_private import below_autograd
@@ -26,7 +26,7 @@ summarize_mask = operators._summarize_mask.default
 _library = torch.library.Library("bufops", "FRAGMENT")
 _library.define(
     "_packed_attention_backward(Tensor gradient, Tensor query, Tensor key, Tensor value, Tensor result, "
-    "Tensor statistics, Tensor? mask, Tensor? summary, Tensor? seeds, Tensor[] inputs, str recipe) -> Tensor"
+    "Tensor statistics, Tensor? mask, Tensor? summary, Tensor? seeds, Tensor[] inputs, str variant) -> Tensor"
 )
 packed_attention_backward = operators._packed_attention_backward.default
 
@@ -66,16 +66,16 @@ def backward_operands(forward: Operands[Tensor], gradient: Tensor, heads_inner: 
     return forward._replace(gradients=(gradient, *results), sinks=(*forward.sinks, *of_sinks))
 
 
-def with_bias_gradient(tensors: Operands[Tensor], recipe: str, learned: int) -> tuple[str, Operands[Tensor]]:
-    """The recipe and operands of a backward pass that also finds the gradient of the input with this number."""
-    skips_blocks = parse_recipe(recipe).has_window or tensors.mask
+def with_bias_gradient(tensors: Operands[Tensor], variant: str, learned: int) -> tuple[str, Operands[Tensor]]:
+    """The variant and operands of a backward pass that also finds the gradient of the input with this number."""
+    skips_blocks = parse_variant(variant).has_window or tensors.mask
     new = tensors.inputs[learned].new_zeros if skips_blocks else tensors.inputs[learned].new_empty
-    return _learning(recipe, learned), tensors._replace(of_bias=(new((*tensors.q.shape[:3], tensors.k.shape[2])),))
+    return _learning(variant, learned), tensors._replace(of_bias=(new((*tensors.q.shape[:3], tensors.k.shape[2])),))
 
 
 @lru_cache(maxsize=1024)
-def _learning(recipe: str, learned: int) -> str:
-    return str(replace(parse_recipe(recipe), learned=learned))
+def _learning(variant: str, learned: int) -> str:
+    return str(replace(parse_variant(variant), learned=learned))
 
 
 def _given(*tensors: Tensor | None) -> tuple[Tensor, ...]:
@@ -83,20 +83,20 @@ def _given(*tensors: Tensor | None) -> tuple[Tensor, ...]:
 
 
 def _forward(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
-    *mask, sinks, seeds, inputs, recipe, heads_inner = rest
+    *mask, sinks, seeds, inputs, variant, heads_inner = rest
     tensors = forward_operands(q, k, v, mask, inputs, heads_inner, sinks, seeds)
-    attend(recipe, tensors)
+    attend(variant, tensors)
     return tensors.out, tensors.statistics
 
 
 def _backward(gradient: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, statistics: Tensor, *rest: Any) -> Any:
-    *mask, sinks, seeds, inputs, recipe, heads_inner, learned = rest
+    *mask, sinks, seeds, inputs, variant, heads_inner, learned = rest
     sides = _given(*mask), tuple(inputs or ()), _given(sinks), _given(seeds)
     forward = Operands(q, k, v, out, statistics.contiguous(), (), *sides)
     tensors = backward_operands(forward, gradient, heads_inner)
     if learned is not None:
-        recipe, tensors = with_bias_gradient(tensors, recipe, learned)
-    attend(recipe, tensors)
+        variant, tensors = with_bias_gradient(tensors, variant, learned)
+    attend(variant, tensors)
     optional = tensors.sinks[1:], tensors.of_bias
     return *tensors.gradients[1:], *(each[0] if each else statistics.new_empty((*q.shape[:3], 0)) for each in optional)
 
@@ -108,11 +108,11 @@ def _allocate_packed(_: Tensor, q: Tensor, *_rest: Any) -> Tensor:
 
 def _packed_backward(gradient: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, *rest: Any) -> Tensor:
     """For q, k and v of one shape. Their gradients lie side by side for each token, as one projection made them."""
-    statistics, *mask, seeds, inputs, recipe = rest
+    statistics, *mask, seeds, inputs, variant = rest
     packed = _allocate_packed(gradient, q)
     gradients = gradient, *packed.permute(2, 0, 3, 1, 4)
     sides = _given(*mask), tuple(inputs or ()), (), _given(seeds)
-    attend(recipe, Operands(q, k, v, out, statistics.contiguous(), gradients, *sides))
+    attend(variant, Operands(q, k, v, out, statistics.contiguous(), gradients, *sides))
     return packed
 
 

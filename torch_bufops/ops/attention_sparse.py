@@ -1,4 +1,4 @@
-"""`bufops::_sparse_attention` and its backward: a recipe under block lists, for the backend.
+"""`bufops::_sparse_attention` and its backward: a variant under block lists, for the backend.
 
 They stand where autograd is done. `lists` are those of `Operands`, and may be empty.
 """
@@ -9,14 +9,14 @@ import torch
 
 from ..kernels.attention.call import attend
 from ..kernels.attention.problem import Operands
-from ..kernels.attention.recipe import parse_recipe
+from ..kernels.attention.variant import parse_variant
 from ..runtime.native import operators
 from .attention_fused import backward_operands, forward_operands
 
 Tensor = torch.Tensor
 
 _library = torch.library.Library("bufops", "FRAGMENT")
-_SHARED = "Tensor[] lists, Tensor[] inputs, str recipe, bool heads_inner"
+_SHARED = "Tensor[] lists, Tensor[] inputs, str variant, bool heads_inner"
 _library.define(f"_sparse_attention(Tensor query, Tensor key, Tensor value, {_SHARED}) -> (Tensor, Tensor)")
 _library.define(
     "_sparse_attention_backward(Tensor gradient, Tensor query, Tensor key, Tensor value, Tensor result, "
@@ -27,20 +27,20 @@ sparse_attention_backward = operators._sparse_attention_backward.default
 
 
 def operands_of_forward(
-    q: Tensor, k: Tensor, v: Tensor, lists: Any, inputs: Any, recipe: str, heads_inner: bool
+    q: Tensor, k: Tensor, v: Tensor, lists: Any, inputs: Any, variant: str, heads_inner: bool
 ) -> Operands[Tensor]:
-    return forward_operands(q, k, v, (), _dense_tables(inputs, recipe), heads_inner)._replace(lists=tuple(lists or ()))
+    return forward_operands(q, k, v, (), _dense_tables(inputs, variant), heads_inner)._replace(lists=tuple(lists or ()))
 
 
 def operands_of_backward(gradient: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, *rest: Any) -> Any:
-    statistics, of_totals, lists, inputs, recipe, heads_inner = rest
-    forward = Operands(q, k, v, out, statistics.contiguous(), (), (), _dense_tables(inputs, recipe))
+    statistics, of_totals, lists, inputs, variant, heads_inner = rest
+    forward = Operands(q, k, v, out, statistics.contiguous(), (), (), _dense_tables(inputs, variant))
     of_totals = () if of_totals is None else (of_totals.contiguous(),)
     return backward_operands(forward._replace(lists=tuple(lists or ()), of_totals=of_totals), gradient, heads_inner)
 
 
-def _dense_tables(inputs: Any, recipe: str) -> tuple[Tensor, ...]:
-    tables = parse_recipe(recipe).tables
+def _dense_tables(inputs: Any, variant: str) -> tuple[Tensor, ...]:
+    tables = parse_variant(variant).tables
     return tuple(each.contiguous() if index in tables else each for index, each in enumerate(inputs or ()))
 
 

@@ -76,19 +76,19 @@ class Launch:
     cluster: int = 1  # blocks that are placed side by side on the GPU
 
     @cached_property
-    def variant(self) -> tuple[Any, ...]:
+    def specialization(self) -> tuple[Any, ...]:
         """All that the compiled code depends on."""
         types = _map(_type_of, self.arguments)
         return with_stable_key(self.kernel), types, self.config, self.registers, self.spill_limit
 
     @property
     def binary(self) -> Binary:
-        return _compile(*self.variant)
+        return _compile(*self.specialization)
 
     @property
     def is_cached(self) -> bool:
         try:
-            return bool(_compile_in(CacheUse(kernel_cache(), builds=False), *self.variant))
+            return bool(_compile_in(CacheUse(kernel_cache(), builds=False), *self.specialization))
         except NotCached:
             return False
 
@@ -107,12 +107,12 @@ def with_views(launch: Launch, change: Callable[[View], View]) -> Launch:
 def compile_all(launches: Iterable[Launch]) -> None:
     """Compile side by side. Most of the time goes to LLVM and ptxas, outside Python's lock."""
     with ThreadPoolExecutor(_COMPILE_THREADS) as pool:
-        list(pool.map(lambda variant: _compile(*variant), dict.fromkeys(launch.variant for launch in launches)))
+        list(pool.map(lambda each: _compile(*each), dict.fromkeys(launch.specialization for launch in launches)))
 
 
-def compile_into_cache(folder: Path, find_kernel: Callable[[], Any], *variant: Any) -> None:
+def compile_into_cache(folder: Path, find_kernel: Callable[[], Any], *specialization: Any) -> None:
     """For a worker process."""
-    _compile_in(CacheUse(folder), find_kernel(), *variant)
+    _compile_in(CacheUse(folder), find_kernel(), *specialization)
 
 
 def run(route: int, launches: Sequence[Launch], tensors: Sequence[torch.Tensor], workspace_bytes: int) -> None:

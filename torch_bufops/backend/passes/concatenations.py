@@ -86,7 +86,7 @@ def _lengthen_depth(cat: Node, forced: bool) -> bool:
     is_along_depth = _axis(cat) == example(cat).dim() - 1 and shape_of(a)[-1] == shape_of(cat)[-1]
     if rows is not a or rows in (b, addend) or not is_along_depth or len(parts) > MAX_SEGMENTS:
         return False
-    # Should the sum lose its race, its terms must not take more memory traffic than the `cat` did.
+    # Should the sum lose its timing, its terms must not take more memory traffic than the `cat` did.
     pays = forced or (len(parts) - 1) * bytes_of(matmul) <= bytes_of(cat)
     if not pays or not all(depth.is_Integer and depth % ALIGNED_COLUMNS == 0 for depth in depths):
         return False

@@ -83,7 +83,7 @@ def _compare(work: Workload) -> Comparison:
         _show("timing")
         with work.undone():
             steps = {name: work.step_of(function) for name, function in functions.items()}
-            times = timing.race(steps, clock=timing.device_ms if on_gpu else timing.wall_ms)
+            times = timing.interleaved(steps, clock=timing.device_ms if on_gpu else timing.wall_ms)
             peaks = {name: _peak_bytes(step) if on_gpu else None for name, step in steps.items()}
             remaining = _remaining_kernels(steps["bufops"]) if on_gpu else []
     figures = {

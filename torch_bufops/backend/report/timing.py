@@ -1,4 +1,4 @@
-"""Time whole steps side by side. Under load a GPU throttles on power, so contenders take turns in shuffled order."""
+"""Time whole steps side by side. Under load a GPU throttles on power, so contenders alternate in shuffled order."""
 
 import random
 import time
@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 ROUNDS = 5
-TURN_MS = 200  # long enough for the clock to follow the power that a contender draws
+INTERVAL_MS = 200  # long enough for the clock to follow the power that a contender draws
 
 Clock = Callable[[Any, int], float]  # the milliseconds that one of so many calls takes
 
@@ -30,15 +30,15 @@ def wall_ms(step: Callable[[], Any], calls: int) -> float:
     return (time.perf_counter() - start) * 1000 / calls
 
 
-def race(
-    contenders: Mapping[str, Any], seed: int = 0, clock: Clock = device_ms, turn_ms: float = TURN_MS
+def interleaved(
+    contenders: Mapping[str, Any], seed: int = 0, clock: Clock = device_ms, interval_ms: float = INTERVAL_MS
 ) -> dict[str, list[float]]:
-    """For each name, the milliseconds a call in every round. Each turn is sized by the contender's last one."""
+    """For each name, the milliseconds a call in every round. Each interval is sized by the contender's last one."""
     for step in contenders.values():
         clock(step, 1)  # a first call uploads a graph, or refills the allocator
     samples = {name: [clock(step, 2)] for name, step in contenders.items()}
     order = random.Random(seed)
     for _ in range(ROUNDS):
         for name in order.sample(list(contenders), len(contenders)):
-            samples[name].append(clock(contenders[name], max(1, round(turn_ms / samples[name][-1]))))
+            samples[name].append(clock(contenders[name], max(1, round(interval_ms / samples[name][-1]))))
     return {name: times[1:] for name, times in samples.items()}

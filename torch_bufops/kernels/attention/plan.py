@@ -16,10 +16,10 @@ from .config import CHUNK, Config, Tiling
 from .positions import with_cheap_positions
 from .problem import Problem, broadcast_strides
 from .query_sums import bufops_attention_round_queries
-from .recipe import Recipe
 from .row_terms import bufops_attention_prepare_rows
 from .schedule import Schedule
 from .source import main_module
+from .variant import Variant
 
 LOG2_E = math.log2(math.e)
 TILE_OVERHEAD = 192  # starting and storing a tile takes about as long as this many columns
@@ -58,17 +58,17 @@ def with_copies(
     return Plan(tuple(launches), stages, workspace_bytes, afterwards)
 
 
-def exponent_rates(recipe: Recipe) -> tuple[float, float]:
+def exponent_rates(variant: Variant) -> tuple[float, float]:
     """The `rates` of the forward kernels."""
-    rate = recipe.scale * LOG2_E
+    rate = variant.scale * LOG2_E
     return rate, min(1.0, 2.0 ** math.floor(math.log2(rate)))
 
 
 def main_launch(problem: Problem, gradients: str, tiling: Tiling) -> Launch:
-    views, recipe, config = problem.views, problem.recipe, problem.config(gradients, tiling)
+    views, variant, config = problem.views, problem.variant, problem.config(gradients, tiling)
     schedule = _schedule(problem, config)
     grid = (min(schedule.all_heads * schedule.tiles, processors(problem.device)), 1, 1)
-    rates = exponent_rates(recipe)
+    rates = exponent_rates(variant)
     has_registers = not (tiling.adds_queries and tiling.block > BAND_ROWS)
     programs = tuple(
         with_cheap_positions(each, config.inputs, config.by_keys, has_registers) for each in problem.programs
@@ -91,7 +91,7 @@ def main_launch(problem: Problem, gradients: str, tiling: Tiling) -> Launch:
         Tiles(problem.terms, (1, tiling.block)) if config.by_keys else Pointer(problem.terms, True),
         _sums(problem, tiling),
         problem.sides(config),
-        (rates[0], recipe.derivative[1]),
+        (rates[0], variant.derivative[1]),
         schedule,
     )
     return Launch(kernel, grid, arguments, config, *limits)
@@ -129,13 +129,13 @@ def _prepare_rows(problem: Problem, config: Config) -> Launch:
     views, of_totals = problem.views, tuple(Pointer(view, False) for view in problem.views.of_totals)
     tensors = _by_rows(views.out), _by_rows(views.gradients[0])
     pointers = Pointer(views.statistics, False), of_totals, _sums(problem, config.tiling), Pointer(problem.terms, True)
-    arguments = tensors, *pointers, problem.recipe.scale * LOG2_E, views.out.shape[1:]
+    arguments = tensors, *pointers, problem.variant.scale * LOG2_E, views.out.shape[1:]
     return _for_each_band(problem, bufops_attention_prepare_rows, arguments, config.moderate)
 
 
 def _round_queries(problem: Problem, sums: View) -> Launch:
     result = problem.views.gradients[1]
-    arguments = Pointer(sums, True), _by_rows(result), problem.recipe.derivative[1], result.shape[1:]
+    arguments = Pointer(sums, True), _by_rows(result), problem.variant.derivative[1], result.shape[1:]
     return _for_each_band(problem, bufops_attention_round_queries, arguments)
 
 

@@ -1,4 +1,4 @@
-"""A recipe together with the geometry of one call."""
+"""A variant together with the geometry of one call."""
 
 import itertools
 import math
@@ -16,7 +16,7 @@ from ..hopper import BAND_ROWS
 from .config import Config, Tiling
 from .dropout import threshold_and_factor
 from .listing import LIST_TENSORS, Listing
-from .recipe import Recipe
+from .variant import Variant
 
 LENGTH_LIMIT = 2**30 - 2**10  # a position plus a window's reach must fit 32 bits
 FEW_KEYS = 64  # up to this many, the rounding of the result can show in the gradients
@@ -72,7 +72,7 @@ class Operands(NamedTuple, Generic[T]):
 
 @dataclass(frozen=True)
 class Problem:
-    recipe: Recipe
+    variant: Variant
     views: Operands[View]
     device: torch.device
 
@@ -81,9 +81,9 @@ class Problem:
             raise ValueError(f"bufops.attention: {self.queries} queries and {self.keys} keys are too many")
 
     @classmethod
-    def of(cls, recipe: Recipe, tensors: Operands[torch.Tensor]) -> "Problem":
+    def of(cls, variant: Variant, tensors: Operands[torch.Tensor]) -> "Problem":
         views = [View.of(source, tensor) for source, tensor in enumerate(tensors.flat())]
-        return cls(recipe, tensors.refilled(views), tensors.q.device)
+        return cls(variant, tensors.refilled(views), tensors.q.device)
 
     def padded(self) -> tuple["Problem", list[tuple[View, View]]]:
         """The problem as TMA can move it, and each tensor that needs a copy with padded rows for that, with the copy.
@@ -108,11 +108,11 @@ class Problem:
 
     @property
     def programs(self) -> tuple[Spec, ...]:
-        return self.recipe.generic_programs(bool(self.views.gradients))[0]
+        return self.variant.generic_programs(bool(self.views.gradients))[0]
 
     @property
     def numbers(self) -> list[Passed]:
-        return list(map(Passed, self.recipe.generic_programs(bool(self.views.gradients))[1]))
+        return list(map(Passed, self.variant.generic_programs(bool(self.views.gradients))[1]))
 
     @property
     def queries(self) -> int:
@@ -129,7 +129,7 @@ class Problem:
     @property
     def window(self) -> tuple[int, ...]:
         """How many keys a query sees before its own position, and after."""
-        sides = ((self.recipe.left, self.queries), (self.recipe.right, self.keys))
+        sides = ((self.variant.left, self.queries), (self.variant.right, self.keys))
         return tuple(size if side is None else min(side, size) for side, size in sides)
 
     @property
@@ -155,7 +155,7 @@ class Problem:
         way = -1 if config.by_keys else 1
         rows, columns = (self.queries, self.keys)[::way]
         start = self.terms.span + self.query_sums(config.tiling).span
-        return Listing(given, self.recipe.block_size[::way], rows, columns, self.workspace, start)
+        return Listing(given, self.variant.block_size[::way], rows, columns, self.workspace, start)
 
     @property
     def value_width(self) -> int:
@@ -179,14 +179,14 @@ class Problem:
 
     def config(self, gradients: str, tiling: Tiling) -> Config:
         depth = 192 if 128 < self.views.q.shape[3] <= 192 else self.width
-        recipe, config = self.recipe, Config(tiling, self.width, self.value_width, depth, gradients=gradients)
+        variant, config = self.variant, Config(tiling, self.width, self.value_width, depth, gradients=gradients)
         inputs = [
-            _TABLE if index in recipe.tables else self._side(view, config).access
+            _TABLE if index in variant.tables else self._side(view, config).access
             for index, view in enumerate(self.views.inputs)
         ]
-        fill = recipe.fill if self.views.mask and self.views.mask[0].dtype == torch.bool else None
+        fill = variant.fill if self.views.mask and self.views.mask[0].dtype == torch.bool else None
         hides_for_certain = not self.views.mask or fill == -math.inf
-        last_step = recipe.score.program[recipe.score.stored[0]].op
+        last_step = variant.score.program[variant.score.stored[0]].op
         is_bounded = not gradients or (hides_for_certain and last_step in ("acc", "tanh"))
         return replace(
             config,
@@ -195,27 +195,27 @@ class Problem:
             fill=fill,
             summarized=len(self.views.mask) == 2,
             listed=bool(self.views.lists),
-            bounded_below=config.by_keys or recipe.left is not None,
-            zero_empty_rows=recipe.zero_empty_rows or bool(gradients),
+            bounded_below=config.by_keys or variant.left is not None,
+            zero_empty_rows=variant.zero_empty_rows or bool(gradients),
             sinks=bool(self.views.sinks) and not config.by_keys,
             dropout=bool(self.views.seeds),
             of_bias=self._of_bias().access if self.views.of_bias and gradients == "q" else None,
-            plain=not gradients or (recipe.plain and fill in (None, -math.inf) and recipe.zero_empty_rows),
-            # A recipe that brings its gradient follows a forward pass that has kept only the log-sum-exp.
-            moderate=is_bounded or bool(recipe.gradient),
-            capped=not is_bounded and bool(recipe.gradient),
+            plain=not gradients or (variant.plain and fill in (None, -math.inf) and variant.zero_empty_rows),
+            # A variant that brings its gradient follows a forward pass that has kept only the log-sum-exp.
+            moderate=is_bounded or bool(variant.gradient),
+            capped=not is_bounded and bool(variant.gradient),
             few_keys=self._few_keys() if gradients == "q" else 0,
         )
 
     def _few_keys(self) -> int:
         """0 where no tile can have so few, which spares the kernel the code."""
-        recipe = self.recipe
-        if recipe.gradient or self.views.lists:
+        variant = self.variant
+        if variant.gradient or self.views.lists:
             return 0
-        if recipe.exact_deltas:
+        if variant.exact_deltas:
             return LENGTH_LIMIT
-        left = 0 if self.queries <= BAND_ROWS else recipe.left  # the first band has no keys before it
-        is_narrow = left is not None and recipe.right is not None and left + BAND_ROWS + recipe.right <= NARROW_REACH
+        left = 0 if self.queries <= BAND_ROWS else variant.left  # the first band has no keys before it
+        is_narrow = left is not None and variant.right is not None and left + BAND_ROWS + variant.right <= NARROW_REACH
         return NARROW_REACH if is_narrow or self.keys <= FEW_KEYS or len(self.views.mask) == 2 else 0
 
     def sides(self, config: Config) -> tuple[Any, ...]:
@@ -226,7 +226,7 @@ class Problem:
         )
         inputs += tuple(each.by_pointer() for each in self.numbers)
         mask = self._strided(self.views.mask[0], config) if self.views.mask else ()
-        of_bias = (self._of_bias().by_pointer(), self.recipe.scale) if config.of_bias else ()
+        of_bias = (self._of_bias().by_pointer(), self.variant.scale) if config.of_bias else ()
         return inputs, mask, self._summary(config), self.sinks(config), self._dropout(), of_bias
 
     def _of_bias(self) -> Reached:
@@ -240,7 +240,7 @@ class Problem:
         return (
             Pointer(seeds, False),
             *map(Wide, broadcast_strides(seeds)[:2]),
-            *threshold_and_factor(self.recipe.dropout),
+            *threshold_and_factor(self.variant.dropout),
         )
 
     def sinks(self, config: Config) -> tuple[Any, ...]:
@@ -248,7 +248,7 @@ class Problem:
         if not config.sinks:
             return ()
         view, *gradients = self.views.sinks
-        sinks = (Pointer(view, False), *map(Wide, broadcast_strides(view)[:3]), 1 / self.recipe.scale)
+        sinks = (Pointer(view, False), *map(Wide, broadcast_strides(view)[:3]), 1 / self.variant.scale)
         return (sinks, Pointer(gradients[0], False)) if gradients else sinks
 
     def _summary(self, config: Config) -> tuple[Any, ...]:

@@ -6,7 +6,7 @@ from triton.experimental.gluon import language as gl
 
 @gluon.jit
 def load_sinks(sinks: gl.tuple, batch: gl.tensor, heads: gl.tensor, queries: gl.tensor, exists: gl.tensor) -> gl.tensor:
-    """In the unit of the scores. `sinks` is a pointer, three strides, and one over the recipe's scale."""
+    """In the unit of the scores. `sinks` is a pointer, three strides, and one over the variant's scale."""
     pointer, batch_stride, head_stride, query_stride, factor = sinks
     pointers = pointer + batch * batch_stride + heads * head_stride + queries * query_stride
     return gl.load(pointers, exists, 0.0).to(gl.float32) * factor

@@ -1,4 +1,4 @@
-"""The generated module of a recipe: its programs, and the kernels' entry points."""
+"""The generated module of a variant: its programs, and the kernels' entry points."""
 
 from functools import cache
 from types import ModuleType

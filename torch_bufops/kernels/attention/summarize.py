@@ -15,7 +15,7 @@ from ..pointers import Extent
 from . import summary
 from .config import SummaryConfig
 from .problem import along_axes, broadcast_strides
-from .recipe import HIDING_BIAS
+from .variant import HIDING_BIAS
 
 _FLAT_TILES = ((1, 2048), (16, 512))  # for a few queries, whose keys are split among blocks
 _STEPS_ALONE = 2  # that one block takes sooner than several would meet

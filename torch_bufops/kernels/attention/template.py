@@ -85,13 +85,13 @@ class AttentionTemplate(Template[Tilings]):
         batches, heads, queries, size = problem.views.q.shape
         bucket = [(count - 1).bit_length() for count in (batches * heads, queries, problem.keys, problem.group)]
         configs = list(map(problem.config, problem.passes, self.candidates()[0].each))
-        without_numbers = replace(problem.recipe, score=problem.programs[0], scale=1.0, dropout=0.0)
+        without_numbers = replace(problem.variant, score=problem.programs[0], scale=1.0, dropout=0.0)
         return str(without_numbers), bucket, size, configs, len(problem.views.of_totals)
 
     def candidates(self) -> list[Tilings]:
         by_pass = map(self._tilings, self.problem.passes)
         choices = list(itertools.product(*by_pass))
-        may_add = self.policy.timed and not (self.problem.needs_query_pass or self.problem.recipe.saves_memory)
+        may_add = self.policy.timed and not (self.problem.needs_query_pass or self.problem.variant.saves_memory)
         if self.problem.views.gradients and may_add:
             five = FIVE_PRODUCTS.get(self.problem.width, ())
             choices += [(each,) for each in five if not (each.lag and self.problem.views.lists)]  # both do not fit

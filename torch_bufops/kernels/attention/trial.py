@@ -19,9 +19,9 @@ from .config import LIST_BLOCK, Tiling
 from .listing import lists_of
 from .plan import plan_for
 from .problem import Operands, Problem
-from .recipe import Recipe
 from .reference import reference, window_mask
 from .summarize import summarize
+from .variant import Variant
 
 CHECKED_LENGTH = 640  # several laps of every ring
 LISTED_REACH = 8  # blocks on each side of the diagonal
@@ -40,36 +40,36 @@ def scratch(problem: Problem, forward_tilings: Sequence[Tiling] = (), filled: fl
         distinct = _distinct(mask)
         distinct[..., : distinct.shape[-1] * 7 // 8 + 1] = True
         distinct[..., math.ceil(distinct.shape[-1] * filled) :] = False
-    tensors = _summarized(problem.recipe, tensors)
+    tensors = _summarized(problem.variant, tensors)
     for each in tensors.of_bias:
         each.zero_()  # blocks that are skipped stay so
     if tensors.lists:
-        _fill_lists(problem.recipe, tensors)
+        _fill_lists(problem.variant, tensors)
     if forward_tilings:
-        _run(problem.recipe, tensors.of_forward(), partial(plan_for, tilings=forward_tilings))
+        _run(problem.variant, tensors.of_forward(), partial(plan_for, tilings=forward_tilings))
     return tensors
 
 
 def agrees(problem: Problem, planner: Callable[[Problem], Plan], forward_tilings: Sequence[Tiling] = ()) -> bool:
-    """Whether `planner`'s kernels compute the recipe, on a problem cut down to where a plain reference is cheap."""
+    """Whether `planner`'s kernels compute the variant, on a problem cut down to where a plain reference is cheap."""
     tensors = scratch(_cut_down(problem), forward_tilings)
-    _run(problem.recipe, tensors, planner)
-    return all(map(_close, tensors.results(), reference(problem.recipe, tensors)))
+    _run(problem.variant, tensors, planner)
+    return all(map(_close, tensors.results(), reference(problem.variant, tensors)))
 
 
 def sdpa_calls(problem: Problem, sets: Sequence[Tensors]) -> list[Call]:
     """PyTorch's forward, or its backward, on whichever backend the current `sdpa_kernel` settings give."""
-    recipe, operands = problem.recipe, [problem.views.refilled(tensors) for tensors in sets]
-    is_causal = (recipe.left, recipe.right) == (None, 0)
+    variant, operands = problem.variant, [problem.views.refilled(tensors) for tensors in sets]
+    is_causal = (variant.left, variant.right) == (None, 0)
     mask = next(iter((*operands[0].mask, *operands[0].inputs)), None)  # the one input of a call is its learned mask
-    if recipe.has_window and not is_causal:
-        mask = window_mask(problem.queries, problem.keys, recipe.left, recipe.right, problem.device)
+    if variant.has_window and not is_causal:
+        mask = window_mask(problem.queries, problem.keys, variant.left, variant.right, problem.device)
     if mask is not None:  # a graph converts a boolean mask once for all its layers, so that is not timed
         mask = (torch.where(mask, 0, -torch.inf) if mask.dtype == torch.bool else mask).to(problem.views.q.dtype)
     sdpa = partial(
         torch.nn.functional.scaled_dot_product_attention,
         attn_mask=mask,
-        dropout_p=recipe.dropout,
+        dropout_p=variant.dropout,
         is_causal=is_causal,
         enable_gqa=problem.group > 1,
     )
@@ -89,8 +89,8 @@ def _differentiate(result: torch.Tensor, leaves: Tensors, gradient: torch.Tensor
         torch.autograd.grad(result, leaves, gradient, retain_graph=True)
 
 
-def _run(recipe: Recipe, tensors: Operands[torch.Tensor], planner: Callable[[Problem], Plan]) -> None:
-    planner(Problem.of(recipe, tensors)).run(new_route(), tensors.flat())
+def _run(variant: Variant, tensors: Operands[torch.Tensor], planner: Callable[[Problem], Plan]) -> None:
+    planner(Problem.of(variant, tensors)).run(new_route(), tensors.flat())
 
 
 def _cut_down(problem: Problem) -> Problem:
@@ -127,17 +127,17 @@ def _cut_down(problem: Problem) -> Problem:
     return replace(problem, views=small._replace(statistics=statistics, of_bias=of_bias))
 
 
-def _summarized(recipe: Recipe, tensors: Operands[torch.Tensor]) -> Operands[torch.Tensor]:
-    rule = recipe.summary_rule(tensors.mask[0].dtype) if len(tensors.mask) == 2 else None
+def _summarized(variant: Variant, tensors: Operands[torch.Tensor]) -> Operands[torch.Tensor]:
+    rule = variant.summary_rule(tensors.mask[0].dtype) if len(tensors.mask) == 2 else None
     if rule is None:
         return tensors
     mask = tensors.mask[0]
     return tensors._replace(mask=(mask, summarize(mask, tensors.q.shape[2], tensors.k.shape[2], *rule)))
 
 
-def _fill_lists(recipe: Recipe, tensors: Operands[torch.Tensor]) -> None:
+def _fill_lists(variant: Variant, tensors: Operands[torch.Tensor]) -> None:
     """Partial, full and hidden blocks alternate, in a window that differs by batch and head."""
-    blocks = map(ceil_div, (tensors.q.shape[2], tensors.k.shape[2]), recipe.block_size)
+    blocks = map(ceil_div, (tensors.q.shape[2], tensors.k.shape[2]), variant.block_size)
     ranges = (torch.arange(size, device=tensors.q.device) for size in (*tensors.lists[0].shape[:2], *blocks))
     batch, head, row, column = torch.meshgrid(*ranges, indexing="ij")
     near, kinds = (row - column).abs() <= LISTED_REACH, (row - column + batch + head) % 6

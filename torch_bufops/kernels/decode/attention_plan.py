@@ -83,7 +83,7 @@ def splits_for(tiles: int, rows: int, keys: int, slots: int) -> int:
 
 def decoding_plan(given: Problem, splitting: Splitting) -> Plan:
     problem, copies = given.padded()
-    views, recipe, rows = problem.views, problem.recipe, problem.group * problem.queries
+    views, variant, rows = problem.views, problem.variant, problem.group * problem.queries
     before, after = problem.window
     tiles = math.prod(views.k.shape[:2]) * ceil_div(rows, BAND_ROWS)
     slots = splitting.residents * processors(problem.device)
@@ -110,7 +110,7 @@ def decoding_plan(given: Problem, splitting: Splitting) -> Plan:
         (Packed(out.by_pointer(), Extent(rows, views.out.shape[3])), Pointer(views.statistics, False)),
         (tuple(each.by_pointer() for each in inputs), mask, summary, problem.sinks(config)),
         Pointer(View.dense(problem.workspace, torch.float32, (partials,)), True),
-        exponent_rates(recipe),
+        exponent_rates(variant),
         Sizes(rows, problem.keys, problem.queries, before, after, views.k.shape[1], splits),
     )
     launch = Launch(_module(*problem.programs).kernel, (tiles * splits, 1, 1), arguments, config, REGISTERS)

@@ -127,7 +127,7 @@ def joint_plan(problems: Sequence[Problem], tiling: Tiling) -> Plan:
         moved = with_views(
             alone, partial(_renumbered, start=own.start, own=len(problem.views), workspace=ranges[-1].stop)
         )
-        kinds.setdefault((problem.spec, alone.variant), []).append((moved, blocks))
+        kinds.setdefault((problem.spec, alone.specialization), []).append((moved, blocks))
     members, first_block = [], 0
     for kind in kinds.values():
         alike = []

@@ -8,8 +8,8 @@ import torch
 from ....kernels.attention.call import template_for
 from ....kernels.attention.dropout import draw_seeds
 from ....kernels.attention.problem import Operands, Problem
-from ....kernels.attention.recipe import Recipe, parse_recipe
 from ....kernels.attention.summarize import allocate_summary
+from ....kernels.attention.variant import Variant, parse_variant
 from ....ops.attention_fused import backward_operands, forward_operands, with_bias_gradient
 from ....runtime import tuning
 from ....toolchain.sizes import as_meta
@@ -23,7 +23,7 @@ Tensor = torch.Tensor
 class Contest:
     """The tensors are examples, of which only the geometry counts."""
 
-    recipe: Recipe
+    variant: Variant
     attending: list[Tensor]  # q, k and v
     mask: Tensor | None
     sinks: Tensor | None
@@ -49,17 +49,17 @@ class Contest:
     def _problem(self, backward: int) -> Problem:
         q, k, v = map(as_meta, self.attending)
         masks = [] if self.mask is None else [as_meta(self.mask)]
-        if masks and self.recipe.summary_rule(masks[0].dtype):
+        if masks and self.variant.summary_rule(masks[0].dtype):
             masks.append(allocate_summary(masks[0], q.shape[2], k.shape[2]))
         sinks = None if self.sinks is None else as_meta(self.sinks)
-        seeds = draw_seeds(q) if self.recipe.dropout else None
+        seeds = draw_seeds(q) if self.variant.dropout else None
         tensors = forward_operands(q, k, v, masks, list(map(as_meta, self.inputs)), self.heads_inner, sinks, seeds)
-        recipe = str(self.recipe)
+        variant = str(self.variant)
         if backward:
             tensors = backward_operands(tensors, torch.empty_like(tensors.out), self.heads_inner)
             if self.learned is not None:
-                recipe, tensors = with_bias_gradient(tensors, recipe, self.learned)
-        return replace(Problem.of(parse_recipe(recipe), tensors), device=self.attending[0].device)
+                variant, tensors = with_bias_gradient(tensors, variant, self.learned)
+        return replace(Problem.of(parse_variant(variant), tensors), device=self.attending[0].device)
 
 
 def choose_tilings(problems: list[Problem], timed: bool) -> list[Any]:
@@ -68,7 +68,7 @@ def choose_tilings(problems: list[Problem], timed: bool) -> list[Any]:
     return [tuning.choose(template) for template in templates]
 
 
-def problem_like(recipe: str, examples: Operands[Tensor]) -> Problem:
+def problem_like(variant: str, examples: Operands[Tensor]) -> Problem:
     with real_tensors(examples.q.device):
         tensors = examples.refilled(list(map(as_meta, examples.flat())))
-        return replace(Problem.of(parse_recipe(recipe), tensors), device=examples.q.device)
+        return replace(Problem.of(parse_variant(variant), tensors), device=examples.q.device)

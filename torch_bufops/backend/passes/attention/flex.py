@@ -13,7 +13,7 @@ from torch.fx.node import map_arg
 from ....epilogue.builder import Unsupported
 from ....kernels.attention.config import LIST_BLOCK
 from ....kernels.attention.problem import sums_shape
-from ....kernels.attention.recipe import Recipe
+from ....kernels.attention.variant import Variant
 from ....toolchain.flex import UNLIMITED_BLOCK, FlexCall
 from ....toolchain.sizes import as_meta, hint_of
 from ...options import Options
@@ -40,32 +40,32 @@ def _describe(node: Node, headroom: Headroom, options: Options) -> sparse.Replac
         raise Unsupported("kernel_options names the kernel to use")
     captured = [*call.score_captured, *call.mask_captured]
     translator = Translator(map_arg(captured, example), (q.shape[0], number(q.shape[1]), q.shape[2], k.shape[2]))
-    recipe = _recipe(call, translator, q.dtype)
+    variant = _variant(call, translator, q.dtype)
     if call.joint_graph:  # unlike PyTorch's other kernels, Inductor's holds no float32 sums
         sums = sums_shape(as_meta(q).shape, as_meta(v).shape)
-        recipe = replace(recipe, saves_memory=torch.float32.itemsize * math.prod(sums) > headroom.at(node))
-    lists = _lists(call, q) if recipe.mask_program else []
-    function = partial(_attend, recipe, list(translator.readings), len(call.tensors), len(lists))
+        variant = replace(variant, saves_memory=torch.float32.itemsize * math.prod(sums) > headroom.at(node))
+    lists = _lists(call, q) if variant.mask_program else []
+    function = partial(_attend, variant, list(translator.readings), len(call.tensors), len(lists))
     return sparse.Replacement(function, [*call.tensors, *lists, *captured])
 
 
-def _recipe(call: FlexCall, translator: Translator, dtype: torch.dtype) -> Recipe:
+def _variant(call: FlexCall, translator: Translator, dtype: torch.dtype) -> Variant:
     build = translator.build
     scale, *block_size = map(number, map_arg((call.scale, *call.block_size), example))
     scaled = build("mul", build.accumulator(), scale)
     score = translator.run(call.score_graph, [scaled], [], 0)
     gradient = call.joint_graph and translator.run(call.joint_graph, [scaled], [build.accumulator(1)], 0)
     visible = translator.run(call.mask_graph, [], [], len(call.score_captured))
-    recipe = Recipe.of(build, score, dtype)
+    variant = Variant.of(build, score, dtype)
     if gradient:
         of_products = build("mul", build.cast(gradient, torch.float32), scale)
-        recipe = replace(recipe, gradient=translator.finish(of_products, dtype, accumulators=2))
+        variant = replace(variant, gradient=translator.finish(of_products, dtype, accumulators=2))
     if block_size == [UNLIMITED_BLOCK] * 2 and build.literal(visible):
-        return recipe
+        return variant
     if any(size % LIST_BLOCK for size in block_size):
         raise Unsupported(f"its BlockMask has a BLOCK_SIZE that is no multiple of {LIST_BLOCK}")
     mask_program = translator.finish(hidden_unless(build, visible), dtype)
-    return replace(recipe, block_size=(block_size[0], block_size[1]), mask_program=mask_program)
+    return replace(variant, block_size=(block_size[0], block_size[1]), mask_program=mask_program)
 
 
 def _lists(call: FlexCall, q: Tensor) -> list[Node | None]:
@@ -77,7 +77,9 @@ def _lists(call: FlexCall, q: Tensor) -> list[Node | None]:
     return lists
 
 
-def _attend(recipe: Recipe, readings: list[Reading], tensor_count: int, list_count: int, run: Any, *given: Any) -> Any:
+def _attend(
+    variant: Variant, readings: list[Reading], tensor_count: int, list_count: int, run: Any, *given: Any
+) -> Any:
     (q, k, v, *saved), captured = given[:tensor_count], given[tensor_count + list_count :]
     inputs = [each.tensor(captured, (*q.shape[:3], k.shape[2]), q.device) for each in readings]
     lists: list[Tensor] = []
@@ -85,9 +87,9 @@ def _attend(recipe: Recipe, readings: list[Reading], tensor_count: int, list_cou
         counts, indices = given[at : at + 2]
         lists += [torch.zeros_like(lists[-2]), lists[-1]] if counts is None else [counts[..., None], indices]
     if not saved:
-        out, totals, top = sparse.forward(run, recipe, (q, k, v), lists, inputs)
+        out, totals, top = sparse.forward(run, variant, (q, k, v), lists, inputs)
         return out, totals / LN_2, top / LN_2
     out, totals, of_out, of_totals = saved
     of_out = torch.zeros_like(out) if of_out is None else of_out
     of_totals = None if of_totals is None else of_totals / LN_2
-    return sparse.backward(run, recipe, (of_out, q, k, v, out), totals * LN_2, of_totals, lists, inputs)
+    return sparse.backward(run, variant, (of_out, q, k, v, out), totals * LN_2, of_totals, lists, inputs)

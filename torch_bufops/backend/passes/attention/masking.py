@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ....epilogue.calls import COPIES
-from ....kernels.attention.recipe import HIDING_BIAS
+from ....kernels.attention.variant import HIDING_BIAS
 from ...dynamo import Value
 from ..masks.interpreter import sizes_of
 from ..masks.logic import always, at_least

@@ -11,7 +11,7 @@ from ....epilogue.builder import Unsupported
 from ....epilogue.spec import MATMUL_DTYPES
 from ....kernels.attention.problem import FEW_KEYS
 from ....kernels.attention.programs import derivative
-from ....kernels.attention.recipe import MAX_HEAD_SIZE, Recipe
+from ....kernels.attention.variant import MAX_HEAD_SIZE, Variant
 from ....kernels.decode.attention_template import is_decoding
 from ....runtime.tuning import NoKernel
 from ....toolchain.sizes import fixed, hint_of
@@ -35,7 +35,7 @@ _TOO_SHORT = "it is too short to fill the kernel's tiles"
 @dataclass(frozen=True)
 class Decision:
     found: Found
-    recipe: Recipe
+    variant: Variant
     attending: list[Value]  # q, k and v
     mask: Value | None
     sinks: Value | None
@@ -61,7 +61,7 @@ def decide(found: Found, prover: Prover, options: Options) -> Decision:
     attending, inputs = ([each.example for each in group] for group in (decision.attending, decision.inputs))
     mask, sinks = (each.example if each else None for each in (decision.mask, decision.sinks))
     gradients = result.requires_grad, next(iter(_learned(decision.inputs)), None)
-    contest = Contest(decision.recipe, attending, mask, sinks, inputs, decision.heads_inner, *gradients)
+    contest = Contest(decision.variant, attending, mask, sinks, inputs, decision.heads_inner, *gradients)
     try:
         tilings = contest.tilings(timed=not options.deterministic)
     except NoKernel as refusal:
@@ -102,21 +102,21 @@ def _describe(found: Found, prover: Prover, options: Options) -> Decision:
     inputs = [operands.beside_scores(found, side) for side in sides]
     fill = -math.inf if found.mask is None or found.mask.fill is None else found.mask.fill
     window, mask_dtype = (found.window.left, found.window.right), mask.dtype if mask else None
-    recipe = Recipe.of(build, score, found.dtype, window, mask_dtype, fill, found.zero_empty_rows)
-    recipe = replace(recipe, dropout=float(found.dropout))
+    variant = Variant.of(build, score, found.dtype, window, mask_dtype, fill, found.zero_empty_rows)
+    variant = replace(variant, dropout=float(found.dropout))
     if result.requires_grad:
         if found.is_call and calls.kernel_for(found.rewrite, found.rewrite.anchor) is Kernel.MATH:
-            recipe = replace(recipe, exact_deltas=True)
+            variant = replace(variant, exact_deltas=True)
         if len(learned := _learned(inputs)) > 1:
             raise Unsupported("the kernel finds no gradient for a bias beyond the first")
         for each in (None, *learned):
-            derivative(recipe.score, each)
+            derivative(variant.score, each)
     if mask and found.mask and found.mask.inverted:
         mask = found.rewrite.once(torch.ops.aten.logical_not.default, mask)
     order = memory_order(q.example)
     heads_inner = order.index(2) < order.index(1)
     sinks = operands.beside_scores(found, found.sinks) if found.sinks else None
-    return Decision(found, recipe, attending, mask, sinks, inputs, heads_inner, [])
+    return Decision(found, variant, attending, mask, sinks, inputs, heads_inner, [])
 
 
 def _learned(inputs: list[Value]) -> list[int]:
@@ -125,12 +125,12 @@ def _learned(inputs: list[Value]) -> list[int]:
 
 def _pytorch_can_serve(decision: Decision) -> bool:
     """cuDNN's backward faults on a gradient that starts off a 16-byte boundary."""
-    found, recipe, rewrite = decision.found, decision.recipe, decision.found.rewrite
+    found, variant, rewrite = decision.found, decision.variant, decision.found.rewrite
     if found.is_call:
         return calls.kernel_for(rewrite, rewrite.anchor) is not Kernel.CUDNN or not gradient_may_be_a_slice(
             rewrite.original
         )
-    is_standard = recipe.plain and not (found.mask or found.sinks) and found.window in (ALL_TRUE, CAUSAL)
+    is_standard = variant.plain and not (found.mask or found.sinks) and found.window in (ALL_TRUE, CAUSAL)
     is_free = not rewrite.anchor.context.modes.names_sdpa_kernels
     is_exact_enough = not (found.result.requires_grad and _may_see_few_keys(decision))
     return is_standard and is_free and is_exact_enough and not gradient_may_be_a_slice(rewrite.original)

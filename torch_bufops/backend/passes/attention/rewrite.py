@@ -49,21 +49,21 @@ def fuse_attention(editor: Editor, options: Options) -> None:
                 with contextlib.suppress(Unsupported):  # one that is not understood is reported after autograd
                     _leave_call(editor, anchor, str(reason), options)
         else:
-            log.info("%s: %s; microseconds: %s", where, decision.objection or decision.recipe, decision.times)
+            log.info("%s: %s; microseconds: %s", where, decision.objection or decision.variant, decision.times)
             record.sites += _sites(decision.found.rewrite, decision.attending, decision.objection, decision)
 
 
 def _attend(decision: Decision) -> Value:
     """Written-out attention that our kernel does not win still becomes a call of PyTorch's."""
-    rewrite, recipe, mask, (q, k, v) = decision.found.rewrite, decision.recipe, decision.mask, decision.attending
+    rewrite, variant, mask, (q, k, v) = decision.found.rewrite, decision.variant, decision.mask, decision.attending
     if decision.objection:
         options = {"is_causal": decision.found.window == CAUSAL, "enable_gqa": q.shape[1] != k.shape[1]}
         sdpa = torch.ops.aten.scaled_dot_product_attention.default
-        return rewrite(sdpa, q, k, v, dropout_p=recipe.dropout, scale=recipe.scale, **options)
-    rule = recipe.summary_rule(mask.dtype) if mask else None
+        return rewrite(sdpa, q, k, v, dropout_p=variant.dropout, scale=variant.scale, **options)
+    rule = variant.summary_rule(mask.dtype) if mask else None
     summary = rule and rewrite.once(summarize_mask, mask, q.example.shape[2], k.example.shape[2], *rule)
-    sides = mask, summary, decision.sinks, draw_seeds(q.example, rewrite) if recipe.dropout else None, decision.inputs
-    return rewrite(fused_attention, q, k, v, *sides, str(recipe), decision.heads_inner)[0]
+    sides = mask, summary, decision.sinks, draw_seeds(q.example, rewrite) if variant.dropout else None, decision.inputs
+    return rewrite(fused_attention, q, k, v, *sides, str(variant), decision.heads_inner)[0]
 
 
 def _leave_call(editor: Editor, call: Step, reason: str, options: Options) -> None:

@@ -15,8 +15,8 @@ from torch.fx import Graph, Node
 from ....epilogue.builder import Unsupported
 from ....epilogue.spec import MATMUL_DTYPES
 from ....kernels.attention.config import LIST_BLOCK
-from ....kernels.attention.recipe import MAX_HEAD_SIZE, Recipe
 from ....kernels.attention.source import BACKWARD_KERNEL, FORWARD_KERNEL
+from ....kernels.attention.variant import MAX_HEAD_SIZE, Variant
 from ....ops import attention_sparse as ops
 from ....runtime.tuning import NoKernel
 from ....toolchain.inductor import trace_before
@@ -71,22 +71,24 @@ def check_operands(q: Tensor, k: Tensor, v: Tensor, options: Options) -> None:
         raise Unsupported("it is too short to fill the kernel's tiles")
 
 
-def forward(run: Any, recipe: Recipe, qkv: Sequence[Tensor], lists: Any, inputs: Any) -> tuple[Tensor, Tensor, Tensor]:
+def forward(
+    run: Any, variant: Variant, qkv: Sequence[Tensor], lists: Any, inputs: Any
+) -> tuple[Tensor, Tensor, Tensor]:
     """The result, and each row's log-sum-exp and largest score. Both are -inf for a row that sees no key."""
-    out, statistics = run(*qkv, lists, inputs, str(recipe), _has_heads_inner(qkv[0]))
+    out, statistics = run(*qkv, lists, inputs, str(variant), _has_heads_inner(qkv[0]))
     top, total = statistics.unbind(2)
-    top = torch.where(total == math.inf, -math.inf, top * recipe.scale)
+    top = torch.where(total == math.inf, -math.inf, top * variant.scale)
     return out, torch.where(total == math.inf, -math.inf, top + total.log()), top
 
 
 def backward(
-    run: Any, recipe: Recipe, tensors: Sequence[Tensor], totals: Tensor, of_totals: Tensor | None, *sides: Any
+    run: Any, variant: Variant, tensors: Sequence[Tensor], totals: Tensor, of_totals: Tensor | None, *sides: Any
 ) -> tuple[Tensor, ...]:
     """`tensors` are the gradient, q, k, v and the result; `totals` the log-sum-exps; `sides` the lists and inputs."""
     is_empty = totals.isinf()
-    statistics = torch.stack([torch.where(is_empty, 0, totals / recipe.scale), torch.where(is_empty, math.inf, 1)], 2)
+    statistics = torch.stack([torch.where(is_empty, 0, totals / variant.scale), torch.where(is_empty, math.inf, 1)], 2)
     of_totals = None if of_totals is None else of_totals[..., None]
-    return run(*tensors, statistics, of_totals, *sides, str(recipe), _has_heads_inner(tensors[1]))
+    return run(*tensors, statistics, of_totals, *sides, str(variant), _has_heads_inner(tensors[1]))
 
 
 def _has_heads_inner(q: Tensor) -> bool:

@@ -11,7 +11,7 @@ from torch.fx.node import map_arg
 
 from ....epilogue.builder import Builder, Unsupported
 from ....kernels.attention.config import LIST_BLOCK
-from ....kernels.attention.recipe import Recipe
+from ....kernels.attention.variant import Variant
 from ....runtime.views import ceil_div
 from ....toolchain.inductor import trace_before
 from ....toolchain.tracing import by_name
@@ -48,20 +48,20 @@ def _describe(node: Node, shared: dict[Any, list[Node]], options: Options) -> sp
     if key not in shared:
         shared[key] = list(trace_before(node, _bounds_and_lists, [q, k, *key[:4]]))
     saved = [call[name] for name in ("out", "lse", "grad_out") if is_backward]
-    recipe = _recipe(example(q).dtype, size**-0.5 if scale is None else scale)
-    return sparse.Replacement(partial(_attend, recipe, len(saved)), [*attending, *saved, *shared[key]])
+    variant = _variant(example(q).dtype, size**-0.5 if scale is None else scale)
+    return sparse.Replacement(partial(_attend, variant, len(saved)), [*attending, *saved, *shared[key]])
 
 
 @cache
-def _recipe(dtype: torch.dtype, scale: float) -> Recipe:
+def _variant(dtype: torch.dtype, scale: float) -> Variant:
     build = Builder()
     first, count = (build.input(torch.int32, "bmn") for _ in range(2))
     # An unsigned comparison, in the signed type.
     distance = build("xor", build("sub", build.index("column"), first), -(2**31))
     hidden = hidden_unless(build, build("lt", distance, build("xor", count, -(2**31))))
     mask_program = build.finish("attention", dtype, [(torch.float32, "bmn", [hidden])])
-    recipe = Recipe.of(build, build("mul", build.accumulator(), scale), dtype)
-    return replace(recipe, block_size=(LIST_BLOCK, LIST_BLOCK), mask_program=mask_program)
+    variant = Variant.of(build, build("mul", build.accumulator(), scale), dtype)
+    return replace(variant, block_size=(LIST_BLOCK, LIST_BLOCK), mask_program=mask_program)
 
 
 def _bounds_and_lists(q: Tensor, k: Tensor, ends_q: Tensor, ends_k: Tensor, window: Window, by_keys: bool) -> Any:
@@ -102,13 +102,13 @@ def _unpacked(tensor: Tensor) -> Tensor:
     return tensor.transpose(0, 1)[None]
 
 
-def _attend(recipe: Recipe, saved_count: int, run: Any, *given: Tensor) -> Any:
+def _attend(variant: Variant, saved_count: int, run: Any, *given: Tensor) -> Any:
     qkv, (first, count, *lists) = list(map(_unpacked, given[:3])), given[3 + saved_count :]
     if saved_count:
         out, totals, gradient = given[3:6]
         tensors = _unpacked(gradient), *qkv, _unpacked(out)
-        gradients = sparse.backward(run, recipe, tensors, totals[None], None, lists, [first, count])
+        gradients = sparse.backward(run, variant, tensors, totals[None], None, lists, [first, count])
         return [each[0].transpose(0, 1) for each in gradients]
-    out, totals, _ = sparse.forward(run, recipe, qkv, lists, [first, count])
+    out, totals, _ = sparse.forward(run, variant, qkv, lists, [first, count])
     totals = torch.where(totals == -math.inf, math.inf, totals)  # as FlashAttention marks a row that sees no key
     return out[0].transpose(0, 1), totals[0], out.new_zeros(2, dtype=torch.uint64)

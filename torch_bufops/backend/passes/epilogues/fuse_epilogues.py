@@ -195,8 +195,8 @@ def _slowness(candidate: Candidate) -> float:
 def _may_join(group: list[Candidate]) -> bool:
     """Untimed, or at sizes that change, joining alone is no reason to leave cuBLAS."""
     policy = group[0].policy
-    is_raced = policy.timed and not policy.dynamic
-    return len(group) > 1 and (is_raced or not any(each.reason_not_to_try for each in group))
+    is_timed = policy.timed and not policy.dynamic
+    return len(group) > 1 and (is_timed or not any(each.reason_not_to_try for each in group))
 
 
 def _loses(times: Times, policy: tuning.Policy) -> bool:

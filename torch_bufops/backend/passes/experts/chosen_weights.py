@@ -143,6 +143,6 @@ def _repeated_token(rows: Node, depth: int) -> Node | None:
 
 
 def _suits_grouped_mm(table: Node) -> bool:
-    """PyTorch's own, which runs if our kernel loses its race."""
+    """PyTorch's own, which runs if our kernel loses its timing."""
     is_aligned = all(size % ALIGNED_COLUMNS == 0 for size in shape_of(table)[1:]) and example(table).is_contiguous()
     return is_aligned and example(table).dtype == torch.bfloat16

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ....kernels.attention.recipe import HIDING_BIAS
+from ....kernels.attention.variant import HIDING_BIAS
 from ...dynamo import Value
 from .elements import Element, SymbolicTensor, boolean, dependencies, truth
 from .interpreter import Interpreter, sizes_of

@@ -1,4 +1,4 @@
-"""A recipe says what one attention call computes, whatever the sizes and strides of its tensors."""
+"""A variant says what one attention call computes, whatever the sizes and strides of its tensors."""
 
 import math
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ HIDING_BIAS = -1e38
 
 
 @dataclass(frozen=True)
-class Recipe:
+class Variant:
     """softmax(mask(scale * score(q @ k.mT, inputs))) @ v, over the keys from `left` before a query to `right` after.
 
     Where a call has sinks, each row's joins its softmax as it is, without scale or mask.
@@ -51,7 +51,7 @@ class Recipe:
         mask_dtype: torch.dtype | None = None,
         fill: float = -math.inf,
         zero_empty_rows: bool = True,
-    ) -> "Recipe":
+    ) -> "Variant":
         """Where it is safe, a last constant factor moves out of the program and into the exponent, where it is free."""
         whole = build.finish("attention", dtype, [(torch.float32, "bmn", [score])])
         inner, scale = factored(whole, keep_factor=False)
@@ -119,11 +119,11 @@ class Recipe:
 
 
 @lru_cache(maxsize=4096)
-def parse_recipe(text: str) -> Recipe:
+def parse_variant(text: str) -> Variant:
     scale, *window, fill, flags, dropout, queries, keys, learned, programs = text.split(" ", 9)
     left, right, bias = (None if each == "None" else int(each) for each in (*window, learned))
     zero_empty_rows, exact_deltas, saves_memory = (flag == "1" for flag in flags)
     score, *others = programs.split("|")
     mask_program, gradient = (parse(each) if each else None for each in others)
     numbers = float(scale), left, right, float(fill), zero_empty_rows, exact_deltas, float(dropout)
-    return Recipe(parse(score), *numbers, (int(queries), int(keys)), mask_program, gradient, bias, saves_memory)
+    return Variant(parse(score), *numbers, (int(queries), int(keys)), mask_program, gradient, bias, saves_memory)
