@@ -225,7 +225,8 @@ def test_whatever_tuning_answers_each_matmul_runs_once_where_the_report_says(see
     def times(*_):
         return 1, chance.choice([0.5, 2, 2])
 
-    monkeypatch.setattr(backend, "split_options", lambda _: (Options(simulate=True, force=forced), {}))
+    options = Options(simulate=True, force=forced, skip=("few_row_matmuls",))  # that kernel has no stand-in here
+    monkeypatch.setattr(backend, "split_options", lambda _: (options, {}))
     for module in (candidates, split_projections):
         monkeypatch.setattr(module, "BARE_MATMUL_FLOPS", chance.choice([0, 2**33]))
     with (
