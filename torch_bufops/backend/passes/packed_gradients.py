@@ -9,7 +9,7 @@ from torch.fx import Graph, Node
 from ...epilogue.builder import Unsupported
 from ...ops.attention_fused import fused_attention_backward, packed_attention_backward
 from ..options import Options
-from .epilogues.regions.layout import Layout, Piece, layout_of, memory_order, pieces_of, reshaped
+from .epilogues.regions.layout import Layout, Piece, layout_of, memory_order, permuted, pieces_of, reshaped
 from .epilogues.regions.nodes import RESHAPES, add_call, argument, aten, example, named_arguments, shape_of
 from .epilogues.regions.sizes import Sizes
 
@@ -52,7 +52,7 @@ def _rearrangements(node: Node, layout: Layout) -> list[tuple[Node, Layout]]:
     while len(node.users) == 1:
         (node,) = node.users
         if node.target is aten.permute.default:
-            layout = tuple(layout[axis] for axis in argument(node, 1, "dims"))
+            layout = permuted(layout, argument(node, 1, "dims"))
         elif node.target in RESHAPES:
             try:
                 layout = reshaped(layout, shape_of(node))

@@ -35,7 +35,7 @@ from .epilogues.regions.nodes import (
 )
 from .epilogues.regions.sizes import Sizes
 from .epilogues.regions.stores import with_strides_of
-from .rotations import assigned_value
+from .rotations import assigned_places, assigned_value
 
 # Where each operator takes the axis that it works along.
 _AXIS_POSITIONS: dict[Any, int] = {aten.slice.Tensor: 1, aten.select.int: 1, aten.unbind.int: 1, aten.cat.default: 1}
@@ -75,9 +75,9 @@ def _concatenated(cat: Node) -> _Rotation | None:
 
 def _assigned(scatter: Node) -> _Rotation | None:
     """`heads[..., :size] = rotated`."""
-    bounds = [argument(scatter, at, name) for at, name in enumerate(("start", "end", "step"), 3)]
-    if _is_along_columns(scatter, argument(scatter, 2, "dim", 0)) and all(isinstance(b, int | None) for b in bounds):
-        return _Rotation(first_input(scatter), range(shape_of(scatter)[-1])[slice(*bounds)], assigned_value(scatter))
+    columns = assigned_places(scatter, shape_of(scatter)[-1])
+    if columns is not None and _is_along_columns(scatter, argument(scatter, 2, "dim", 0)):
+        return _Rotation(first_input(scatter), columns, assigned_value(scatter))
     return None
 
 

@@ -52,16 +52,21 @@ def _assignments(second: Node) -> Node | None:
         return None
     values = {}
     for each in (first, second):
-        bounds = [argument(each, at, name) for at, name in enumerate(("start", "end", "step"), 3)]
-        if not all(isinstance(bound, int | None) for bound in bounds):
+        if (own := assigned_places(each, size)) is None:
             return None
-        values[range(size)[slice(*bounds)]] = assigned_value(each)
+        values[own] = assigned_value(each)
     halves, alternating = (range(size // 2), range(size // 2, size)), (range(0, size, 2), range(1, size, 2))
     for places in (halves, alternating):
         if size > 2 and size % 2 == 0 and set(places) == values.keys():
             join = partial(_join, axis=axis, dtype=example(second).dtype, alternates=places is alternating)
             return trace_before(second, join, [values[each] for each in places])
     return None
+
+
+def assigned_places(scatter: Node, size: int) -> range | None:
+    """The indices that a `slice_scatter` writes along its axis of `size`, or None if they change from call to call."""
+    bounds = [argument(scatter, at, name) for at, name in enumerate(("start", "end", "step"), 3)]
+    return range(size)[slice(*bounds)] if all(isinstance(bound, int | None) for bound in bounds) else None
 
 
 def assigned_value(scatter: Node) -> Node:

@@ -14,7 +14,6 @@ from ...epilogue.builder import Unsupported
 from ...epilogue.spec import MATMUL_DTYPES
 from ...runtime.views import ALIGNED_COLUMNS
 from ...toolchain.inductor import accept_any_strides, is_in_backward
-from ...toolchain.origin import inherit_placement
 from ...toolchain.sizes import depends_on_data, hint_of
 from ..options import Options
 from .epilogues.candidates import BARE_MATMUL_FLOPS
@@ -22,11 +21,11 @@ from .epilogues.few_rows import has_few_rows
 from .epilogues.horizontal import MAX_SIBLINGS
 from .epilogues.regions.cuts import CUTS, cut_of
 from .epilogues.regions.elementwise import is_elementwise
-from .epilogues.regions.layout import Piece, layout_of, reshaped, size_of
+from .epilogues.regions.layout import Piece, layout_of, permuted, reshaped, size_of
 from .epilogues.regions.nodes import (
     RESHAPES,
     SPLITS,
-    add_call,
+    argument,
     aten,
     consumers,
     example,
@@ -40,6 +39,7 @@ from .epilogues.regions.nodes import (
     update_example,
 )
 from .epilogues.regions.sizes import Sizes
+from .experts.rows import Writer
 
 
 def split_projections(graph: Graph, options: Options) -> None:
@@ -100,7 +100,7 @@ def _cuts(matmul: Node) -> Iterator[tuple[Node, tuple[int, int]]]:
     for user in reachable(matmul, _is_rearrangement):
         layout = layouts.get(first_input(user), ())
         if user.target is aten.permute.default:
-            layouts[user] = tuple(layout[axis] for axis in user.args[1])  # type: ignore[union-attr,index]
+            layouts[user] = permuted(layout, argument(user, 1, "dims"))
         elif _is_rearrangement(user):
             layouts[user] = layout if user.target in SPLITS else reshaped(layout, shape_of(user))
         elif user.target in CUTS:
@@ -117,20 +117,15 @@ def _cuts(matmul: Node) -> Iterator[tuple[Node, tuple[int, int]]]:
 
 def _part(matmul: Node, columns: tuple[int, int], cut: Node, sizes: Sizes) -> Node:
     """Has the shape of `cut`, and its axes in the same order in memory."""
-
-    def call(origin: Node, *arguments: object, **keywords: object) -> Node:
-        inherit_placement(node := add_call(origin, *arguments, **keywords), origin)
-        return node
-
     a, b, addend = matmul_operands(matmul)
     order = sorted(range(example(cut).dim()), key=lambda axis: -hint_of(example(cut).stride(axis)))
     with matmul.graph.inserting_before(matmul):
         if addend and shape_of(addend)[-1:] == shape_of(matmul)[-1:]:
-            addend = call(addend, aten.slice.Tensor, addend, -1, *columns)
-        operands = filter(None, (addend, a, call(b, aten.slice.Tensor, b, -1, *columns)))
-        product = call(matmul, matmul.target, *operands, **matmul.kwargs)
-        stored = call(cut, aten.view.default, product, sizes.argument([shape_of(cut)[axis] for axis in order], cut))
-        return call(cut, aten.permute.default, stored, [order.index(axis) for axis in range(len(order))])
+            addend = Writer(addend)(aten.slice.Tensor, addend, -1, *columns)
+        operands = filter(None, (addend, a, Writer(b)(aten.slice.Tensor, b, -1, *columns)))
+        product = Writer(matmul)(matmul.target, *operands, **matmul.kwargs)
+        stored = Writer(cut)(aten.view.default, product, sizes.argument([shape_of(cut)[axis] for axis in order], cut))
+        return Writer(cut)(aten.permute.default, stored, [order.index(axis) for axis in range(len(order))])
 
 
 def _replace(cut: Node, part: Node) -> None:

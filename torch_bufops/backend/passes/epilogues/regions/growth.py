@@ -15,12 +15,24 @@ from .....ops.fp8_casts import cast_both_ways, quantize_groups, quantize_rows
 from .....toolchain.sizes import expression_of
 from .cuts import CUTS, place_concatenation, place_cut
 from .elementwise import check_translatable
-from .layout import Layout, Piece, broadcast_from, layout_of, missing_columns, pieces_of, quotient, reshaped, size_of
+from .layout import (
+    Layout,
+    Piece,
+    broadcast_from,
+    layout_of,
+    missing_columns,
+    permuted,
+    pieces_of,
+    quotient,
+    reshaped,
+    size_of,
+)
 from .nodes import (
     CONVERT,
     MATMULS,
     RESHAPES,
     SPLITS,
+    argument,
     aten,
     example,
     first_input,
@@ -154,7 +166,7 @@ class _Growth:
         if node.target in SPLITS:
             return Member(source.layout, source.parts)  # each part is placed where it is picked
         if node.target is aten.permute.default:
-            return Member(tuple(source.layout[axis] for axis in node.args[1]), source.parts)  # type: ignore[union-attr,index]
+            return Member(permuted(source.layout, argument(node, 1, "dims")), source.parts)
         if node.target is aten.clone.default and _strides(node) != _strides(first_input(node)):
             is_whole = not missing_columns(source.layout, self.region.extents["n"])
             if is_whole and parts_of(node, source.layout) is None:

@@ -75,6 +75,10 @@ def reshaped(layout: Layout, shape: Sequence[sympy.Expr]) -> Layout:
     return layout_of(*dimensions)
 
 
+def permuted(layout: Layout, order: Sequence[int]) -> Layout:
+    return tuple(layout[axis] for axis in order)
+
+
 def broadcast_from(layout: Layout, shape: Sequence[sympy.Expr]) -> Layout:
     """The layout of a tensor of `shape` that is broadcast against one with `layout`."""
     trailing = layout[len(layout) - len(shape) :]
