@@ -64,7 +64,7 @@ ACTS_ON = {
     **{name: ["flux:infer"] for name in ("move_concatenations", "store_in_concatenations")},
     "respell_rotations": ["qwen_image:infer"],
     "patches_as_matmuls": ["vit:infer"],
-    **{name: ["gpt2:train"] for name in ("returned_logits", "pack_attention_gradients")},
+    **{name: ["gpt2:train"] for name in ("returned_logits", "pack_attention_gradients", "pack_dropout_draws")},
     "arrange_adapters": ["llama:lora", "llama:fp32_lora"],
     "share_quantized_operands": ["llama:fp8"],
     "scale_after_matmuls": ["llama:weight_only"],

@@ -13,6 +13,7 @@ from .passes.adapters import arrange_adapters
 from .passes.attention import fuse_attention, fuse_flex_attention, fuse_varlen_attention
 from .passes.concatenations import move_concatenations
 from .passes.decoding import fold_around_few_rows, join_counters, multiply_outer_products, store_decoding_masks
+from .passes.dropout_masks import pack_dropout_draws
 from .passes.embedding_gradients import compact_embedding_gradients
 from .passes.epilogues import fuse_epilogues
 from .passes.epilogues.padding import share_padded_copies
@@ -89,6 +90,7 @@ PASSES = (
     Pass("specialize_guarded_floats", Stage.JOINT, specialize_guarded_floats, required=True),
     Pass("copy_small_logits", Stage.JOINT, copy_small_logits, required=True),
     Pass("pin_extremes", Stage.JOINT, pin_extremes, required=True),
+    Pass("pack_dropout_draws", Stage.JOINT, pack_dropout_draws),
     Pass("split_projections", Stage.JOINT, split_projections, (*_EPILOGUES, "join_siblings")),
     Pass("prepare_fp8_experts", Stage.JOINT, prepare_fp8_experts, required=True),
     Pass("route_tokens", Stage.JOINT, route_tokens),

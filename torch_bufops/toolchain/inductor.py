@@ -128,6 +128,11 @@ def accept_any_strides(node: Node) -> None:
     node.meta.pop("eager_input_vals", None)
 
 
+def run_eagerly(node: Node) -> None:
+    """Inductor then calls the operator as it is."""
+    node.meta["should_fallback"] = True
+
+
 def is_in_backward(node: Node) -> bool:
     """For a node of the joint graph."""
     return node.meta.get("partitioner_tag") in ("is_backward", "must_be_in_backward")
