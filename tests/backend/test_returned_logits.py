@@ -1,11 +1,13 @@
 """Logits that a model returns through a cast or a slice, and the option that discards them."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
 from support import judge
 from support.graphs import kernels_by_definition, outline, rewrites_only
-from support.kernels import check_fused, random
+from support.kernels import check_fused, kernels_run, random
 
 CLASSES = 72
 
@@ -97,6 +99,34 @@ def test_a_frozen_head_keeps_no_hidden_states(device, dynamic):
     loss, _ = torch.compile(model, backend="bufops", dynamic=dynamic)(*args)
     states = loss.grad_fn.saved_tensors[0]
     assert states.shape == x.shape and not any(states.stride())
+
+
+def as_they_are(x, w, labels):
+    logits = F.linear(x[:, 0:], w)
+    return loss_of(logits, labels), logits
+
+
+@pytest.mark.parametrize("writes", [False, True])
+@pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_frozen_head_offloads_hidden_states_that_it_is_given(device, dynamic, writes):
+    x, w, labels = arguments(device)
+    compiled = judge.compile_fresh(as_they_are, "bufops", dynamic=dynamic)
+
+    def step(head, x, w, labels):
+        states = x.tanh() * 2
+        loss, logits = head(states, w, labels)
+        if head is compiled:
+            assert not any(loss.grad_fn.saved_tensors[0].stride()) and loss.grad_fn.offloaded.is_cpu
+        with torch.no_grad():
+            states.zero_()
+            logits.mul_(0) if writes else None
+        return loss
+
+    args = x, w.detach(), labels
+    with kernels_run(x.device) as names:
+        got = judge.execute(partial(step, compiled), args)
+    assert "bufops_cross_entropy_mm" in names
+    judge.verdict("as_they_are", got, partial(step, as_they_are), args)
 
 
 def discarding(fn, **settings):

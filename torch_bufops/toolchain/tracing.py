@@ -84,7 +84,7 @@ def map_tensors(function: Callable[[torch.Tensor], Any], value: Any) -> Any:
     return tree_map_only(torch.Tensor, function, value)
 
 
-def is_plain(value: Any) -> bool:
+def is_dense_fake(value: Any) -> bool:
     """A dense fake tensor: not a subclass such as DTensor, nor a wrapper of `torch.func`."""
     return type(value) is FakeTensor and value.layout == torch.strided and not value.is_nested
 
@@ -174,7 +174,7 @@ class _Recorder(TorchDispatchMode):
             return args[0]  # as `torch.tensor` does to the tensor that it has just made
         if torch.Tag.inplace_view in op.tags and not self._is_inner:
             result = args[0]
-        elif _is_composite(op) and all(map(is_plain, tensors_in(args[:1]))):
+        elif _is_composite(op) and all(map(is_dense_fake, tensors_in(args[:1]))):
             # Fake tensors get some composites wrong, which autograd otherwise takes apart before they arrive.
             # A mode's handler runs with autocast off, but the parts must see it.
             is_whole = name_of(op) in self._whole

@@ -200,7 +200,7 @@ class Editor:
         while len(users := [each for each in path[-1][0].users if not _is_size(example(each))]) == 1:
             steps = self._steps_of.get(users[0], [])
             is_free = all(s.name in layouts.TAKE_ANY_LAYOUT and s.context == value.step.context for s in steps)
-            if not is_free or not tracing.is_plain(example(users[0])) or dynamo.is_added(users[0]):
+            if not is_free or not tracing.is_dense_fake(example(users[0])) or dynamo.is_added(users[0]):
                 break
             path.append((users[0], steps[-1].result if steps else path[-1][1]))
         return path

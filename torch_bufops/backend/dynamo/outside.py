@@ -1,4 +1,4 @@
-"""What runs after the compiled graph, in eager mode: a rewrite's last step, and stand-ins for discarded results."""
+"""What runs around the compiled graph, in eager mode: a rewrite's last step, and stand-ins for discarded results."""
 
 import operator
 from collections.abc import Callable, Mapping
@@ -71,7 +71,7 @@ def move_outside(rewrite: Rewrite, followers: list[Node], emitter: Emitter) -> W
     """The graph then returns what the step and its followers read. Their old nodes stay behind as dead code."""
     graph, outside, step = rewrite.anchor.context.graph, Graph(), rewrite.new[0].step
     output, arguments = graph.output_node(), graph.find_nodes(op="placeholder")
-    given, computed = outside.placeholder("given"), outside.placeholder("computed")
+    given, ahead, computed = map(outside.placeholder, ("given", "ahead", "computed"))
     results: list[Node] = []
     copies: dict[Node, Node] = {}
 
@@ -82,17 +82,18 @@ def move_outside(rewrite: Rewrite, followers: list[Node], emitter: Emitter) -> W
             copies[node] = outside.call_function(operator.getitem, place)
         return copies[node] if isinstance(node, Node) else node
 
-    arguments_of_step = step.passed(
-        lambda each: fetch(emitter.node_of(each, graph) if isinstance(each, Value) else each)
-    )
-    call = outside.call_function(step.op, *arguments_of_step)
+    args, kwargs = step.passed(lambda each: fetch(emitter.node_of(each, graph) if isinstance(each, Value) else each))
+    call = outside.call_function(step.op, args, kwargs | {"ahead": ahead})
     for old, new in zip(rewrite.results, rewrite.new, strict=True):
         copies[old.step.node] = outside.call_function(operator.getitem, (call, step.results.index(new)))
     for node in (*followers, output):
         copies[node] = outside.node_copy(node, fetch)
     output.args = (tuple(results),)
     finish = GraphModule({}, outside).forward
-    return lambda compiled: lambda *given: finish(given, compiled(*given))
+    if not rewrite.ahead:
+        return lambda compiled: lambda *given: finish(given, None, compiled(*given))
+    start, place = rewrite.ahead[0], arguments.index(rewrite.ahead[1].nodes[graph])
+    return lambda compiled: lambda *given: finish(given, start(given[place]), compiled(*given))
 
 
 def hollow_outputs(

@@ -12,7 +12,7 @@ from ...toolchain import dynamo, tracing
 from ...toolchain.dynamo import example
 from ...toolchain.modes import Modes
 from ...toolchain.origin import stream_of
-from ...toolchain.tracing import AtenCall, Untraceable, is_plain, storage_of, tensors_in
+from ...toolchain.tracing import AtenCall, Untraceable, is_dense_fake, storage_of, tensors_in
 from .steps import INPUT, OUTPUT, Context, Memory, Step, Value, comparable, hints, mapped
 
 # Composite operators that stay one step, since their parts depend on strides or on the choice of a kernel.
@@ -112,7 +112,7 @@ class _Reader:
             return self._switch_modes(node) if example(node) is None else None
         tensors = [*(each.example for each in operands), *tensors_in(example(node))]
         obstacle = self._obstacle
-        if not all(map(is_plain, tensors)):
+        if not all(map(is_dense_fake, tensors)):
             obstacle = f"`{node.name}`, whose operands or result are no plain tensors"
         elif not self._unstable.isdisjoint(map(storage_of, tensors)):
             obstacle = f"`{node.name}`, whose operands or result change shape in place"
@@ -229,5 +229,5 @@ class _Reader:
 
 def _extent(tensor: torch.Tensor) -> tuple[Any, ...] | None:
     """Where a contiguous tensor lies in its storage, and its type. None for any other."""
-    is_dense = is_plain(tensor) and tracing.is_contiguous(tensor)
+    is_dense = is_dense_fake(tensor) and tracing.is_contiguous(tensor)
     return (*comparable([tensor.storage_offset(), tensor.numel()]), tensor.dtype) if is_dense else None

@@ -11,8 +11,9 @@ from ...epilogue.rows import Port, parse_rows
 from ...runtime.native import operators
 from ...toolchain.autograd import Derivative
 from ...toolchain.torch_private import watch_for_writes
-from ...toolchain.tracing import is_plain
+from ...toolchain.tracing import is_dense_fake
 from .chunks import check_labels
+from .offload import finish_offload
 from .row_results import in_eagers_layout, is_column_major
 from .token_losses import Stage, evaluate, operand_ports
 
@@ -43,7 +44,7 @@ _library.impl("_gradient_link", _GradientLink.apply, "Autograd")
 class _KeptLogits(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, computed: Any, texts: Any, *operands: Tensor) -> tuple[Tensor, ...]:
-        results, ctx.divisors, (logits, *statistics) = computed
+        results, ctx.divisors, (logits, *statistics), ctx.offloaded = computed
         ctx.set_materialize_grads(False)
         # Eager saves no logits, so the caller may write to them. Backward then computes them again.
         ctx.save_for_backward(*operands, logits.data, *statistics)
@@ -59,7 +60,9 @@ class _KeptLogits(torch.autograd.Function):
         names, saved = [name for name, _ in operand_ports(parse_rows(ctx.texts[0]))], ctx.saved_tensors
         given, (logits, *statistics) = dict(zip(names, saved, strict=False)), saved[len(names) :]
         logits, one = logits.flatten(0, -2), logits.new_ones((), dtype=torch.float32)
-        tensors = given | {names[0]: given[names[0]].flatten(0, -2)}
+        kept = [] if ctx.logits_changed() else [logits, *(each[:, 0] for each in statistics)]
+        x = given[names[0]] if kept or ctx.offloaded is None else ctx.offloaded.to(logits.device, non_blocking=True)
+        tensors = given | {names[0]: x.flatten(0, -2)}
         pairs = ((each, divisor) for each, divisor in zip(of_ends, ctx.divisors, strict=True) if divisor is not False)
         upstream = [_for_each_token(one * 0 if each is None else each, divisor, len(logits)) for each, divisor in pairs]
         if of_shown is not None:
@@ -68,7 +71,6 @@ class _KeptLogits(torch.autograd.Function):
         program = parse_rows(ctx.texts[of_shown is not None])
         order = [name for name, _ in operand_ports(program)]
         trained = [order.index(name) for name, wants in zip(names, ctx.needs_input_grad[2:], strict=True) if wants]
-        kept = [] if ctx.logits_changed() else [logits, *(each[:, 0] for each in statistics)]
         stage = Stage.RETURNED if kept else Stage.WHOLE
         known = evaluate(program, stage, [tensors[name] for name in order], trained, upstream, kept)[1]
         gradients = {order[place]: _like(each, order[place], given[order[place]]) for place, each in known.items()}
@@ -88,14 +90,24 @@ def _like(gradient: Tensor, name: str, operand: Tensor) -> Tensor:
 
 
 def attach_backward(
-    operands: list[Tensor], results: list[Tensor], divisors: list[Any], kept: list[Tensor], labels: Any, texts: Any
+    operands: list[Tensor],
+    results: list[Tensor],
+    divisors: list[Any],
+    kept: list[Tensor],
+    labels: Any,
+    texts: Any,
+    *,
+    ahead: Tensor | None = None,
 ) -> tuple[Tensor, ...]:
     """Ties `results`, which were computed without autograd, to the loss's operands.
 
     They are the logits that the caller is shown, and then the loss's own. Each of the latter has a divisor for its
     gradient, which is False if it has none. `kept` are the layer's logits, and perhaps their softmax's maximum and
-    total. `texts` are the loss's program, and that program with a gradient of the shown logits.
+    total. `texts` are the loss's program, and that program with a gradient of the shown logits. `ahead` is an
+    offloaded copy of the hidden states, where the first operand is only their gradient link.
     """
-    if labels is not None and not is_plain(labels):  # a fake tensor has no labels to check
+    if ahead is not None:
+        finish_offload(ahead, kept[0].device)
+    if labels is not None and not is_dense_fake(labels):  # a fake tensor has no labels to check
         check_labels(labels, kept[0].shape[-1])
-    return _KeptLogits.apply((results, divisors, kept), texts, *operands)
+    return _KeptLogits.apply((results, divisors, kept, ahead), texts, *operands)

@@ -12,12 +12,13 @@ import torch
 
 from ....epilogue.builder import Unsupported
 from ....epilogue.rows import RowProgram
+from ....ops.losses.offload import start_offload
 from ....ops.losses.programs import from_logits, result_name
 from ....ops.losses.returned import MEAN, OF_SHOWN, attach_backward, gradient_link
 from ....ops.losses.token_losses import Stage, evaluate, trained_loss
 from ....toolchain.sizes import as_meta
 from ...dynamo import Editor, Rewrite, Step, Value
-from ...dynamo.steps import steps_behind
+from ...dynamo.steps import comparable, steps_behind
 from ...options import Options
 from ...report.sites import current_record, site_of
 from .regions import (
@@ -101,13 +102,26 @@ def _rewrite(editor: Editor, loss: Loss, shown: Value) -> None:
     if examples[0].is_cuda:
         compile_ahead(examples[0].device, partial(_backward_on_meta, program, examples, trained, len(statistics)))
     operands[0] = draft.in_time(x)  # as the graph has it, so that it returns no second view
-    if x.requires_grad and not weight.requires_grad and shown.dtype != layer.result.dtype and loss.returned == [shown]:
-        # No gradient reads the hidden states, and the caller cannot write to the logits that are kept.
-        operands[0] = draft(gradient_link, operands[0])
+    if x.requires_grad and not weight.requires_grad:
+        # No gradient reads the hidden states, unless the caller writes to the logits that are kept.
+        is_writable = shown.dtype == layer.result.dtype or loss.returned != [shown]
+        if is_writable and (given := _as_given(x)):
+            draft.ahead = start_offload, given
+        if draft.ahead or not is_writable:
+            operands[0] = draft(gradient_link, operands[0])
     results, texts = [new[each] for each in (shown, *ends)], [program.text, with_shown.text]
     divisors = [_divisor(draft, each) if each.requires_grad else False for each in ends]
     kept = [new[layer.result], *statistics]
     draft.commit(*draft(attach_backward, operands, results, divisors, kept, labels, texts), outside=True)
+
+
+def _as_given(value: Value) -> Value | None:
+    """The graph's input of which `value` is all, in the same layout, if the graph does not write to it."""
+    given = value.memory.first
+    layouts = {
+        (each.shape, each.strides, each.dtype, *comparable([each.example.storage_offset()])) for each in (value, given)
+    }
+    return given if value.memory.is_input and not value.memory.writes and len(layouts) == 1 else None
 
 
 def _steps_of(editor: Editor, loss: Loss, shown: Value) -> list[Step]:
