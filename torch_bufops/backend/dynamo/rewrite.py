@@ -42,7 +42,7 @@ class Rewrite:
         self.steps: dict[Step, None] = dict(self.parent.steps) if self.parent else {}
         self.joined, self._place = joined, dataclasses.replace(self.anchor, origin=joined[0].node)
         self.new: list[Value] = []
-        # A function, and an input of the graph. It runs before the graph, and a step outside gets its result as `ahead`.
+        # A function that runs before the graph, on one of its inputs. A step outside gets the result as `ahead`.
         self.ahead: tuple[Callable[[torch.Tensor], Any], Value] | None = None
         self._cancelling, self._stopping = cancelling, set(stopping)
         self._made_early: dict[Value, Value] = {}
