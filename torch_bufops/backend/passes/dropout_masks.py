@@ -13,7 +13,7 @@ from ...toolchain.inductor import run_eagerly
 from ...toolchain.sizes import hint_of
 from ..options import Options
 from .epilogues.regions.nodes import aten, example, first_input, source_name
-from .experts.rows import Writer
+from .writer import Writer
 
 DRAWS, BITS = 4, 15  # in one number, and of each. Inductor's random integers have at most 63 bits.
 LARGE = 2**20  # elements that repay a launch of their own

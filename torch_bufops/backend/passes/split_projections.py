@@ -39,7 +39,7 @@ from .epilogues.regions.nodes import (
     update_example,
 )
 from .epilogues.regions.sizes import Sizes
-from .experts.rows import Writer
+from .writer import Writer
 
 
 def split_projections(graph: Graph, options: Options) -> None:

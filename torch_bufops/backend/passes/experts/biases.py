@@ -6,7 +6,8 @@ from torch.fx import Graph
 from ....runtime.views import ALIGNED_COLUMNS
 from ...options import Options
 from ..epilogues.regions.nodes import GROUPED_MM, aten, example, shape_of
-from .rows import Writer, grouped_matmuls, is_zero, replace_alike, scatter_at
+from ..writer import Writer
+from .rows import grouped_matmuls, is_zero, replace_alike, scatter_at
 from .sorting import ENDS, result_of, sorted_by
 
 

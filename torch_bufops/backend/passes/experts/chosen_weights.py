@@ -18,8 +18,8 @@ from ....runtime.views import ALIGNED_COLUMNS
 from ....toolchain.sizes import expression_of, hint_of
 from ...options import Options
 from ..epilogues.regions.nodes import GROUPED_MM, RESHAPES, aten, base_of, consumers, example, first_input, shape_of
+from ..writer import Writer
 from .choices import bound_of
-from .rows import Writer
 from .sorting import ENDS, INVERSE, ORDER, can_count
 
 

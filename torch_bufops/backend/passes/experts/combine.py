@@ -14,7 +14,8 @@ from ....epilogue.spec import MATMUL_DTYPES
 from ....ops.routing import top_k
 from ...options import Options
 from ..epilogues.regions.nodes import RESHAPES, argument, aten, example, first_input, shape_of
-from .rows import Writer, has_experts
+from ..writer import Writer
+from .rows import has_experts
 
 MAX_TERMS = 16
 

@@ -23,7 +23,8 @@ from ..epilogues.regions.nodes import (
     matmul_sizes,
     reachable,
 )
-from .rows import Writer, dense_gather_axis, gather_at, ragged_operands, rows_in
+from ..writer import Writer
+from .rows import dense_gather_axis, gather_at, ragged_operands, rows_in
 
 SMALLEST_GATHER = 2**22  # bytes. Copying fewer takes no longer than the grouped kernel's two small launches.
 

@@ -26,9 +26,10 @@ from ..epilogues.regions.nodes import (
 )
 from ..epilogues.regions.region import GraphFacts, Region
 from ..epilogues.regions.splice import hoist
+from ..writer import Writer
 from .chosen_weights import multiply_in_place
 from .dense import as_one_group
-from .rows import Rows, Writer, flatten_indices, gather_at, grouped_matmuls, ragged_operands, rows_in
+from .rows import Rows, flatten_indices, gather_at, grouped_matmuls, ragged_operands, rows_in
 from .sorting import ENDS, result_of, sorted_by
 
 

@@ -14,7 +14,8 @@ from torch.utils.checkpoint import CheckpointPolicy
 from ...options import Options
 from ...report.sites import phase_of
 from ..epilogues.regions.nodes import GROUPED_MM, argument, aten, example, first_input, is_tensor, shape_of
-from .rows import Writer, grouped_matmuls, is_zero, rows_in
+from ..writer import Writer
+from .rows import grouped_matmuls, is_zero, rows_in
 
 
 def save_interleaved_whole(graph: Graph, options: Options) -> None:

@@ -13,8 +13,9 @@ from torch.fx import Graph, Node
 
 from ...options import Options
 from ..epilogues.regions.nodes import RESHAPES, aten, example, first_input, named_arguments, shape_of
+from ..writer import Writer
 from .choices import SORTS
-from .rows import Scatter, Writer, bypass_aliases, gather_at, grouped_matmuls, is_zero, replace_alike, scatter_at
+from .rows import Scatter, bypass_aliases, gather_at, grouped_matmuls, is_zero, replace_alike, scatter_at
 from .sorting import INVERSE, ORDER, result_of, sort_behind
 
 

@@ -11,8 +11,9 @@ from ....toolchain.sizes import hint_of
 from ...options import Options
 from ..epilogues.regions.elementwise import is_elementwise
 from ..epilogues.regions.nodes import aten, base_of, consumers, example, is_view, reachable
+from ..writer import Writer
 from .dense import gathering_matmuls
-from .rows import Writer, flatten_indices, gather_at, grouped_matmuls, ragged_operands, rows_in
+from .rows import flatten_indices, gather_at, grouped_matmuls, ragged_operands, rows_in
 
 
 def gather_again_in_backward(graph: Graph, options: Options) -> None:

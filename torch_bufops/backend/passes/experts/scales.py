@@ -25,7 +25,8 @@ from ..epilogues.regions.nodes import (
     reduces_last_axis,
     shape_of,
 )
-from .rows import Rows, Writer, bypass_aliases, gather_at, grouped_matmuls, ragged_operands, rows_in, transpose_of
+from ..writer import Writer
+from .rows import Rows, bypass_aliases, gather_at, grouped_matmuls, ragged_operands, rows_in, transpose_of
 
 
 def move_row_scales(graph: Graph, options: Options) -> None:

@@ -14,8 +14,8 @@ from ....toolchain.sizes import hint_of
 from ...options import Options
 from ..epilogues.regions.nodes import CONVERT, RESHAPES, argument, aten, example, first_input, named_arguments
 from ..epilogues.regions.splice import hoist
+from ..writer import Writer
 from .choices import SORTS, bound_of
-from .rows import Writer
 
 ORDER, INVERSE, COUNTS, ENDS = range(4)  # the results of `counting_sort`
 

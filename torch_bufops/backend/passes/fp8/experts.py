@@ -31,7 +31,8 @@ from ..epilogues.regions.nodes import (
     ragged_axis,
     take_rows,
 )
-from ..experts.rows import Writer, replace_alike, transpose_of
+from ..experts.rows import replace_alike, transpose_of
+from ..writer import Writer
 from .quantization import by_rows, is_in_memory
 
 Tensor = torch.Tensor
