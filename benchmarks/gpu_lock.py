@@ -11,7 +11,7 @@ import torch
 from torch._dynamo.callback import callback_handler
 from torch._inductor.runtime.benchmarking import benchmarker
 
-from torch_bufops.runtime import cache
+from torch_bufops.runtime import cache, tuning
 
 _modes = [fcntl.LOCK_UN]  # this process's, innermost last
 
@@ -59,6 +59,7 @@ def sharing(exclusive=False):
 
     with (
         mock.patch.object(cache, "measured", measured_alone),
+        mock.patch.object(tuning, "compile_all", _holding(fcntl.LOCK_UN)(tuning.compile_all)),
         mock.patch.object(benchmarker, "benchmark_gpu", alone()(benchmark_gpu)),
         mock.patch.object(callback_handler, "install_callbacks", lambda *_: _holding(fcntl.LOCK_UN)),
         _holding(fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH),

@@ -17,6 +17,7 @@ from torch_bufops.backend.pipeline import SKIPPABLE
 LLAMA = {"num_hidden_layers": 2, "vocab_size": 16032}
 GPT2 = {"num_hidden_layers": 2, "vocab_size": 8377}
 WIDE_LAYERS = LLAMA | {"hidden_size": 2048, "num_key_value_heads": 8, "pad_token_id": 0}
+QWEN3_SMALL = WIDE_LAYERS | {"hidden_size": 1024, "intermediate_size": 3072, "num_attention_heads": 16}
 VIT = JOBS["vit:infer"].resized(num_hidden_layers=2)
 WORKLOADS = {
     **{f"llama:{mode}": JOBS[f"llama1b:{mode}"].resized(**LLAMA) for mode in ("infer", "train")},
@@ -27,6 +28,7 @@ WORKLOADS = {
     "llama:torchao": under_torchao("llama1b:train").resized(**LLAMA),
     "llama:fp8": JOBS["llama1b:infer"].resized(**LLAMA),
     "llama:fp8_train": JOBS["llama1b:train"].resized(**LLAMA),
+    "qwen3:train": Job("qwen3", 8, 2048, QWEN3_SMALL, trains=True),
     "gpt2:train": JOBS["gpt2:train"].resized(**GPT2),
     "gpt2:loss": replace(JOBS["gpt2:train"].resized(**GPT2), output="loss"),
     **{
@@ -72,7 +74,7 @@ ACTS_ON = {
     "find_maxima_by_tiles": ["llama:fp8_train"],
     "split_projections": ["phi3:infer", "phi3:train", "phi3:step1"],
     "widen_partial_rotations": ["glm4:infer"],
-    "store_tables": ["llama:train"],
+    "store_tables": ["llama:train", "qwen3:train"],
 }
 SKIPPED = {"gpt2:logits_in_graph": "returned_logits", "vit:written_out": "fuse_attention"}  # on both sides
 
