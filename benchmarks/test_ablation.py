@@ -45,6 +45,7 @@ WORKLOADS = {
     "sd3:layer_norm": JOBS["sd3:infer"].resized(num_layers=2, qk_norm="layer_norm"),
     "qwen_image:infer": JOBS["qwen_image:infer"].resized(num_layers=1),
     "vit:infer": VIT,
+    "vit:train": replace(VIT, trains=True),
     "vit:narrow": replace(VIT.resized(hidden_size=192, intermediate_size=768, num_attention_heads=3), batch=1024),
     "vit:written_out": replace(VIT, attention="eager"),
 }
@@ -67,6 +68,7 @@ ACTS_ON = {
     "respell_rotations": ["qwen_image:infer"],
     "patches_as_matmuls": ["vit:infer"],
     **{name: ["gpt2:train"] for name in ("returned_logits", "pack_attention_gradients", "pack_dropout_draws")},
+    "fuse_column_sums": ["gpt2:train", "vit:train"],
     "arrange_adapters": ["llama:lora", "llama:fp32_lora"],
     "share_quantized_operands": ["llama:fp8"],
     "scale_after_matmuls": ["llama:weight_only"],

@@ -22,6 +22,10 @@ def block(x, up, bias, down):
     return x + F.linear(F.gelu(F.linear(x, up, bias)), down)
 
 
+def normed(x, w, bias, gain):
+    return F.layer_norm(F.linear(x, w, bias), gain.shape, gain)
+
+
 def siblings(x, one, other):
     return torch.cat([F.linear(x, one).relu().flatten(), F.linear(x, other).flatten()])
 
@@ -39,6 +43,7 @@ def families(device):
         "attention": (partial(ops.attention, is_causal=True), *(leaf(2, 2, 700, 64) for _ in "qkv")),
         "masked_attention": (ops.attention, *(leaf(1, 2, 700, 128) for _ in "qkv"), padding),
         "backend": (torch.compile(block, backend="bufops"), leaf(200, 72), leaf(264, 72), leaf(264), leaf(72, 264)),
+        "norm": (torch.compile(normed, backend="bufops"), leaf(2203, 72), random(328, 72), leaf(328), leaf(328)),
         "siblings": (torch.compile(siblings, backend="bufops"), leaf(200, 72), random(264, 72), random(72, 72)),
     }
     return {name: partial(with_gradients, *call) for name, call in calls.items()}

@@ -3,13 +3,17 @@
 from types import ModuleType
 from typing import Any
 
+from ..kernels.column_sums import template as column_sum_template
 from ..kernels.decode import gemm_template
 from ..kernels.gemm import call
+from ..ops.column_sums import column_sums
 from ..ops.concatenation import WINDOWS, concatenate
 from ..ops.few_row_gemm import few_row_gemm, with_caches
 from ..ops.fused import fused_gemm, fused_gemm_single, in_kernel_order, kernel_arguments
 from ..runtime.cache import digest
 from ..toolchain import lowering
+
+_MAKERS = {call: "bufops_kernel", gemm_template: "bufops_few_row_kernel", column_sum_template: "bufops_column_kernel"}
 
 
 @lowering.register(fused_gemm)
@@ -43,9 +47,15 @@ def _lower_few_rows(operands: list[Any], extras: list[Any], caches: list[Any], *
     return outputs
 
 
+@lowering.register(column_sums)
+def _lower_column_sums(inputs: list[Any], dtypes: Any, *key: Any) -> Any:
+    inputs, outputs = list(map(lowering.settled, inputs)), lowering.new_outputs()
+    _call_directly(column_sum_template, key, [*inputs, *outputs], outputs)
+    return outputs
+
+
 def _call_directly(module: ModuleType, key: tuple[Any, ...], tensors: list[Any], outputs: list[Any]) -> None:
-    """Emit `module.kernel(*key)(*tensors)`. The key starts with the specs' text."""
-    name = f"bufops_{key[0].split()[0]}_{digest(key)[:8]}"
-    maker = "bufops_kernel" if module is call else "bufops_few_row_kernel"
+    """Emit `module.kernel(*key)(*tensors)`. The key starts with a program's text, and that with its name."""
+    name, maker = f"bufops_{key[0].split()[0].rstrip(';')}_{digest(key)[:8]}", _MAKERS[module]
     definitions = f"from {module.__name__} import kernel as {maker}", f"{name} = {maker}{key!r}"
     lowering.DirectCall(name, definitions, tensors, outputs)

@@ -11,6 +11,7 @@ from .options import Options
 from .passes import patches_as_matmuls
 from .passes.adapters import arrange_adapters
 from .passes.attention import fuse_attention, fuse_flex_attention, fuse_varlen_attention
+from .passes.column_sums import fuse_column_sums
 from .passes.concatenations import move_concatenations
 from .passes.decoding import fold_around_few_rows, join_counters, multiply_outer_products, store_decoding_masks
 from .passes.dropout_masks import pack_dropout_draws
@@ -137,6 +138,7 @@ PASSES = (
     Pass("join_counters", Stage.POST_GRAD, join_counters, _EPILOGUES),
     Pass("multiply_outer_products", Stage.POST_GRAD, multiply_outer_products, _EPILOGUES),
     Pass("store_decoding_masks", Stage.POST_GRAD, store_decoding_masks),
+    Pass("fuse_column_sums", Stage.POST_GRAD, fuse_column_sums),
     Pass("store_tables", Stage.POST_GRAD, store_tables, _EPILOGUES),
     Pass("account_for_other_products", Stage.POST_GRAD, account_for_other_products, required=True),
 )

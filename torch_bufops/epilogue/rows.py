@@ -7,6 +7,8 @@ Beside the table's operations and row reductions there are:
     pick(input, index)  one column of an input
     width(v)            the number of columns
     detach(v)           v, with no gradient
+
+A `column_sum` spans all rows, and is only written. Such a program runs on the kernel in `kernels/column_sums/`.
 """
 
 import itertools

@@ -19,6 +19,7 @@ DTYPE_NAMES = {
     torch.bfloat16: "bf16",
     torch.float32: "f32",
 }
+NAMED_DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
 
 # Narrow floats are only loaded, stored and cast: arithmetic on them happens in fp32.
 FLOAT = frozenset({torch.float32})

@@ -13,11 +13,10 @@ import torch
 
 from .fp8 import Fp8
 from .spec import SOURCES, Instruction, Number, Operand, Output, Part, Spec, SpecError
-from .table import DTYPE_NAMES
+from .table import DTYPE_NAMES, NAMED_DTYPES
 
 SEPARATOR = "; "
-_DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
-_TYPE = "|".join(_DTYPES)
+_TYPE = "|".join(NAMED_DTYPES)
 _HEADER = rf"(\w+) ({_TYPE}) k(\d+) n(\d+)(?: s(\d+))?(?: ragged_(\w))?((?: g\d+)*)"
 _HEADER += rf"(?: fp8_({_TYPE})_(\d+)_([a-z]+)_([a-z]+))?( early)?"
 # Between the specs of one launch. Inductor prints an operator's arguments into comments, which a line break would end.
@@ -52,15 +51,15 @@ def parse(text: str) -> Spec:
     outputs: list[Output] = []
     for statement in statements:
         if match := re.fullmatch(rf"in ({_TYPE})\[(\w*)\]", statement):
-            inputs.append(Operand(_DTYPES[match[1]], match[2]))
+            inputs.append(Operand(NAMED_DTYPES[match[1]], match[2]))
         elif match := re.fullmatch(rf"out ({_TYPE})\[(\w*)\]((?: v\d+)+)((?: [bmn]\d+:\d+)*)", statement):
             parts = tuple(Part(word[0], *map(int, word[1:].split(":"))) for word in match[4].split())
-            outputs.append(Output(_DTYPES[match[1]], match[2], _indices(match[3]), parts))
+            outputs.append(Output(NAMED_DTYPES[match[1]], match[2], _indices(match[3]), parts))
         else:
             program.append(parse_instruction(len(program), statement))
-    head = header[1], _DTYPES[header[2]], int(header[3]), int(header[4])
+    head = header[1], NAMED_DTYPES[header[2]], int(header[3]), int(header[4])
     body = tuple(inputs), tuple(program), tuple(outputs), int(header[5] or 0)
-    fp8 = Fp8(_DTYPES[header[8]], int(header[9]), header[10], header[11]) if header[8] else None
+    fp8 = Fp8(NAMED_DTYPES[header[8]], int(header[9]), header[10], header[11]) if header[8] else None
     return Spec(*head, *body, header[6] or "", _indices(header[7]), fp8, bool(header[12]))
 
 
@@ -71,11 +70,11 @@ def instruction_text(position: int, step: Instruction) -> str:
 
 def parse_instruction(position: int, statement: str) -> Instruction:
     if match := re.fullmatch(rf"v{position} ({_TYPE}) ({'|'.join(SOURCES)}) (\S+)", statement):
-        dtype = _DTYPES[match[1]]
+        dtype = NAMED_DTYPES[match[1]]
         literal = _literal(match[3], dtype if match[2] in ("const", "number") else torch.int32)
         return Instruction(match[2], dtype, literal=literal)
     if match := re.fullmatch(rf"v{position} ({_TYPE}) (\w+)((?: v\d+)+)", statement):
-        return Instruction(match[2], _DTYPES[match[1]], _indices(match[3]))
+        return Instruction(match[2], NAMED_DTYPES[match[1]], _indices(match[3]))
     raise SpecError(f"damaged spec: cannot read {statement!r}")
 
 

@@ -42,7 +42,7 @@ def _in_runs(parts: gl.tuple) -> gl.tuple:
 
 
 @gluon.jit
-def _address(
+def address(
     tensor: gl.tuple,
     limits: gl.tuple,
     origin: gl.tuple,
@@ -90,7 +90,7 @@ def load_tile(
     elif ACCESS.applied:
         return gl.to_tensor(1.0)
     else:
-        pointer, mask = _address(tensor, (extent.rows, extent.columns), origin, SHAPE, LAYOUT, ACCESS)
+        pointer, mask = address(tensor, (extent.rows, extent.columns), origin, SHAPE, LAYOUT, ACCESS)
         return gl.load(pointer, mask, 0 if ACCESS.gathered else None)
 
 
@@ -117,7 +117,7 @@ def store_tile(
     if not ACCESS.vectorized:
         # A thread then has 16 rows. Hidden from the compiler, their addresses are found anew for each chunk, not kept.
         row = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [row], gl.int32, False, 1)
-    pointer, mask = _address(tensor, (extent.rows, columns), (batch, row, column), SHAPE, LAYOUT, ACCESS)
+    pointer, mask = address(tensor, (extent.rows, columns), (batch, row, column), SHAPE, LAYOUT, ACCESS)
     if only is not None:
         within = gl.arange(0, SHAPE[1], gl.SliceLayout(0, LAYOUT)) * (1 + ACCESS.halved)
         mask &= (within // only[0] % only[1] == only[2])[None, :]
@@ -142,7 +142,7 @@ def store_group(
         column, columns = column // CHUNK[1], gl.cdiv(columns, CHUNK[1])
     SHAPE: gl.constexpr = value.shape
     LAYOUT: gl.constexpr = value.type.layout
-    pointer, mask = _address(tensor, (rows, columns), (batch, row, column), SHAPE, LAYOUT, ACCESS)
+    pointer, mask = address(tensor, (rows, columns), (batch, row, column), SHAPE, LAYOUT, ACCESS)
     if ACCESS.grouped == "m":
         gl.store(pointer, value, mask)
     else:  # in two dimensions, Triton 3.6 would store all 16 copies that a thread holds of a row's value

@@ -15,7 +15,7 @@ from .buffers import alloc, register_layout, to_buffer, to_tensor
 from .gathers import Table, gather_layout, gather_ring
 from .matrix_copies import ldmatrix, stmatrix
 from .pipelines import Ring, Slot, StoreQueue, Turns, ring, store_queue, turns
-from .prefetch import TilePrefetcher, guess, tile_prefetcher
+from .prefetch import TilePrefetcher, guess, prefetch_to_l2, tile_prefetcher
 from .products import accumulator, accumulator_layout, join_columns, mma, mma_result, mma_wait, split_columns
 from .roles import (
     follow_previous_kernel,
@@ -59,6 +59,7 @@ __all__ = [
     "mma_result",
     "mma_wait",
     "prefetch_descriptors",
+    "prefetch_to_l2",
     "register_layout",
     "ring",
     "role",

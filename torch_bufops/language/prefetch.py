@@ -1,4 +1,4 @@
-"""Work ahead of a load: bring its tiles into L2, or guess a value that it depends on."""
+"""Work ahead of a load: bring its data into L2, or guess a value that it depends on."""
 
 from typing import Any
 
@@ -30,6 +30,12 @@ class TilePrefetcher(Record):
 def tile_prefetcher(descriptors: tuple[Any, ...]) -> TilePrefetcher:
     """Only in the kernel's own function, for descriptors among its arguments."""
     return TilePrefetcher(descriptors=tuple(map(_describe, descriptors)))
+
+
+@builtin
+def prefetch_to_l2(pointers: gl.tensor) -> None:
+    """Start fetching what these point at. Unlike an early load, that takes no register."""
+    emit(gl.inline_asm_elementwise, "prefetch.global.L2 [$1]; // $0", "=r,l", [pointers], gl.int32, False, 1)
 
 
 @builtin

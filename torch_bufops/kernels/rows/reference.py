@@ -38,6 +38,9 @@ def run_reference(program: RowProgram, tokens: Tensor, *tensors: Tensor) -> None
     for port, tensor, (value, column) in zip(
         *(each[len(program.inputs) :] for each in (program.ports, tensors)), written, strict=True
     ):
+        if port.axes == "n":
+            tensor.copy_(value[0])
+            continue
         matrix = tensor if tensor.dim() == 2 else tensor[:, None]
         rows = tokens if port.axes[0] == "t" else torch.arange(len(tokens), device=tokens.device)
         if matrix.stride(0) == 0:  # all rows write to one
@@ -68,6 +71,8 @@ def _apply(op: str, operands: Sequence[Tensor], dtype: torch.dtype, rows: int) -
             return first.amax(-1, keepdim=True)
         case "exp_sum":
             return (first - operands[1]).exp().sum(-1, keepdim=True)
+        case "column_sum":
+            return first.expand(rows, -1).sum(0, keepdim=True)
         case "pick":
             column = operands[1].long().clamp(0, first.shape[1] - 1)
             return first.expand(rows, -1).gather(1, column.expand(rows, 1)).masked_fill(column != operands[1], 0)

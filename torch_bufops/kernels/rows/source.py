@@ -140,7 +140,7 @@ class _Writer:
 
     def _wide(self, step: Instruction, mask: str) -> str:
         if step.op == "input":
-            return _loaded(f"gl.load({self._address(int(step.literal or 0))}{mask})", step)
+            return loaded(f"gl.load({self._address(int(step.literal or 0))}{mask})", step)
         return "columns" if step.op == "index" else expression_of(step, self.program)
 
     def _narrow(self, index: int) -> str:
@@ -148,7 +148,7 @@ class _Writer:
         if step.op in ("input", "pick"):
             position = int((self.program[step.operands[0]] if step.operands else step).literal or 0)
             column = f"v{step.operands[1]}" if step.operands else "n"
-            return _loaded(f"sweeps.load_one(tensors[{position}], {self.rows.ports[position].axes[0]}, {column})", step)
+            return loaded(f"sweeps.load_one(tensors[{position}], {self.rows.ports[position].axes[0]}, {column})", step)
         if step.op == "number":
             return f"numbers[{sum(each.op == 'number' for each in self.program[:index])}]"
         return "width.to(gl.float32)" if step.op == "width" else expression_of(step, self.program)
@@ -158,5 +158,5 @@ class _Writer:
         return f"sweeps.address(tensors[{position}], {row}, columns, CONFIG.aligned[{position}])"
 
 
-def _loaded(load: str, step: Instruction) -> str:
+def loaded(load: str, step: Instruction) -> str:
     return f"{load}.to(gl.float32)" if step.dtype.is_floating_point else as_loaded(load, step.dtype)

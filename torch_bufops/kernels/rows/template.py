@@ -1,5 +1,6 @@
 """The template of a row program, and the callable that runs one."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import Any
@@ -80,7 +81,7 @@ class RowTemplate(Template[RowTiling]):
         got, wanted = (few.random_tensors(CHECKED_ROWS) for _ in range(2))
         few.plan(choice).run(new_route(), got)
         run_reference(self.program, wanted[0], *wanted[2:])
-        return all(map(_is_close, got, wanted))
+        return all(map(is_close, got, wanted))
 
     def with_rows(self, rows: int) -> "RowTemplate":
         """The same kernel on that many rows and tokens, none of which share their memory."""
@@ -105,16 +106,22 @@ class RowTemplate(Template[RowTiling]):
         return tuple(position in swept and _is_aligned(view) for position, view in enumerate(self.views[2:]))
 
     def random_tensors(self, rows: int) -> list[torch.Tensor]:
-        generator = torch.Generator(self.device).manual_seed(0)
-        tensors = [view.allocate(self.device) for view in self.views]
-        for view, tensor in zip(self.views, tensors, strict=True):
-            if view.dtype.is_floating_point:
-                view.flat(tensor).uniform_(0.5, 1.5, generator=generator)
-            else:
-                view.flat(tensor).random_(0, 2, generator=generator)
+        tensors = random_tensors(self.views, self.device)
         tensors[0].copy_(torch.arange(rows, device=self.device).flip(0))
         tensors[1].fill_(rows)
         return tensors
+
+
+def random_tensors(views: Sequence[View], device: torch.device) -> list[torch.Tensor]:
+    """Floats are near 1, where most functions are defined."""
+    generator = torch.Generator(device).manual_seed(0)
+    tensors = [view.allocate(device) for view in views]
+    for view, tensor in zip(views, tensors, strict=True):
+        if view.dtype.is_floating_point:
+            view.flat(tensor).uniform_(0.5, 1.5, generator=generator)
+        else:
+            view.flat(tensor).random_(0, 2, generator=generator)
+    return tensors
 
 
 def _is_aligned(view: View) -> bool:
@@ -128,7 +135,7 @@ def _matrix(axes: str, view: View, aligned: bool) -> Matrix:
     return Matrix(Pointer(view, aligned), Wide(row_stride), Wide(column_stride), columns)
 
 
-def _is_close(got: torch.Tensor, wanted: torch.Tensor) -> bool:
+def is_close(got: torch.Tensor, wanted: torch.Tensor) -> bool:
     """After an approximate function, a value can land on the other side of a step."""
     got, wanted = got.double(), wanted.double()
     margin = 0.02 * float(wanted.nan_to_num(0, 0, 0).abs().mean()) + 1e-4  # terms of about 1 may have cancelled

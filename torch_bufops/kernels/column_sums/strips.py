@@ -1,0 +1,172 @@
+"""The device code that the generated kernels share.
+
+A block holds a strip of whole rows in registers, as a few tiles side by side. It adds each of its strips to running
+sums, and a second launch adds up the blocks' sums in a fixed order.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from ... import language as bl
+from ...runtime.views import ALIGNED_COLUMNS
+from ..access import Access
+from ..pointers import Extent, address, load_tile
+
+RUN = gl.constexpr(ALIGNED_COLUMNS)
+
+
+@dataclass(frozen=True)
+class Strip:
+    threads: int  # that share a row
+    tiles: int
+    prefetches: bool = True
+
+    @property
+    def warps(self) -> int:
+        return max(4, self.threads // 32)
+
+    @property
+    def rows(self) -> int:
+        return 32 * self.warps // self.threads
+
+    @property
+    def tile_columns(self) -> int:
+        return self.threads * ALIGNED_COLUMNS
+
+    @property
+    def columns(self) -> int:
+        return self.tiles * self.tile_columns
+
+    def __str__(self) -> str:
+        return f"strips of {self.rows}x{self.columns} with {self.threads} threads to a row, {self.prefetches}"
+
+
+@dataclass(frozen=True)
+class StripConfig:
+    strip: Strip
+    accesses: tuple[Access, ...]  # of the inputs, and then of the full-size outputs
+    inputs: int
+    whole_tiles: int  # those that end within the row
+
+    @property
+    def launch_warps(self) -> int:
+        return self.strip.warps
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.strip.rows, self.strip.tile_columns
+
+
+@dataclass(frozen=True)
+class FinishConfig:
+    launch_warps: int = 16
+    shape: tuple[int, int] = (512, 16)
+
+
+@gluon.constexpr_function
+def _layout(threads: int, run: int, warps: int) -> gl.BlockedLayout:
+    lanes = min(threads, 32)
+    return gl.BlockedLayout([1, run], [32 // lanes, lanes], [warps * lanes // threads, threads // lanes], [1, 0])
+
+
+@gluon.constexpr_function
+def _strip_layout(constants: Any) -> gl.BlockedLayout:
+    config = constants.source
+    return _layout(config.strip.threads, ALIGNED_COLUMNS, config.strip.warps)
+
+
+@gluon.jit
+def zeros(CONFIG: gl.constexpr) -> gl.tensor:
+    return gl.zeros(CONFIG.shape, gl.float32, _strip_layout(CONFIG))
+
+
+@gluon.jit
+def _columns(TILE: gl.constexpr, CONFIG: gl.constexpr) -> gl.tensor:
+    return TILE * CONFIG.shape[1] + gl.arange(0, CONFIG.shape[1], gl.SliceLayout(0, _strip_layout(CONFIG)))
+
+
+@gluon.jit
+def load(
+    tensors: gl.tuple, extent: Extent, row: gl.tensor, PORT: gl.constexpr, TILE: gl.constexpr, CONFIG: gl.constexpr
+) -> gl.tensor:
+    origin = (0, row, TILE * CONFIG.shape[1])
+    return load_tile(tensors[PORT], extent, origin, CONFIG.shape, _strip_layout(CONFIG), CONFIG.accesses[PORT])
+
+
+@gluon.jit
+def prefetch_next(tensors: gl.tuple, extent: Extent, row: gl.tensor, CONFIG: gl.constexpr) -> None:
+    """Registers hold too few rows to keep the memory busy while a block computes."""
+    LAYOUT: gl.constexpr = _layout(CONFIG.strip.threads, 1, CONFIG.strip.warps)
+    rows = row + gl.num_programs(0) * CONFIG.strip.rows + gl.arange(0, CONFIG.strip.rows, gl.SliceLayout(1, LAYOUT))
+    rows = gl.minimum(rows, extent.rows - 1).to(gl.int64)[:, None]
+    runs = gl.arange(0, CONFIG.strip.threads, gl.SliceLayout(0, LAYOUT))[None, :] * RUN
+    for port in gl.static_range(CONFIG.inputs):
+        if CONFIG.accesses[port].has_rows and CONFIG.accesses[port].contiguous and CONFIG.strip.prefetches:
+            pointer, _, row_parts, _ = tensors[port]
+            for tile in gl.static_range(CONFIG.strip.tiles):
+                columns = (
+                    runs if tile < CONFIG.whole_tiles else gl.minimum(runs, extent.columns - 1 - tile * CONFIG.shape[1])
+                )
+                bl.prefetch_to_l2(pointer + rows * row_parts[0][1] + columns + tile * CONFIG.shape[1])
+
+
+@gluon.jit
+def store(
+    tensors: gl.tuple,
+    extent: Extent,
+    row: gl.tensor,
+    value: gl.tensor,
+    PORT: gl.constexpr,
+    TILE: gl.constexpr,
+    CONFIG: gl.constexpr,
+) -> None:
+    origin = (0, row, TILE * CONFIG.shape[1])
+    LAYOUT: gl.constexpr = _strip_layout(CONFIG)
+    limits = (extent.rows, extent.columns)
+    pointers, exists = address(tensors[PORT], limits, origin, CONFIG.shape, LAYOUT, CONFIG.accesses[PORT])
+    gl.store(pointers, value, exists)
+
+
+@gluon.jit
+def row_sum(tiles: gl.tuple, extent: Extent, CONFIG: gl.constexpr) -> gl.tensor:
+    total = zeros(CONFIG)
+    for tile in gl.static_range(len(tiles)):
+        exists = (tile < CONFIG.whole_tiles) | (_columns(tile, CONFIG) < extent.columns)
+        total += gl.where(exists[None, :], tiles[tile], 0.0)
+    return gl.sum(total, 1)[:, None]
+
+
+@gluon.jit
+def added(total: gl.tensor, value: gl.tensor, extent: Extent, row: gl.tensor) -> gl.tensor:
+    rows = row + gl.arange(0, total.shape[0], gl.SliceLayout(1, total.type.layout))
+    return gl.where((rows < extent.rows)[:, None], total + value, total)
+
+
+@gluon.jit
+def keep(partials: gl.tensor, total: gl.tensor, SUM: gl.constexpr, TILE: gl.constexpr, CONFIG: gl.constexpr) -> None:
+    """`partials` is [sums, blocks, the strip's columns]."""
+    line = SUM * gl.num_programs(0) + gl.program_id(0)
+    gl.store(partials + line * CONFIG.strip.columns + _columns(TILE, CONFIG), gl.sum(total, 0))
+
+
+@gluon.jit
+def bufops_finish_column_sums(
+    partials: gl.tensor, results: gl.tuple, blocks: gl.tensor, pitch: gl.tensor, width: gl.tensor, CONFIG: gl.constexpr
+) -> None:
+    """The grid is (runs of columns, sums)."""
+    ROWS: gl.constexpr = CONFIG.shape[0]
+    COLUMNS: gl.constexpr = CONFIG.shape[1]
+    LAYOUT: gl.constexpr = _layout(COLUMNS // 4, 4, CONFIG.launch_warps)
+    columns = gl.program_id(0) * COLUMNS + gl.arange(0, COLUMNS, gl.SliceLayout(0, LAYOUT))
+    total = gl.zeros(CONFIG.shape, gl.float32, LAYOUT)
+    bl.follow_previous_kernel()
+    for first in range(0, blocks, ROWS):
+        lines = first + gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT))
+        starts = (gl.program_id(1) * blocks + lines) * (pitch // COLUMNS * COLUMNS)  # which proves their alignment
+        total += gl.load(partials + starts[:, None] + columns[None, :], (lines < blocks)[:, None], 0.0)
+    sums = gl.sum(total, 0)
+    for index in gl.static_range(len(results)):
+        gl.store(results[index] + columns, sums, (columns < width) & (gl.program_id(1) == index))

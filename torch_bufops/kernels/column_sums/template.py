@@ -1,0 +1,135 @@
+"""The template of a row program with column sums, and the callable that a graph holds."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache, partial
+from typing import Any
+
+import torch
+
+from ...epilogue.rows import RowProgram, parse_rows
+from ...runtime import tuning
+from ...runtime.dispatch import Dispatcher
+from ...runtime.launch import Launch, Pointer, new_route
+from ...runtime.plan import Plan, Tensors
+from ...runtime.template import Baseline, Policy, Scratch, Template
+from ...runtime.timing import Call
+from ...runtime.views import ALIGNED_COLUMNS, View, ceil_div
+from ..access import Reached
+from ..gemm.trial import plain_pass
+from ..hopper import processors
+from ..pointers import Extent
+from ..rows.reference import run_reference
+from ..rows.source import kernel_of
+from ..rows.template import REGISTERS_OF_A_PROCESSOR, is_close, random_tensors
+from .source import source_of
+from .strips import FinishConfig, Strip, StripConfig, bufops_finish_column_sums
+
+MAX_COLUMNS = 4096
+REGISTERS = {1: 128, 2: 168, 3: 255, 4: 255}  # of a thread, by the number of tiles
+SPILL_LIMIT = 64  # bytes
+CHECKED_ROWS = 1101  # more than one strip for some blocks, and a last strip that is partly filled
+
+
+@dataclass(frozen=True)
+class ColumnSumTemplate(Template[Strip]):
+    """Its tensors are the program's ports. The sums are contiguous."""
+
+    program: RowProgram
+    views: tuple[View, ...]
+    device: torch.device
+    policy: Policy
+    unfused_bytes: int = 0  # a plain pass over these takes as long as Inductor's large kernels
+
+    @cached_property
+    def extent(self) -> Extent:
+        return Extent(*self.views[0].shape)
+
+    @property
+    def subject(self) -> str:
+        return f"bufops_{self.program.name} at {tuple(self.extent)}"
+
+    @property
+    def key(self) -> object:
+        kinds = [view.dtype for view in self.views], [each.access for each in self._reached]
+        return self.program.text, kinds, self.extent.rows.bit_length(), self.extent.columns
+
+    def candidates(self) -> list[Strip]:
+        """Those that fit a row best."""
+        best, *others = self.fallbacks()
+        return [best, replace(best, prefetches=False), *[each for each in others if each.columns == best.columns][:1]]
+
+    def fallbacks(self) -> list[Strip]:
+        """The narrowest first. Of equal ones, the first has its rows within warps, where a sum needs no barrier."""
+        strips, runs = [], ceil_div(self.extent.columns, ALIGNED_COLUMNS)
+        for tiles, registers in REGISTERS.items():
+            threads = max(8, 1 << (ceil_div(runs, tiles) - 1).bit_length())
+            if threads * (tiles - 1) < runs and threads * registers <= REGISTERS_OF_A_PROCESSOR:
+                strips.append(Strip(threads, tiles))
+        return sorted(strips, key=lambda strip: (strip.columns, max(strip.threads, 32), strip.tiles))
+
+    def restore(self, fields: list[Any]) -> Strip:
+        return Strip(*fields)
+
+    def plan(self, choice: Strip) -> Plan:
+        (rows, columns), sums, registers = self.extent, self.views[len(self._reached) :], REGISTERS[choice.tiles]
+        resident = REGISTERS_OF_A_PROCESSOR // (32 * choice.warps * registers) * processors(self.device)
+        blocks = min(resident, ceil_div(rows, choice.rows))
+        partials = View.dense(len(self.views), torch.float32, (len(sums), blocks, choice.columns))
+        accesses = tuple(each.access for each in self._reached)
+        config = StripConfig(choice, accesses, len(self.program.inputs), columns // choice.tile_columns)
+        arguments = tuple(each.by_pointer() for each in self._reached), Pointer(partials, True), self.extent
+        kernel, finish = kernel_of(source_of(self.program, choice.tiles)), FinishConfig()
+        to_finish = arguments[1], tuple(Pointer(each, False) for each in sums), blocks, choice.columns, columns
+        launches = (
+            Launch(kernel, (blocks, 1, 1), arguments, config, registers, SPILL_LIMIT),
+            Launch(
+                bufops_finish_column_sums, (ceil_div(columns, finish.shape[1]), len(sums), 1), to_finish, finish, 64
+            ),
+        )
+        return Plan(launches, workspace_bytes=partials.span_bytes)
+
+    def scratch(self) -> Scratch:
+        return Scratch(random_tensors(self.views, self.device))
+
+    def agrees(self, choice: Strip) -> bool:
+        rows = min(self.extent.rows, CHECKED_ROWS)
+        pairs = zip(self.program.ports, self.views, strict=True)
+        views = (view if port.axes == "n" else replace(view, shape=(rows, *view.shape[1:])) for port, view in pairs)
+        few = replace(self, views=tuple(views))
+        got, wanted = (few.scratch().tensors for _ in range(2))
+        few.plan(choice).run(new_route(), got)
+        few.run_reference(wanted)
+        return all(map(is_close, got, wanted))
+
+    def run_reference(self, tensors: Tensors) -> None:
+        run_reference(self.program, torch.arange(self.extent.rows, device=self.device), *tensors)
+
+    @property
+    def baseline(self) -> Baseline | None:
+        return Baseline(self.unfused_bytes, self._unfused_calls) if self.unfused_bytes else None
+
+    def _unfused_calls(self, sets: Sequence[Tensors]) -> list[Call]:
+        """Inductor finishes each sum in a launch of its own."""
+        partials = torch.zeros(128, self.extent.columns, device=self.device)
+        steps = [plain_pass(self.unfused_bytes, self.device)]
+        steps += [partial(partials.sum, 0)] * (len(self.views) - len(self._reached))
+        return [lambda: [step() for step in steps]] * len(sets)
+
+    @cached_property
+    def _reached(self) -> list[Reached]:
+        """All but the sums."""
+        count = len(self.program.inputs) + sum(each.port.axes == "mn" for each in self.program.outputs)
+        return [Reached(view, port.axes) for port, view in zip(self.program.ports, self.views[:count], strict=False)]
+
+
+@lru_cache(maxsize=1024)
+def kernel(text: str, forced: bool, timed: bool) -> Dispatcher:
+    def plan(views: tuple[View, ...], device: torch.device) -> Plan:
+        template = ColumnSumTemplate(parse_rows(text), views, device, Policy(forced=forced, timed=timed))
+        try:
+            return template.plan(tuning.choose(template))
+        except tuning.NoKernel:  # the backend has tried it on dense tensors, and others take more registers
+            return Plan(afterwards=(template.run_reference,))
+
+    return Dispatcher(plan)
