@@ -7,12 +7,13 @@ import torch
 from ..epilogue.rows import parse_rows
 from ..epilogue.table import NAMED_DTYPES
 from ..kernels.column_sums.template import kernel
+from ..runtime.native import operators
 
 Tensor = torch.Tensor
 
 _library = torch.library.Library("bufops", "FRAGMENT")
 _library.define("_column_sums(Tensor[] inputs, str[] dtypes, str program, bool forced, bool timed) -> Tensor[]")
-column_sums = torch.ops.bufops._column_sums.default
+column_sums = operators._column_sums.default
 
 
 def new_results(inputs: Sequence[Tensor], dtypes: Sequence[str], program: str, *policy: bool) -> list[Tensor]:
