@@ -88,6 +88,7 @@ PASSES = (
     Pass("fuse_losses", Stage.DYNAMO, fuse_losses),
     Pass("returned_logits", Stage.DYNAMO, detach_returned_logits, serves=("fuse_losses",)),
     Pass("lower_precision", Stage.DYNAMO, lower_precision, required=True),
+    Pass("replay_decoding_steps", Stage.DYNAMO, None),
     Pass("specialize_guarded_floats", Stage.JOINT, specialize_guarded_floats, required=True),
     Pass("copy_small_logits", Stage.JOINT, copy_small_logits, required=True),
     Pass("pin_extremes", Stage.JOINT, pin_extremes, required=True),

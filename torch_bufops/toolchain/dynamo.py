@@ -9,6 +9,7 @@ import torch
 from torch._dynamo.eval_frame import innermost_fn
 from torch._dynamo.exc import TensorifyScalarRestartAnalysis
 from torch._dynamo.symbolic_convert import TensorifyState
+from torch._dynamo.utils import get_static_address_type
 from torch._guards import detect_fake_mode
 from torch.fx import GraphModule, Node
 from torch.fx.traceback import get_current_meta
@@ -29,6 +30,11 @@ def example(node: Node) -> Any:
 
 def set_example(node: Node, value: Any) -> None:
     node.meta["example_value"] = value
+
+
+def has_static_address(tensor: torch.Tensor) -> bool:
+    """Whether it is a parameter or a buffer, or `mark_static_address` has marked it."""
+    return isinstance(tensor, torch.nn.Parameter) or get_static_address_type(tensor) is not None
 
 
 def is_checkpoint(node: Node) -> bool:

@@ -41,6 +41,10 @@ def uses_cuda_graphs(patches: dict[str, Any]) -> bool:
     return patches.get("triton.cudagraphs", config.triton.cudagraphs)
 
 
+def without_cuda_graphs(patches: dict[str, Any]) -> dict[str, Any]:
+    return patches | {"triton.cudagraphs": False}
+
+
 def compile_graph(module: GraphModule, inputs: Sequence[Any], patches: dict[str, Any]) -> Any:
     """Unlike a `with config.patch`, these patches reach the backward graph, which is compiled later."""
     return compile_fx(module, inputs, config_patches=patches)

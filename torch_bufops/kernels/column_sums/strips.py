@@ -22,7 +22,6 @@ RUN = gl.constexpr(ALIGNED_COLUMNS)
 class Strip:
     threads: int  # that share a row
     tiles: int
-    prefetches: bool = True
 
     @property
     def warps(self) -> int:
@@ -41,7 +40,7 @@ class Strip:
         return self.tiles * self.tile_columns
 
     def __str__(self) -> str:
-        return f"strips of {self.rows}x{self.columns} with {self.threads} threads to a row, {self.prefetches}"
+        return f"strips of {self.rows}x{self.columns} with {self.threads} threads to a row"
 
 
 @dataclass(frozen=True)
@@ -104,7 +103,7 @@ def prefetch_next(tensors: gl.tuple, extent: Extent, row: gl.tensor, CONFIG: gl.
     rows = gl.minimum(rows, extent.rows - 1).to(gl.int64)[:, None]
     runs = gl.arange(0, CONFIG.strip.threads, gl.SliceLayout(0, LAYOUT))[None, :] * RUN
     for port in gl.static_range(CONFIG.inputs):
-        if CONFIG.accesses[port].has_rows and CONFIG.accesses[port].contiguous and CONFIG.strip.prefetches:
+        if CONFIG.accesses[port].has_rows and CONFIG.accesses[port].contiguous:
             pointer, _, row_parts, _ = tensors[port]
             for tile in gl.static_range(CONFIG.strip.tiles):
                 columns = (
@@ -149,7 +148,10 @@ def added(total: gl.tensor, value: gl.tensor, extent: Extent, row: gl.tensor) ->
 def keep(partials: gl.tensor, total: gl.tensor, SUM: gl.constexpr, TILE: gl.constexpr, CONFIG: gl.constexpr) -> None:
     """`partials` is [sums, blocks, the strip's columns]."""
     line = SUM * gl.num_programs(0) + gl.program_id(0)
-    gl.store(partials + line * CONFIG.strip.columns + _columns(TILE, CONFIG), gl.sum(total, 0))
+    # A sum across warps took 2 us a tile, in conflicts between banks. So each thread first gets whole columns.
+    LAYOUT: gl.constexpr = gl.BlockedLayout([CONFIG.shape[0], 1], [1, 32], [1, CONFIG.strip.warps], [1, 0])
+    columns = TILE * CONFIG.shape[1] + gl.arange(0, CONFIG.shape[1], gl.SliceLayout(0, LAYOUT))
+    gl.store(partials + line * CONFIG.strip.columns + columns, gl.sum(gl.convert_layout(total, LAYOUT), 0))
 
 
 @gluon.jit

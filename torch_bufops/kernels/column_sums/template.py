@@ -57,7 +57,7 @@ class ColumnSumTemplate(Template[Strip]):
     def candidates(self) -> list[Strip]:
         """Those that fit a row best."""
         best, *others = self.fallbacks()
-        return [best, replace(best, prefetches=False), *[each for each in others if each.columns == best.columns][:1]]
+        return [best, *[each for each in others if each.columns == best.columns][:1]]
 
     def fallbacks(self) -> list[Strip]:
         """The narrowest first. Of equal ones, the first has its rows within warps, where a sum needs no barrier."""

@@ -1,0 +1,136 @@
+"""Replay a decoding step as a plain CUDA graph, where the user has asked for CUDA graphs.
+
+Inductor's trees of graphs track which outputs are still alive, and that costs the host more than the launch does. A
+decoding step returns little, so its outputs can be copied instead. The trees also search all that they have recorded in
+each step, and `generate` brings a new cache, and so a new recording, in each call.
+"""
+
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache, lru_cache
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+
+from ..runtime.views import View
+from ..toolchain import dynamo
+from .dynamo import Editor, Step
+from .dynamo.steps import INPUT, OUTPUT
+from .options import Options
+
+Tensor = torch.Tensor
+Compiled = Callable[..., Sequence[Tensor]]
+
+MAX_COPIED_BYTES = 2**25  # of inputs and outputs: the logits of 64 tokens
+KEPT_RECORDINGS = 16
+_WAITS_FOR_THE_DEVICE = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
+
+
+@dataclass(frozen=True)
+class Roles:
+    """Positions among a graph's inputs."""
+
+    fixed: tuple[int, ...]  # a recording holds their addresses
+    written: tuple[int, ...]  # some of those
+    copied: tuple[int, ...]
+
+
+def roles_in(module: GraphModule, editor: Editor, inputs: Sequence[Any], options: Options) -> Roles | None:
+    """None unless the graph writes to inputs, as a decoding step does, and can be recorded whole."""
+    are_plain = all(type(each) in (Tensor, torch.nn.Parameter) for each in inputs)
+    if not are_plain or "replay_decoding_steps" in options.skip:
+        return None
+    given = {step.node: step.result for step in editor.steps if step.name == INPUT}
+    values, results = [given.get(node) for node in module.graph.find_nodes(op="placeholder")], editor.steps[-1].operands
+    memories = [each.memory for each in (*values, *results) if each]
+    written = tuple(index for index, each in enumerate(values) if each and each.memory.writes)
+    returned = module.graph.output_node().args[0]
+    if not written or len(set(memories)) != len(inputs) + len(returned):  # type: ignore[arg-type]
+        return None  # a copy would not share its memory
+    device = inputs[0].device
+    if not (options.runs_kernels_on(device) and all(_can_be_recorded(step, device) for step in editor.steps)):
+        return None
+    if not all(each.example.is_contiguous() for each in results):
+        return None
+    fixed = tuple(index for index, each in enumerate(inputs) if index in written or dynamo.has_static_address(each))
+    copied = tuple(index for index in range(len(inputs)) if index not in fixed)
+    tensors = [*(inputs[index] for index in copied), *(each.example for each in results)]
+    is_small = sum(View(0, each.dtype, each.shape, each.stride()).span_bytes for each in tensors) <= MAX_COPIED_BYTES
+    return Roles(fixed, written, copied) if is_small else None
+
+
+def _can_be_recorded(step: Step, device: torch.device) -> bool:
+    """Of other libraries' operators we cannot know that."""
+    is_static = all(isinstance(size, int) for each in step.results for size in each.example.shape)
+    if step.context.stream or not is_static or any(each.example.device != device for each in step.results):
+        return False
+    if step.op is None:
+        return step.name in (INPUT, OUTPUT)
+    if step.context.modes.grad and any(each.requires_grad for each in step.results):
+        return False
+    if "indices" in step.arguments and step.name in ("index", "index_put"):
+        return not any(each and each.dtype in (torch.bool, torch.uint8) for each in step["indices"])
+    return step.op.namespace in ("aten", "prims", "bufops") and _WAITS_FOR_THE_DEVICE.isdisjoint(step.op.tags)
+
+
+class Replayer:
+    """Each set of fixed addresses runs once as it is, which also tunes and loads the kernels, and is then recorded."""
+
+    def __init__(self, compiled: Compiled, roles: Roles) -> None:
+        self._compiled, self._roles = compiled, roles
+        self._recordings_for: Callable[..., list[Any]] = lru_cache(KEPT_RECORDINGS)(lambda *key: [])
+
+    def __call__(self, *inputs: Tensor) -> Sequence[Tensor]:
+        roles, stream = self._roles, _stream_for(inputs[0].device)
+        if stream is None:
+            return self._compiled(*inputs)
+        # Steps that may run at the same time must not share a recording's memory.
+        known = self._recordings_for(threading.get_ident(), stream, *[inputs[each].data_ptr() for each in roles.fixed])
+        if not known:
+            known.append(None)
+            return self._compiled(*inputs)
+        known[0] = known[0] or self._record(inputs)
+        replay, copies, results = known[0]
+        for index, (view, copy) in zip(roles.copied, copies, strict=True):
+            copy.copy_(view.flat(inputs[index]))
+        replay()
+        torch.autograd.graph.increment_version([inputs[each] for each in roles.written])
+        return [each.clone() for each in results]
+
+    @torch.inference_mode(False)  # or later calls outside that mode could not write to the copies
+    def _copy_of(self, tensor: Tensor) -> Tensor:
+        return tensor.new_empty_strided(tensor.shape, tensor.stride())
+
+    def _record(self, inputs: Sequence[Tensor]) -> tuple[Any, ...]:
+        """It keeps none of the fixed inputs alive, so a cache is freed when its owner drops it."""
+        copies = {index: self._copy_of(inputs[index]) for index in self._roles.copied}
+        arguments = [copies.get(index, each) for index, each in enumerate(inputs)]
+        replay, results = _captured(lambda: self._compiled(*arguments), inputs[0].device)
+        views = [View.of(0, each) for each in copies.values()]
+        return replay, [(view, view.flat(each)) for view, each in zip(views, copies.values(), strict=True)], results
+
+
+def _stream_for(device: torch.device) -> torch.cuda.Stream | None:
+    """None in the simulator, and while the caller is recording a graph of its own."""
+    can_record = device.type == "cuda" and not torch.cuda.is_current_stream_capturing()
+    return torch.cuda.current_stream(device) if can_record else None
+
+
+@cache
+def _capture_stream(device: torch.device, thread: int) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
+
+
+def _captured(call: Callable[[], Any], device: torch.device) -> tuple[Callable[[], None], Any]:
+    """`torch.cuda.graph` would also wait for the device and empty the allocator's cache."""
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.current_stream(device)
+    with torch.cuda.stream(side := _capture_stream(device, threading.get_ident())):
+        side.wait_stream(stream)  # beginning a capture writes the state of the random numbers, which replays read
+        graph.capture_begin(capture_error_mode="thread_local")
+        try:
+            return graph.replay, call()
+        finally:
+            graph.capture_end()
+            stream.wait_stream(side)
