@@ -11,7 +11,7 @@ from ..fp8.factors import leading_factors
 from ..gemm.config import Tiling
 from ..gemm.loader import KSegment
 from ..gemm.plan import by_route, fitted_config, line_scales, schedule_for
-from ..hopper import BAND_ROWS, processors, reusable_cache_bytes
+from ..hopper import BAND_ROWS, processors
 from . import tables
 from .config import GroupedConfig, GroupedFp8Config
 from .kernel import Arguments
@@ -21,8 +21,6 @@ from .problem import GroupedProblem
 from .scheduler import STEP_BYTES, Groups
 from .source import kernel_of
 from .store import MAX_STRIDE, Matrix
-
-MIN_WAVE_ROWS = 8  # of tiles, so that the two tiles of a longer group mostly still meet in one wave
 
 
 def configure(problem: GroupedProblem, tiling: Tiling, gathers: bool) -> GroupedConfig | None:
@@ -47,8 +45,6 @@ def grouped_plan(problem: GroupedProblem, config: GroupedConfig) -> Plan:
     dense = problem.as_dense(entries * config.tiling.rows) if is_by_rows else problem.typical(config.tiling)
     steps = [config.steps_for(max(depth, 1)) for depth in problem.depths]
     schedule = schedule_for(dense, config)._replace(rows=problem.rows, steps=sum(steps))
-    if is_by_rows and _shares_only_rows(problem, config.tiling, schedule.tile_columns):
-        schedule = schedule._replace(group=1)
     steps[-1] += config.fewest_steps  # of the rows past the last offset
     k_segments = tuple(
         KSegment(
@@ -76,13 +72,6 @@ def grouped_plan(problem: GroupedProblem, config: GroupedConfig) -> Plan:
     grid = (min(schedule.units, processors(problem.device)), 1, 1)
     gemm = Launch(kernel_of(spec.generic()), grid, (arguments,), config, config.launch_registers, config.spill_limit)
     return Plan((listing, gemm), tuple(operands.stages), 4 * words)
-
-
-def _shares_only_rows(problem: GroupedProblem, tiling: Tiling, tile_columns: int) -> bool:
-    """Where each row of tiles has weights of its own, a wave should take whole rows, and so read `a` once."""
-    has_short_groups = problem.total <= problem.groups * tiling.rows
-    leaves_cache = problem.total * sum(problem.depths) * tiling.itemsize > reusable_cache_bytes(problem.device)
-    return has_short_groups and leaves_cache and MIN_WAVE_ROWS * tile_columns <= processors(problem.device)
 
 
 def _clipped_outputs(problem: GroupedProblem) -> list[View]:
