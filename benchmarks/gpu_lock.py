@@ -8,7 +8,7 @@ from pathlib import Path
 from unittest import mock
 
 import torch
-from torch._dynamo.callback import callback_handler
+from torch._dynamo.callback import CallbackTrigger, callback_handler
 from torch._inductor.runtime.benchmarking import benchmarker
 
 from torch_bufops.runtime import cache, tuning
@@ -43,6 +43,11 @@ def alone():
     return _holding(fcntl.LOCK_EX)
 
 
+def _while_compiling(trigger, *_):
+    """Inductor also reports its recordings of CUDA graphs, which `generate` makes in the middle of a timed interval."""
+    return contextlib.nullcontext() if trigger is CallbackTrigger.CUDAGRAPH_RECORDING else _holding(fcntl.LOCK_UN)
+
+
 @contextlib.contextmanager
 def sharing(exclusive=False):
     """Use the GPU beside other processes, or alone if `exclusive`. Compiling lets go of it, and autotuning takes it."""
@@ -61,7 +66,7 @@ def sharing(exclusive=False):
         mock.patch.object(cache, "measured", measured_alone),
         mock.patch.object(tuning, "compile_all", _holding(fcntl.LOCK_UN)(tuning.compile_all)),
         mock.patch.object(benchmarker, "benchmark_gpu", alone()(benchmark_gpu)),
-        mock.patch.object(callback_handler, "install_callbacks", lambda *_: _holding(fcntl.LOCK_UN)),
+        mock.patch.object(callback_handler, "install_callbacks", _while_compiling),
         _holding(fcntl.LOCK_EX if exclusive else fcntl.LOCK_SH),
     ):
         yield
