@@ -15,7 +15,7 @@ import torch
 from torch.fx import GraphModule
 
 from ..runtime.views import View
-from ..toolchain import dynamo
+from ..toolchain import dynamo, inductor
 from .dynamo import Editor, Step
 from .dynamo.steps import INPUT, OUTPUT
 from .options import Options
@@ -25,7 +25,6 @@ Compiled = Callable[..., Sequence[Tensor]]
 
 MAX_COPIED_BYTES = 2**25  # of inputs and outputs: the logits of 64 tokens
 KEPT_RECORDINGS = 16
-_WAITS_FOR_THE_DEVICE = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
 
 
 @dataclass(frozen=True)
@@ -57,12 +56,14 @@ def roles_in(module: GraphModule, editor: Editor, inputs: Sequence[Any], options
     fixed = tuple(index for index, each in enumerate(inputs) if index in written or dynamo.has_static_address(each))
     copied = tuple(index for index in range(len(inputs)) if index not in fixed)
     tensors = [*(inputs[index] for index in copied), *(each.example for each in results)]
+    if torch.is_grad_enabled() and any(each.requires_grad for each in tensors):
+        return None  # autograd would follow the copies
     is_small = sum(View(0, each.dtype, each.shape, each.stride()).span_bytes for each in tensors) <= MAX_COPIED_BYTES
     return Roles(fixed, written, copied) if is_small else None
 
 
 def _can_be_recorded(step: Step, device: torch.device) -> bool:
-    """Of other libraries' operators we cannot know that."""
+    """Another library's operator may do anything, such as wait for the device."""
     is_static = all(isinstance(size, int) for each in step.results for size in each.example.shape)
     if step.context.stream or not is_static or any(each.example.device != device for each in step.results):
         return False
@@ -72,7 +73,7 @@ def _can_be_recorded(step: Step, device: torch.device) -> bool:
         return False
     if "indices" in step.arguments and step.name in ("index", "index_put"):
         return not any(each and each.dtype in (torch.bool, torch.uint8) for each in step["indices"])
-    return step.op.namespace in ("aten", "prims", "bufops") and _WAITS_FOR_THE_DEVICE.isdisjoint(step.op.tags)
+    return step.op.namespace in ("aten", "prims", "bufops") and not inductor.breaks_cuda_graphs(step.op)
 
 
 class Replayer:

@@ -12,7 +12,7 @@ from torch._inductor.compile_fx import compile_fx, view_to_reshape
 from torch._inductor.custom_graph_pass import CustomGraphPass
 from torch._inductor.inductor_prims import force_stride_order as stored_with_strides
 from torch._inductor.pattern_matcher import fwd_only
-from torch._inductor.utils import get_donated_idxs
+from torch._inductor.utils import FORBIDDEN_CUDAGRAPH_OPS, get_donated_idxs
 from torch._inductor.virtualized import V
 from torch._prims_common import suggest_memory_format
 from torch.fx import Graph, GraphModule, Node
@@ -39,6 +39,11 @@ def setting(name: str, patches: dict[str, Any]) -> Any:
 
 def uses_cuda_graphs(patches: dict[str, Any]) -> bool:
     return patches.get("triton.cudagraphs", config.triton.cudagraphs)
+
+
+def breaks_cuda_graphs(op: Any) -> bool:
+    tags = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output, torch.Tag.cudagraph_unsafe}
+    return str(op) in FORBIDDEN_CUDAGRAPH_OPS or not tags.isdisjoint(op.tags)
 
 
 def without_cuda_graphs(patches: dict[str, Any]) -> dict[str, Any]:

@@ -103,11 +103,10 @@ class Growth:
         matrices = [each for each, axes in leaves.items() if axes == "mn"]
         is_flat = all(self._axes(each) == "mn" and example(each).is_contiguous() for each in results)
         is_flat &= all(map(_has_one_row_stride, matrices))
+        are_floats = all(example(each).dtype in FLOATS for each in results)
         is_free = all(self._is_in_memory(base_of(each)) for each in matrices)
         is_small = sum(map(bytes_of, set(map(base_of, results)))) <= sum(map(bytes_of, matrices))
-        if not (
-            matrices and is_flat and is_free and is_small and all(example(each).dtype in FLOATS for each in results)
-        ):
+        if not (matrices and is_flat and are_floats and is_free and is_small):
             return None
         reread = [first_input(each) for each in self.sums if each in reduced]
         return Region(sorted(members), leaves, self.sums, results, reread, self._horizon)
@@ -185,12 +184,7 @@ class Growth:
         for node in sorted(members - {*self.sums}, reverse=True):
             sources = [each for each in tensor_inputs(node) if each in members]
             is_last = members.isdisjoint(node.users) and not is_stored_anyway(node)
-            if (
-                is_last
-                and len(sources) == 1
-                and self._axes(sources[0]) == "mn"
-                and bytes_of(sources[0]) <= bytes_of(node)
-            ):
+            if is_last and [self._axes(each) for each in sources] == ["mn"] and bytes_of(sources[0]) <= bytes_of(node):
                 members.remove(node)
         return members
 

@@ -121,7 +121,7 @@ def _value_of(node: Node, build: RowBuilder, values: dict[Node, Value], region: 
 
 
 def _before_reshapes(node: Node) -> Node:
-    return base_of(node) if example(base_of(node)).numel() == example(node).numel() else node
+    return base_of(node) if math.prod(shape_of(base_of(node))) == math.prod(shape_of(node)) else node
 
 
 def _after_cast(total: Node) -> Node:
