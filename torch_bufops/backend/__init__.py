@@ -14,7 +14,7 @@ from . import lowering
 from .dynamo import Editor
 from .options import Options, split_options
 from .pipeline import Stage, check_skips, run_stage
-from .replay import Replayer, roles_in
+from .replay import Replayer, input_kinds
 from .report.fp8_errors import measuring_errors
 from .report.sites import attempt
 
@@ -62,11 +62,11 @@ def bufops(
     with attempt():
         uses_cuda_graphs = inductor.uses_cuda_graphs(patches)
         editor = Editor(module, allows_outside=not uses_cuda_graphs)  # they would miss its launches
-        roles = roles_in(module, editor, inputs, ours) if uses_cuda_graphs else None
+        kinds = input_kinds(module, editor, inputs, ours) if uses_cuda_graphs else None
         run_stage(Stage.DYNAMO, editor, ours)
         complete = editor.finish()
-        compiled = inductor.compile_graph(module, inputs, inductor.without_cuda_graphs(patches) if roles else patches)
-        return complete(measuring_errors(Replayer(compiled, roles) if roles else compiled, module, editor))
+        compiled = inductor.compile_graph(module, inputs, inductor.without_cuda_graphs(patches) if kinds else patches)
+        return complete(measuring_errors(Replayer(compiled, kinds) if kinds else compiled, module, editor))
 
 
 bufops.reset = inductor.reset_cuda_graphs  # type: ignore[attr-defined]

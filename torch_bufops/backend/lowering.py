@@ -1,5 +1,6 @@
 """Lower each of our matmul operators to one direct call in Inductor's wrapper, with outputs that Inductor allocates."""
 
+import re
 from types import ModuleType
 from typing import Any
 
@@ -12,8 +13,6 @@ from ..ops.few_row_gemm import few_row_gemm, with_caches
 from ..ops.fused import fused_gemm, fused_gemm_single, in_kernel_order, kernel_arguments
 from ..runtime.cache import digest
 from ..toolchain import lowering
-
-_MAKERS = {call: "bufops_kernel", gemm_template: "bufops_few_row_kernel", column_sum_template: "bufops_column_kernel"}
 
 
 @lowering.register(fused_gemm)
@@ -56,6 +55,7 @@ def _lower_column_sums(inputs: list[Any], dtypes: Any, *key: Any) -> Any:
 
 def _call_directly(module: ModuleType, key: tuple[Any, ...], tensors: list[Any], outputs: list[Any]) -> None:
     """Emit `module.kernel(*key)(*tensors)`. The key starts with a program's text, and that with its name."""
-    name, maker = f"bufops_{key[0].split()[0].rstrip(';')}_{digest(key)[:8]}", _MAKERS[module]
+    name = f"bufops_{re.split('[ ;]', key[0])[0]}_{digest(key)[:8]}"
+    maker = module.__name__.replace(".", "_")
     definitions = f"from {module.__name__} import kernel as {maker}", f"{name} = {maker}{key!r}"
     lowering.DirectCall(name, definitions, tensors, outputs)

@@ -9,6 +9,7 @@ import torch
 
 from ..kernels.hopper import is_hopper
 from ..ops import switches
+from ..runtime.template import Policy
 
 PREFIX = "bufops."
 _SWITCHES = ("simulate", "force", "strict", "discard_logits")
@@ -26,6 +27,11 @@ class Options:
     precision: str = "same"
     fp8_exclude: tuple[str, ...] = ()
     fallback_random: bool = False  # Inductor's setting: random numbers must be eager's
+
+    @property
+    def policy(self) -> Policy:
+        """For a kernel whose tuning does not depend on which sizes change."""
+        return Policy(forced=self.force, timed=not self.deterministic)
 
     def runs_kernels_on(self, device: torch.device) -> bool:
         return is_hopper(device) or (self.simulate and device.type == "cpu")

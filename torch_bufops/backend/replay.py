@@ -28,15 +28,15 @@ KEPT_RECORDINGS = 16
 
 
 @dataclass(frozen=True)
-class Roles:
-    """Positions among a graph's inputs."""
+class InputKinds:
+    """How a recording treats a graph's inputs, by their positions."""
 
     fixed: tuple[int, ...]  # a recording holds their addresses
     written: tuple[int, ...]  # some of those
-    copied: tuple[int, ...]
+    copied: tuple[int, ...]  # into its own buffers, before each replay
 
 
-def roles_in(module: GraphModule, editor: Editor, inputs: Sequence[Any], options: Options) -> Roles | None:
+def input_kinds(module: GraphModule, editor: Editor, inputs: Sequence[Any], options: Options) -> InputKinds | None:
     """None unless the graph writes to inputs, as a decoding step does, and can be recorded whole."""
     are_plain = all(type(each) in (Tensor, torch.nn.Parameter) for each in inputs)
     if not are_plain or "replay_decoding_steps" in options.skip:
@@ -59,7 +59,7 @@ def roles_in(module: GraphModule, editor: Editor, inputs: Sequence[Any], options
     if torch.is_grad_enabled() and any(each.requires_grad for each in tensors):
         return None  # autograd would follow the copies
     is_small = sum(View(0, each.dtype, each.shape, each.stride()).span_bytes for each in tensors) <= MAX_COPIED_BYTES
-    return Roles(fixed, written, copied) if is_small else None
+    return InputKinds(fixed, written, copied) if is_small else None
 
 
 def _can_be_recorded(step: Step, device: torch.device) -> bool:
@@ -76,41 +76,53 @@ def _can_be_recorded(step: Step, device: torch.device) -> bool:
     return step.op.namespace in ("aten", "prims", "bufops") and not inductor.breaks_cuda_graphs(step.op)
 
 
+@dataclass
+class _Recording:
+    """Of the step at one set of fixed addresses. It is made in the second call."""
+
+    is_warm: bool = False
+    replay: Callable[[], None] | None = None
+    buffers: Sequence[tuple[View, Tensor]] = ()  # for each copied input, its geometry and the memory that it spans
+    results: Sequence[Tensor] = ()
+
+
 class Replayer:
     """Each set of fixed addresses runs once as it is, which also tunes and loads the kernels, and is then recorded."""
 
-    def __init__(self, compiled: Compiled, roles: Roles) -> None:
-        self._compiled, self._roles = compiled, roles
-        self._recordings_for: Callable[..., list[Any]] = lru_cache(KEPT_RECORDINGS)(lambda *key: [])
+    def __init__(self, compiled: Compiled, kinds: InputKinds) -> None:
+        self._compiled, self._kinds = compiled, kinds
+        self._recording_for: Callable[..., _Recording] = lru_cache(KEPT_RECORDINGS)(lambda *key: _Recording())
 
     def __call__(self, *inputs: Tensor) -> Sequence[Tensor]:
-        roles, stream = self._roles, _stream_for(inputs[0].device)
+        kinds, stream = self._kinds, _stream_for(inputs[0].device)
         if stream is None:
             return self._compiled(*inputs)
         # Steps that may run at the same time must not share a recording's memory.
-        known = self._recordings_for(threading.get_ident(), stream, *[inputs[each].data_ptr() for each in roles.fixed])
-        if not known:
-            known.append(None)
+        addresses = [inputs[each].data_ptr() for each in kinds.fixed]
+        recording = self._recording_for(threading.get_ident(), stream, *addresses)
+        if not recording.is_warm:
+            recording.is_warm = True
             return self._compiled(*inputs)
-        known[0] = known[0] or self._record(inputs)
-        replay, copies, results = known[0]
-        for index, (view, copy) in zip(roles.copied, copies, strict=True):
-            copy.copy_(view.flat(inputs[index]))
+        replay = recording.replay or self._record(recording, inputs)
+        for index, (view, buffer) in zip(kinds.copied, recording.buffers, strict=True):
+            buffer.copy_(view.flat(inputs[index]))
         replay()
-        torch.autograd.graph.increment_version([inputs[each] for each in roles.written])
-        return [each.clone() for each in results]
+        torch.autograd.graph.increment_version([inputs[each] for each in kinds.written])
+        return [each.clone() for each in recording.results]
 
-    @torch.inference_mode(False)  # or later calls outside that mode could not write to the copies
-    def _copy_of(self, tensor: Tensor) -> Tensor:
-        return tensor.new_empty_strided(tensor.shape, tensor.stride())
-
-    def _record(self, inputs: Sequence[Tensor]) -> tuple[Any, ...]:
+    def _record(self, recording: _Recording, inputs: Sequence[Tensor]) -> Callable[[], None]:
         """It keeps none of the fixed inputs alive, so a cache is freed when its owner drops it."""
-        copies = {index: self._copy_of(inputs[index]) for index in self._roles.copied}
+        copies = {index: _buffer_like(inputs[index]) for index in self._kinds.copied}
         arguments = [copies.get(index, each) for index, each in enumerate(inputs)]
-        replay, results = _captured(lambda: self._compiled(*arguments), inputs[0].device)
         views = [View.of(0, each) for each in copies.values()]
-        return replay, [(view, view.flat(each)) for view, each in zip(views, copies.values(), strict=True)], results
+        recording.buffers = [(view, view.flat(each)) for view, each in zip(views, copies.values(), strict=True)]
+        recording.replay, recording.results = _captured(lambda: self._compiled(*arguments), inputs[0].device)
+        return recording.replay
+
+
+@torch.inference_mode(False)  # or later calls outside that mode could not write to it
+def _buffer_like(tensor: Tensor) -> Tensor:
+    return tensor.new_empty_strided(tensor.shape, tensor.stride())
 
 
 def _stream_for(device: torch.device) -> torch.cuda.Stream | None:

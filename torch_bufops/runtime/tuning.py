@@ -15,7 +15,7 @@ from . import cache, timing
 from .launch import Launch, compile_all, new_route
 from .template import Choice, Policy, Template
 
-__all__ = ["NoKernel", "Policy", "TooLarge", "choose", "launches_needed", "time_against_baseline"]
+__all__ = ["NoKernel", "Policy", "TooLarge", "choose", "launches_needed", "time_against_baseline", "wins"]
 
 log = logging.getLogger(__name__)
 
@@ -64,6 +64,16 @@ def time_against_baseline(template: Template[Any]) -> tuple[float, float] | None
 
     known = _measured(template, _baseline_key(template), measure)
     return known and (known[0], known[1])
+
+
+def wins(template: Template[Any]) -> bool:
+    """Whether a kernel serves the problem and, unless it is forced or cannot be timed, beats the baseline."""
+    try:
+        choose(template)
+    except NoKernel:
+        return False
+    times = None if template.policy.forced else time_against_baseline(template)
+    return times is None or times[0] < times[1]
 
 
 def _tune(template: Template[Any]) -> list[tuple[Any, ...]]:

@@ -1,4 +1,4 @@
-"""Write a row program with column sums as a Gluon kernel. A value that varies along a row has a variable a tile."""
+"""Write a row program with column sums as a Gluon kernel, unrolled over the tiles of a row."""
 
 import re
 from functools import lru_cache
@@ -47,14 +47,14 @@ def source_of(rows: RowProgram, tiles: int) -> str:
             steps.append(f"v{index} = strips.row_sum(({', '.join(for_each_tile(operand))},), extent, CONFIG)")
         elif step.op == "column_sum":
             start += for_each_tile(f"v{index} = strips.zeros(CONFIG)")
-            steps += for_each_tile(f"v{index} = strips.added(v{index}, {operand}, extent, row)")
+            steps += for_each_tile(f"v{index} = strips.accumulate(v{index}, {operand}, extent, row)")
         else:
             steps += for_each_tile(f"v{index} = {expression_of(step, rows.program)}", is_wide)
     matrices, sums = ([each.value for each in rows.outputs if each.port.axes == axes] for axes in ("mn", "n"))
     for port, value in enumerate(matrices, len(rows.inputs)):
         steps += for_each_tile(f"strips.store(tensors, extent, row, v{value}, {port}, TILE, CONFIG)")
     for position, value in enumerate(sums):
-        end += for_each_tile(f"strips.keep(partials, v{value}, {position}, TILE, CONFIG)")
+        end += for_each_tile(f"strips.store_partial_sum(partials, v{value}, {position}, TILE, CONFIG)")
     prefetch = "strips.prefetch_next(tensors, extent, row, CONFIG)"
     parts = {"start": (start, 4), "loop": ([*loads, prefetch, *steps], 8), "end": (end, 4)}
     indented = {name: "\n".join(" " * depth + line for line in lines) for name, (lines, depth) in parts.items()}

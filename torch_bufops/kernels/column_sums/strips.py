@@ -106,9 +106,8 @@ def prefetch_next(tensors: gl.tuple, extent: Extent, row: gl.tensor, CONFIG: gl.
         if CONFIG.accesses[port].has_rows and CONFIG.accesses[port].contiguous:
             pointer, _, row_parts, _ = tensors[port]
             for tile in gl.static_range(CONFIG.strip.tiles):
-                columns = (
-                    runs if tile < CONFIG.whole_tiles else gl.minimum(runs, extent.columns - 1 - tile * CONFIG.shape[1])
-                )
+                last = extent.columns - 1 - tile * CONFIG.shape[1]
+                columns = runs if tile < CONFIG.whole_tiles else gl.minimum(runs, last)
                 bl.prefetch_to_l2(pointer + rows * row_parts[0][1] + columns + tile * CONFIG.shape[1])
 
 
@@ -139,16 +138,18 @@ def row_sum(tiles: gl.tuple, extent: Extent, CONFIG: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def added(total: gl.tensor, value: gl.tensor, extent: Extent, row: gl.tensor) -> gl.tensor:
+def accumulate(total: gl.tensor, value: gl.tensor, extent: Extent, row: gl.tensor) -> gl.tensor:
     rows = row + gl.arange(0, total.shape[0], gl.SliceLayout(1, total.type.layout))
     return gl.where((rows < extent.rows)[:, None], total + value, total)
 
 
 @gluon.jit
-def keep(partials: gl.tensor, total: gl.tensor, SUM: gl.constexpr, TILE: gl.constexpr, CONFIG: gl.constexpr) -> None:
+def store_partial_sum(
+    partials: gl.tensor, total: gl.tensor, SUM: gl.constexpr, TILE: gl.constexpr, CONFIG: gl.constexpr
+) -> None:
     """`partials` is [sums, blocks, the strip's columns]."""
     line = SUM * gl.num_programs(0) + gl.program_id(0)
-    # A sum across warps took 2 us a tile, in conflicts between banks. So each thread first gets whole columns.
+    # Each thread first gets whole columns, so that the sum crosses no warps.
     LAYOUT: gl.constexpr = gl.BlockedLayout([CONFIG.shape[0], 1], [1, 32], [1, CONFIG.strip.warps], [1, 0])
     columns = TILE * CONFIG.shape[1] + gl.arange(0, CONFIG.shape[1], gl.SliceLayout(0, LAYOUT))
     gl.store(partials + line * CONFIG.strip.columns + columns, gl.sum(gl.convert_layout(total, LAYOUT), 0))

@@ -81,11 +81,10 @@ class ColumnSumTemplate(Template[Strip]):
         arguments = tuple(each.by_pointer() for each in self._reached), Pointer(partials, True), self.extent
         kernel, finish = kernel_of(source_of(self.program, choice.tiles)), FinishConfig()
         to_finish = arguments[1], tuple(Pointer(each, False) for each in sums), blocks, choice.columns, columns
+        finish_grid = ceil_div(columns, finish.shape[1]), len(sums), 1
         launches = (
             Launch(kernel, (blocks, 1, 1), arguments, config, registers, SPILL_LIMIT),
-            Launch(
-                bufops_finish_column_sums, (ceil_div(columns, finish.shape[1]), len(sums), 1), to_finish, finish, 64
-            ),
+            Launch(bufops_finish_column_sums, finish_grid, to_finish, finish, registers=64),
         )
         return Plan(launches, workspace_bytes=partials.span_bytes)
 

@@ -69,18 +69,18 @@ class Region:
     sums: list[Node]
     results: list[Node]  # the full-size members that others need
     reread: list[Node]  # what Inductor would write and read again for a sum
-    horizon: Node  # before which it must run
+    next_matmul: Node  # or attention, or the graph's output. The kernel must run before it.
 
 
 class Growth:
-    """From one column sum. It takes in what can run before the next matmul, and stops at what is `stored`."""
+    """Grows a region from one column sum, up to the next matmul. It stops at what earlier regions have `stored`."""
 
     def __init__(self, seed: Node, stored: set[Node]) -> None:
         *leading, self._columns = shape_of(first_input(seed))
         self._rows, self._seed, self._stored = math.prod(leading), seed, stored
-        self._horizon = seed
-        while not (self._horizon.op == "output" or _is_heavy(self._horizon)):
-            self._horizon = self._horizon.next
+        self._next_matmul = seed
+        while not (self._next_matmul.op == "output" or _multiplies_matrices(self._next_matmul)):
+            self._next_matmul = self._next_matmul.next
         self._members: set[Node] = set()
         self._leaves: set[Node] = set()
         tried, pending = {seed}, [seed]
@@ -109,7 +109,7 @@ class Growth:
         if not (matrices and is_flat and are_floats and is_free and is_small):
             return None
         reread = [first_input(each) for each in self.sums if each in reduced]
-        return Region(sorted(members), leaves, self.sums, results, reread, self._horizon)
+        return Region(sorted(members), leaves, self.sums, results, reread, self._next_matmul)
 
     def _admit(self, node: Node) -> set[Node]:
         """Adds `node` and all that it is computed from, unless some of that comes too late. Returns what is new."""
@@ -125,7 +125,7 @@ class Growth:
                     leaves.add(each)
         new = members | (leaves - self._leaves)
         members, leaves = members | self._members, leaves | self._leaves
-        is_late = any(base_of(each) in members or producer_of(each) >= self._horizon for each in leaves)
+        is_late = any(base_of(each) in members or producer_of(each) >= self._next_matmul for each in leaves)
         if is_late or len(members) > MAX_MEMBERS:
             return set()
         self._members, self._leaves = members, leaves
@@ -162,7 +162,8 @@ class Growth:
             return self._axes(node) == self._axes(first_input(node))
         if node.target in COPIES or self._is_row_sum(node):
             return True
-        if not is_elementwise(node) or any(user < self._seed and _is_heavy(user) for user in consumers(node)):
+        earlier = (user for user in consumers(node) if user < self._seed)
+        if not is_elementwise(node) or any(map(_multiplies_matrices, earlier)):
             return False  # what a matmul has read is in memory already
         try:
             check_translatable(node, example(node).device)
@@ -211,5 +212,5 @@ def _has_one_row_stride(node: Node) -> bool:
     return all(outer == size * stride for (_, outer), (size, stride) in pairs)
 
 
-def _is_heavy(node: Node) -> bool:
+def _multiplies_matrices(node: Node) -> bool:
     return is_matmul_or_attention(node) or node.target is fused_gemm

@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import torch
@@ -25,6 +25,7 @@ from ..epilogues.fuse_epilogues import REDUCTION_SLOWNESS
 from ..epilogues.regions.elementwise import translate_node
 from ..epilogues.regions.nodes import CONVERT, aten, base_of, bytes_of, example, first_input, is_view, shape_of
 from ..epilogues.regions.sizes import Sizes
+from ..epilogues.regions.splice import hoist, needed_after
 from ..writer import Writer
 from .regions import COPIES, FLOATS, ROW_SUMS, Growth, Region, is_column_sum, readers
 
@@ -50,7 +51,7 @@ def fuse_column_sums(graph: Graph, options: Options) -> None:
     fusions = list(_fusions(seeds, options))
     templates = dict.fromkeys(each.template for each in fusions)
     compile_in_workers(launch for template in templates for launch in tuning.launches_needed(template))
-    winners, sizes = set(filter(_wins, templates)), Sizes(graph)
+    winners, sizes = set(filter(tuning.wins, templates)), Sizes(graph)
     replaced: dict[Node, Node] = {}
     for fusion in fusions:
         if fusion.template in winners:
@@ -103,8 +104,7 @@ def _translated(region: Region, options: Options) -> Fusion | None:
         for source, (port, node) in enumerate(zip(program.ports, [*inputs, *matrices, *sums], strict=True))
     )
     unfused_bytes = int(REDUCTION_SLOWNESS * sum(map(bytes_of, [*inputs, *matrices, *region.reread])))
-    policy = tuning.Policy(forced=options.force, timed=not options.deterministic)
-    template = ColumnSumTemplate(program, views, example(inputs[0]).device, policy, unfused_bytes)
+    template = ColumnSumTemplate(program, views, example(inputs[0]).device, options.policy, unfused_bytes)
     outputs = {each: matrices.index(_before_reshapes(each)) for each in region.results}
     return Fusion(region, template, inputs, outputs | {each: port for port, each in enumerate(sums, len(matrices))})
 
@@ -129,25 +129,15 @@ def _after_cast(total: Node) -> Node:
     return user if not others and user.target is CONVERT and example(user).dtype in FLOATS else total
 
 
-def _wins(template: ColumnSumTemplate) -> bool:
-    try:
-        tuning.choose(template)
-    except tuning.NoKernel:
-        return False
-    times = None if template.policy.forced else tuning.time_against_baseline(template)
-    return times is None or times[0] < times[1]
-
-
 def _splice(fusion: Fusion, replaced: dict[Node, Node], sizes: Sizes) -> None:
     """Does nothing if one of its results is needed before one of its inputs is there."""
     region, template, own = fusion.region, fusion.template, {*fusion.region.members, *fusion.outputs}
-    place = min([region.horizon, *(user for each in fusion.outputs for user in readers(each) if user not in own)])
+    place = min([region.next_matmul, *(user for each in fusion.outputs for user in readers(each) if user not in own)])
     inputs = {replaced.get(each, each): region.leaves[each] for each in fusion.inputs}
-    late = _made_from(place, inputs)
-    if not (all(map(_is_free, late)) and sizes.can_compute(list(map(shape_of, fusion.outputs)))):
+    can_hoist = all(map(_computes_nothing, needed_after(inputs, place.prev)))
+    if not (can_hoist and sizes.can_compute(list(map(shape_of, fusion.outputs)))):
         return
-    for node in late:
-        place.prepend(node)
+    hoist(inputs, place)
     write, policy = Writer(region.sums[0]), template.policy
     with place.graph.inserting_before(place):
         flat = [_flattened(write, *each, template.extent.columns) for each in inputs.items()]
@@ -160,15 +150,7 @@ def _splice(fusion: Fusion, replaced: dict[Node, Node], sizes: Sizes) -> None:
         old.replace_all_uses_with(replaced[old], lambda user: user >= place)
 
 
-def _made_from(place: Node, nodes: Iterable[Node]) -> list[Node]:
-    """Those of `nodes` and of their ancestors that do not come before `place`."""
-    late = [each for each in nodes if each >= place]
-    for node in late:  # which grows
-        late += [each for each in node.all_input_nodes if each >= place and each not in late]
-    return sorted(late)
-
-
-def _is_free(node: Node) -> bool:
+def _computes_nothing(node: Node) -> bool:
     return is_view(node) or node.target is operator.getitem or isinstance(node.meta.get("val"), torch.SymInt)
 
 

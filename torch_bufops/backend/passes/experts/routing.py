@@ -59,11 +59,5 @@ def _suits(node: Node, options: Options) -> bool:
     results: Any = node.meta["val"]
     if not (rows := math.prod(map(hint_of, leading))) or not all(each.is_contiguous() for each in results):
         return False
-    policy = tuning.Policy(forced=options.force, timed=not options.deterministic)
-    template = TopKTemplate(View.dense(0, scores.dtype, (rows, columns)), k, scores.device, policy)
-    try:
-        tuning.choose(template)
-    except tuning.NoKernel:
-        return False
-    times = None if options.force else tuning.time_against_baseline(template)
-    return times is None or times[0] < times[1]
+    matrix = View.dense(0, scores.dtype, (rows, columns))
+    return tuning.wins(TopKTemplate(matrix, k, scores.device, options.policy))

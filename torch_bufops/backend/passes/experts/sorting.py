@@ -33,12 +33,7 @@ def can_count(keys: Node, bins: int, options: Options) -> bool:
         return False
     if (count := hint_of(vector.shape[0])) > MAX_KEYS:
         return False
-    policy = tuning.Policy(forced=options.force, timed=not options.deterministic)
-    try:
-        tuning.choose(CountingSortTemplate(View.dense(0, vector.dtype, (count,)), bins, vector.device, policy))
-    except tuning.NoKernel:
-        return False
-    return True
+    return tuning.wins(CountingSortTemplate(View.dense(0, vector.dtype, (count,)), bins, vector.device, options.policy))
 
 
 def sort_behind(node: Any, result: int) -> Node | None:

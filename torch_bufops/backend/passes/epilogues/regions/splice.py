@@ -24,15 +24,20 @@ from .sizes import Sizes
 from .stores import own_order, with_strides_of
 
 
-def hoist(needed: Iterable[Node], root: Node) -> None:
-    """Move the `needed` nodes, and what they read, ahead of `root`."""
+def needed_after(needed: Iterable[Node], root: Node) -> list[Node]:
+    """Those of the `needed` nodes, and of what they read, that come after `root`."""
     late: set[Node] = set()
     pending = list(needed)
     while pending:
         if (node := pending.pop()) > root and node not in late:
             late.add(node)
             pending += node.all_input_nodes
-    for node in sorted(late):
+    return sorted(late)
+
+
+def hoist(needed: Iterable[Node], root: Node) -> None:
+    """Move the `needed` nodes, and what they read, ahead of `root`."""
+    for node in needed_after(needed, root):
         root.prepend(node)
 
 
