@@ -1,5 +1,6 @@
 """Where in the user's model a node comes from."""
 
+import os
 import re
 from pathlib import Path
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-_TORCH = Path(torch.__file__).parent
+_TORCH = os.path.join(Path(torch.__file__).parent, "")
 _ORIGIN = ("stack_trace", "nn_module_stack", "fwd_nn_module_stack", "seq_nr", "custom")
 _PLACEMENT = ("recompute", "ac_graph_id", "partitioner_tag")
 
@@ -45,7 +46,7 @@ def source_line(node: Node) -> str:
 
 def innermost_line(frames: list[tuple[str, Any]]) -> str:
     """Of a stack's files and line numbers. A line inside PyTorch serves only if there is no other."""
-    frames = [frame for frame in frames if not Path(frame[0]).is_relative_to(_TORCH)] or frames
+    frames = [frame for frame in frames if not frame[0].startswith(_TORCH)] or frames
     return f"{Path(frames[-1][0]).name}:{frames[-1][1]}" if frames else ""
 
 
