@@ -72,6 +72,7 @@ ACTS_ON = {
     "fuse_column_sums": ["gpt2:train", "vit:train"],
     "arrange_adapters": ["llama:lora", "llama:fp32_lora"],
     "share_quantized_operands": ["llama:fp8"],
+    "fuse_row_casts": ["llama:fp8"],
     "scale_after_matmuls": ["llama:weight_only"],
     "transpose_in_casts": ["llama:torchao"],
     "find_maxima_by_tiles": ["llama:fp8_train"],

@@ -10,8 +10,8 @@ from support.graphs import kernels_by_definition, outline, rewrites_only, rewrit
 from support.kernels import check_fused, random
 
 from torch_bufops.epilogue.rows import parse_rows
-from torch_bufops.kernels.column_sums.template import ColumnSumTemplate
-from torch_bufops.ops.column_sums import column_sums
+from torch_bufops.kernels.strips.template import StripTemplate
+from torch_bufops.ops.strips import run_strips
 from torch_bufops.runtime import tuning
 from torch_bufops.runtime.template import Policy
 from torch_bufops.runtime.views import View
@@ -60,7 +60,7 @@ def arguments(width=72, length=37, device="cpu", dtype=torch.bfloat16):
 
 
 def programs_in(graph):
-    return [parse_rows(call.args[2]) for call in graph.graph.find_nodes(op="call_function", target=column_sums)]
+    return [parse_rows(call.args[2]) for call in graph.graph.find_nodes(op="call_function", target=run_strips)]
 
 
 def outputs_in(graph):
@@ -119,7 +119,7 @@ def test_every_strip_on_strided_tensors(device, width):
         for source, port in enumerate(program.ports)
     ]
     views[0] = View(0, torch.bfloat16, (21, width), (1, 23), misalignment=2)
-    template = ColumnSumTemplate(program, tuple(views), torch.device(device), Policy())
+    template = StripTemplate(program, tuple(views), torch.device(device), Policy())
     assert all(map(template.agrees, template.fallbacks()))
 
 
@@ -129,5 +129,5 @@ def test_strides_that_no_kernel_fits_run_through_aten():
     shapes = {"mn": (9, 24), "m": (9,), "n": (24,)}
     call = [random(*shapes[port.axes]) for port in program.inputs], ["f32"] * 4, program.text, True
     with mock.patch.object(tuning, "choose", side_effect=tuning.TooLarge("it spills")):
-        through_aten = column_sums(*call, False)
-    torch.testing.assert_close(through_aten, column_sums(*call, True), rtol=1e-4, atol=1e-4)
+        through_aten = run_strips(*call, False)
+    torch.testing.assert_close(through_aten, run_strips(*call, True), rtol=1e-4, atol=1e-4)

@@ -112,7 +112,9 @@ def test_inference_forms_a_gate_and_decoding_reads_the_stored_weights(device, mo
     with torch.no_grad(), kernels_run(device) as names:
         got, (code,) = run_and_get_code(compiled(model), x)
     assert distance(got.double() - x, wanted) < 0.08
+    assert names.count("bufops_row_cast") == 2 * (recipe == "rowwise")
+    names = [name for name in names if name != "bufops_row_cast"]
     assert len(names) == 2 and "silu" in names[0] and "add" in names[1]
-    assert ("max" in names[0]) or "weights" in recipe, "the epilogue gathers no maxima"
+    assert ("max" in names[0]) == (recipe == "tensorwise")
     assert rows > 64 or all(name.endswith("_few_rows") for name in names)
     assert not re.search(r"= empty_strided\w*\(\((576, 512|512, 576)\)", code), "a weight is expanded"

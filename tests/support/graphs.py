@@ -13,8 +13,8 @@ from torch_bufops import backend, explain_with
 from torch_bufops.backend import pipeline
 from torch_bufops.backend.dynamo import Editor
 from torch_bufops.backend.passes.attention import contest
-from torch_bufops.backend.passes.column_sums import rewrite as column_sum_rewrite
 from torch_bufops.backend.passes.epilogues import fuse_epilogues
+from torch_bufops.backend.passes.strips import rewrite as strip_rewrite
 from torch_bufops.epilogue.evaluate import evaluate
 from torch_bufops.epilogue.rows import parse_rows
 from torch_bufops.epilogue.table import GROUP_ROWS
@@ -24,10 +24,10 @@ from torch_bufops.kernels.attention.variant import parse_variant
 from torch_bufops.kernels.counting_sort import template as sorting
 from torch_bufops.kernels.rows.reference import run_reference
 from torch_bufops.ops import attention_fused, attention_sparse, fused
-from torch_bufops.ops.column_sums import column_sums, new_results
 from torch_bufops.ops.fused import by_spec, fused_gemm, kernel_arguments
 from torch_bufops.ops.losses import steps
 from torch_bufops.ops.routing import counting_sort, top_k
+from torch_bufops.ops.strips import new_results, run_strips
 from torch_bufops.runtime import tuning
 from torch_bufops.runtime.dispatch import Dispatcher
 
@@ -77,7 +77,7 @@ class _Interpreter(torch.fx.Interpreter):
             return torch.topk(*args)
         if target in CASTS_BY_DEFINITION:
             return CASTS_BY_DEFINITION[target](*args)
-        if target is column_sums:
+        if target is run_strips:
             results = new_results(*args)
             run_reference(parse_rows(args[2]), torch.arange(len(args[0][0])), *args[0], *results)
             return results
@@ -122,7 +122,7 @@ def rewrites_only():
         mock.patch("torch_bufops.toolchain.inductor.compile_fx", interpreting),
         mock.patch.object(fuse_epilogues, "compile_in_workers"),
         mock.patch.object(contest, "compile_in_workers"),
-        mock.patch.object(column_sum_rewrite, "compile_in_workers"),
+        mock.patch.object(strip_rewrite, "compile_in_workers"),
         mock.patch.object(tuning, "choose", return_value="a tiling"),
         torch._functorch.config.patch(enable_autograd_cache=False),
     ):

@@ -4,13 +4,13 @@ import re
 from types import ModuleType
 from typing import Any
 
-from ..kernels.column_sums import template as column_sum_template
 from ..kernels.decode import gemm_template
 from ..kernels.gemm import call
-from ..ops.column_sums import column_sums
+from ..kernels.strips import template as strip_template
 from ..ops.concatenation import WINDOWS, concatenate
 from ..ops.few_row_gemm import few_row_gemm, with_caches
 from ..ops.fused import fused_gemm, fused_gemm_single, in_kernel_order, kernel_arguments
+from ..ops.strips import run_strips
 from ..runtime.cache import digest
 from ..toolchain import lowering
 
@@ -46,10 +46,10 @@ def _lower_few_rows(operands: list[Any], extras: list[Any], caches: list[Any], *
     return outputs
 
 
-@lowering.register(column_sums)
-def _lower_column_sums(inputs: list[Any], dtypes: Any, *key: Any) -> Any:
+@lowering.register(run_strips)
+def _lower_strips(inputs: list[Any], dtypes: Any, *key: Any) -> Any:
     inputs, outputs = list(map(lowering.settled, inputs)), lowering.new_outputs()
-    _call_directly(column_sum_template, key, [*inputs, *outputs], outputs)
+    _call_directly(strip_template, key, [*inputs, *outputs], outputs)
     return outputs
 
 

@@ -11,7 +11,6 @@ from .options import Options
 from .passes import patches_as_matmuls
 from .passes.adapters import arrange_adapters
 from .passes.attention import fuse_attention, fuse_flex_attention, fuse_varlen_attention
-from .passes.column_sums import fuse_column_sums
 from .passes.concatenations import move_concatenations
 from .passes.decoding import fold_around_few_rows, join_counters, multiply_outer_products, store_decoding_masks
 from .passes.dropout_masks import pack_dropout_draws
@@ -46,6 +45,7 @@ from .passes.rotations import respell_rotations
 from .passes.saved_inputs import copy_overwritten_inputs, save_derived_masks, save_inputs_whole
 from .passes.small_logits import copy_small_logits
 from .passes.split_projections import split_projections
+from .passes.strips import fuse_column_sums, fuse_row_casts
 from .passes.summed_losses import sum_losses_in_turn
 from .passes.tables import store_tables
 from .report.other_products import account_for_other_products
@@ -123,6 +123,7 @@ PASSES = (
     Pass("share_quantized_operands", Stage.POST_GRAD, share_quantized_operands, _EPILOGUES),
     Pass("scale_after_matmuls", Stage.POST_GRAD, scale_after_matmuls, (*_EPILOGUES, "few_row_matmuls")),
     Pass("transpose_in_casts", Stage.POST_GRAD, transpose_in_casts),
+    Pass("fuse_row_casts", Stage.POST_GRAD, fuse_row_casts),
     Pass("pack_interleaved", Stage.POST_GRAD, pack_interleaved, _EPILOGUES),
     Pass("fuse_epilogues", Stage.POST_GRAD, fuse_epilogues.rewrite),
     Pass("join_siblings", Stage.POST_GRAD, None, _EPILOGUES),

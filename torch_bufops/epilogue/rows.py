@@ -8,7 +8,7 @@ Beside the table's operations and row reductions there are:
     width(v)            the number of columns
     detach(v)           v, with no gradient
 
-A `column_sum` spans all rows, and is only written. Such a program runs on the kernel in `kernels/column_sums/`.
+A `column_sum` spans all rows, and is only written. Such a program runs on the kernel in `kernels/strips/`.
 """
 
 import itertools

@@ -14,15 +14,18 @@ Tensor = torch.Tensor
 
 def spell_moments_as_means(graph: Graph, options: Options) -> None:
     for node in graph.find_nodes(op="call_function", target=aten.var_mean.correction):
-        if _is_a_norms(node) and options.runs_kernels_on(example(first_input(node)).device):
-            inline(node, _around_mean)
+        x = first_input(node)
+        is_narrow = example(x).dim() > 0 and shape_of(x)[-1].is_Integer and shape_of(x)[-1] <= max(SPANS)
+        if is_narrow and options.runs_kernels_on(example(x).device) and matmul_behind(x):
+            spell_as_means(node)
 
 
-def _is_a_norms(node: Node) -> bool:
+def spell_as_means(node: Node) -> None:
+    """Does nothing unless the `var_mean` is a LayerNorm's."""
     x = first_input(node)
     is_plain = node.kwargs == {"correction": 0, "keepdim": True} and example(x).dtype == torch.float32
-    over_rows = example(x).dim() > 0 and reduces_last_axis(node) and shape_of(x)[-1].is_Integer
-    return is_plain and over_rows and shape_of(x)[-1] <= max(SPANS) and bool(matmul_behind(x))
+    if is_plain and example(x).dim() > 0 and reduces_last_axis(node):
+        inline(node, _around_mean)
 
 
 def _around_mean(x: Tensor, *_: object) -> tuple[Tensor, Tensor]:

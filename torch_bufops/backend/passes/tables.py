@@ -36,6 +36,9 @@ def store_tables(graph: Graph, options: Options) -> None:
                 stored = add_call(table, stored_with_strides, table, list(example(table).stride()))
             for user in users:
                 user.replace_input_with(table, stored)
+        else:  # as where a quantized model multiplies by the reciprocals of its scales too
+            alike = (each for each in consumers(table) if _elements(each) == _elements(table))
+            costly.update(filter(is_elementwise, alike))
 
 
 def _elements(node: Node) -> int:

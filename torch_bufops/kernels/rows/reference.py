@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
+from ...epilogue.fp8 import as_movable
 from ...epilogue.rows import Port, RowProgram
 from ...epilogue.table import OPERATIONS, REDUCTIONS
 from .source import swept_ports
@@ -46,7 +47,7 @@ def run_reference(program: RowProgram, tokens: Tensor, *tensors: Tensor) -> None
         if matrix.stride(0) == 0:  # all rows write to one
             matrix, rows = matrix[:1], rows * 0
         if column is None:
-            matrix[rows] = value.to(matrix.dtype)
+            as_movable(matrix)[rows] = as_movable(value.to(matrix.dtype))
         else:
             columns, value = (each.expand(len(rows), 1)[:, 0] for each in (values[column].long(), value))
             exists = (columns >= 0) & (columns < matrix.shape[1])

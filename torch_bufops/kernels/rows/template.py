@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from ...epilogue.fp8 import as_movable
 from ...epilogue.rows import RowProgram
 from ...runtime import tuning
 from ...runtime.dispatch import Dispatcher
@@ -117,10 +118,10 @@ def random_tensors(views: Sequence[View], device: torch.device) -> list[torch.Te
     generator = torch.Generator(device).manual_seed(0)
     tensors = [view.allocate(device) for view in views]
     for view, tensor in zip(views, tensors, strict=True):
-        if view.dtype.is_floating_point:
+        if view.dtype.is_floating_point and view.dtype.itemsize > 1:
             view.flat(tensor).uniform_(0.5, 1.5, generator=generator)
         else:
-            view.flat(tensor).random_(0, 2, generator=generator)
+            as_movable(view.flat(tensor)).random_(0, 2, generator=generator)
     return tensors
 
 

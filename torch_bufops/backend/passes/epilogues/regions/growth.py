@@ -12,6 +12,7 @@ from .....epilogue.builder import Unsupported
 from .....epilogue.fp8 import FP8_DTYPES, SCALE_BLOCK
 from .....epilogue.spec import MATMUL_DTYPES, SPANS
 from .....ops.fp8_casts import cast_both_ways, quantize_groups, quantize_rows
+from .....ops.strips import run_strips
 from .....toolchain.sizes import expression_of
 from .cuts import CUTS, place_concatenation, place_cut
 from .elementwise import check_translatable
@@ -228,7 +229,8 @@ def can_move(node: Node) -> bool:
     if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
         return False
     is_pytorchs = getattr(node.target, "namespace", None) in ("aten", "prims") or node.target.__module__ == "_operator"
-    return is_pytorchs or node.target in (torch.sym_sum, take_rows, cast_both_ways, quantize_rows, quantize_groups)
+    quantizing = cast_both_ways, quantize_rows, quantize_groups, run_strips
+    return is_pytorchs or node.target in (torch.sym_sum, take_rows, *quantizing)
 
 
 def _can_halve(matmul: Node) -> bool:

@@ -1,4 +1,4 @@
-"""The template of a row program with column sums, and the callable that a graph holds."""
+"""The template of a row program in strips, and the callable that a graph holds."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -22,17 +22,19 @@ from ..pointers import Extent
 from ..rows.reference import run_reference
 from ..rows.source import kernel_of
 from ..rows.template import REGISTERS_OF_A_PROCESSOR, is_close, random_tensors
+from .parts import FinishConfig, Strip, StripConfig, bufops_finish_column_sums
 from .source import source_of
-from .strips import FinishConfig, Strip, StripConfig, bufops_finish_column_sums
 
-MAX_COLUMNS = 4096
-REGISTERS = {1: 128, 2: 168, 3: 255, 4: 255}  # of a thread, by the number of tiles
+MAX_COLUMNS, MAX_SUMMED_COLUMNS = 32768, 4096
+# Of a thread, by the number of tiles. With no sums to hold, more rows in flight keep the memory busy.
+REGISTERS = {1: 64, 2: 64, 3: 64, 4: 64, 5: 128, 6: 128, 7: 128, 8: 128}
+REGISTERS_BESIDE_SUMS = {1: 128, 2: 168, 3: 255, 4: 255}
 SPILL_LIMIT = 64  # bytes
 CHECKED_ROWS = 1101  # more than one strip for some blocks, and a last strip that is partly filled
 
 
 @dataclass(frozen=True)
-class ColumnSumTemplate(Template[Strip]):
+class StripTemplate(Template[Strip]):
     """Its tensors are the program's ports. The sums are contiguous."""
 
     program: RowProgram
@@ -57,12 +59,15 @@ class ColumnSumTemplate(Template[Strip]):
     def candidates(self) -> list[Strip]:
         """Those that fit a row best."""
         best, *others = self.fallbacks()
-        return [best, *[each for each in others if each.columns == best.columns][:1]]
+        if self._sums:
+            return [best, *[each for each in others if each.columns == best.columns][:1]]
+        fitting = [each for each in (best, *others) if each.columns <= 1.15 * best.columns]
+        return sorted(fitting, key=lambda strip: abs(strip.tiles - 4))[:3]
 
     def fallbacks(self) -> list[Strip]:
         """The narrowest first. Of equal ones, the first has its rows within warps, where a sum needs no barrier."""
         strips, runs = [], ceil_div(self.extent.columns, ALIGNED_COLUMNS)
-        for tiles, registers in REGISTERS.items():
+        for tiles, registers in self._registers.items():
             threads = max(8, 1 << (ceil_div(runs, tiles) - 1).bit_length())
             if threads * (tiles - 1) < runs and threads * registers <= REGISTERS_OF_A_PROCESSOR:
                 strips.append(Strip(threads, tiles))
@@ -72,13 +77,14 @@ class ColumnSumTemplate(Template[Strip]):
         return Strip(*fields)
 
     def plan(self, choice: Strip) -> Plan:
-        (rows, columns), sums, registers = self.extent, self.views[len(self._reached) :], REGISTERS[choice.tiles]
+        (rows, columns), sums, registers = self.extent, self._sums, self._registers[choice.tiles]
         resident = REGISTERS_OF_A_PROCESSOR // (32 * choice.warps * registers) * processors(self.device)
-        blocks = min(resident, ceil_div(rows, choice.rows))
+        blocks = min(resident, ceil_div(rows, choice.rows)) if sums else ceil_div(rows, choice.rows)
         partials = View.dense(len(self.views), torch.float32, (len(sums), blocks, choice.columns))
         accesses = tuple(each.access for each in self._reached)
         config = StripConfig(choice, accesses, len(self.program.inputs), columns // choice.tile_columns)
-        arguments = tuple(each.by_pointer() for each in self._reached), Pointer(partials, True), self.extent
+        tensors = tuple(each.by_pointer() for each in self._reached)
+        arguments = tensors, Pointer(partials, True) if sums else (), self.extent
         kernel, finish = kernel_of(source_of(self.program, choice.tiles)), FinishConfig()
         to_finish = arguments[1], tuple(Pointer(each, False) for each in sums), blocks, choice.columns, columns
         finish_grid = ceil_div(columns, finish.shape[1]), len(sums), 1
@@ -86,7 +92,7 @@ class ColumnSumTemplate(Template[Strip]):
             Launch(kernel, (blocks, 1, 1), arguments, config, registers, SPILL_LIMIT),
             Launch(bufops_finish_column_sums, finish_grid, to_finish, finish, registers=64),
         )
-        return Plan(launches, workspace_bytes=partials.span_bytes)
+        return Plan(launches if sums else launches[:1], workspace_bytes=partials.span_bytes)
 
     def scratch(self) -> Scratch:
         return Scratch(random_tensors(self.views, self.device))
@@ -112,20 +118,28 @@ class ColumnSumTemplate(Template[Strip]):
         """Inductor finishes each sum in a launch of its own."""
         partials = torch.zeros(128, self.extent.columns, device=self.device)
         steps = [plain_pass(self.unfused_bytes, self.device)]
-        steps += [partial(partials.sum, 0)] * (len(self.views) - len(self._reached))
+        steps += [partial(partials.sum, 0)] * len(self._sums)
         return [lambda: [step() for step in steps]] * len(sets)
 
     @cached_property
     def _reached(self) -> list[Reached]:
         """All but the sums."""
-        count = len(self.program.inputs) + sum(each.port.axes == "mn" for each in self.program.outputs)
+        count = len(self.program.inputs) + sum(each.port.axes != "n" for each in self.program.outputs)
         return [Reached(view, port.axes) for port, view in zip(self.program.ports, self.views[:count], strict=False)]
+
+    @property
+    def _sums(self) -> tuple[View, ...]:
+        return self.views[len(self._reached) :]
+
+    @property
+    def _registers(self) -> dict[int, int]:
+        return REGISTERS_BESIDE_SUMS if self._sums else REGISTERS
 
 
 @lru_cache(maxsize=1024)
 def kernel(text: str, forced: bool, timed: bool) -> Dispatcher:
     def plan(views: tuple[View, ...], device: torch.device) -> Plan:
-        template = ColumnSumTemplate(parse_rows(text), views, device, Policy(forced=forced, timed=timed))
+        template = StripTemplate(parse_rows(text), views, device, Policy(forced=forced, timed=timed))
         try:
             return template.plan(tuning.choose(template))
         except tuning.NoKernel:  # the backend has tried it on dense tensors, and others take more registers

@@ -1,7 +1,7 @@
 """The device code that the generated kernels share.
 
-A block holds a strip of whole rows in registers, as a few tiles side by side. It adds each of its strips to running
-sums, and a second launch adds up the blocks' sums in a fixed order.
+A block holds a strip of whole rows in registers, as a few tiles side by side. If there are sums down the columns, it
+adds each of its strips to running ones, and a second launch adds up the blocks' sums in a fixed order.
 """
 
 from dataclasses import dataclass
@@ -11,6 +11,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from ... import language as bl
+from ...epilogue.functions import combine_max
 from ...runtime.views import ALIGNED_COLUMNS
 from ..access import Access
 from ..pointers import Extent, address, load_tile
@@ -46,7 +47,7 @@ class Strip:
 @dataclass(frozen=True)
 class StripConfig:
     strip: Strip
-    accesses: tuple[Access, ...]  # of the inputs, and then of the full-size outputs
+    accesses: tuple[Access, ...]  # of the inputs, and then of the outputs but the sums
     inputs: int
     whole_tiles: int  # those that end within the row
 
@@ -129,12 +130,24 @@ def store(
 
 
 @gluon.jit
+def _exists(extent: Extent, TILE: gl.constexpr, CONFIG: gl.constexpr) -> gl.tensor:
+    return ((CONFIG.whole_tiles > TILE) | (_columns(TILE, CONFIG) < extent.columns))[None, :]
+
+
+@gluon.jit
 def row_sum(tiles: gl.tuple, extent: Extent, CONFIG: gl.constexpr) -> gl.tensor:
     total = zeros(CONFIG)
     for tile in gl.static_range(len(tiles)):
-        exists = (tile < CONFIG.whole_tiles) | (_columns(tile, CONFIG) < extent.columns)
-        total += gl.where(exists[None, :], tiles[tile], 0.0)
+        total += gl.where(_exists(extent, tile, CONFIG), tiles[tile], 0.0)
     return gl.sum(total, 1)[:, None]
+
+
+@gluon.jit
+def row_max(tiles: gl.tuple, extent: Extent, CONFIG: gl.constexpr) -> gl.tensor:
+    top = gl.where(_exists(extent, 0, CONFIG), tiles[0], float("-inf"))
+    for tile in gl.static_range(1, len(tiles)):
+        top = combine_max(top, gl.where(_exists(extent, tile, CONFIG), tiles[tile], float("-inf")))
+    return gl.reduce(top, 1, combine_max)[:, None]
 
 
 @gluon.jit

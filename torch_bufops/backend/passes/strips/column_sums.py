@@ -1,22 +1,17 @@
 """Find the sums down the columns that one pass over the same rows can take, and the work that leads to them."""
 
-import itertools
-import math
 import operator
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 
-import torch
-from torch.fx import Node
+from torch.fx import Graph, Node
 
-from ....epilogue.builder import Unsupported
-from ....epilogue.spec import MATMUL_DTYPES
-from ....epilogue.table import DTYPE_NAMES
+from ....kernels.strips.template import MAX_SUMMED_COLUMNS
 from ....ops.fused import fused_gemm
-from ....toolchain.sizes import expression_of
-from ..epilogues.regions.elementwise import check_translatable, is_elementwise
+from ....toolchain.sizes import hint_of
+from ...options import Options
+from ...report.sites import phase_of
+from ..epilogues.regions.elementwise import is_elementwise
 from ..epilogues.regions.nodes import (
-    RESHAPES,
     argument,
     aten,
     base_of,
@@ -26,31 +21,44 @@ from ..epilogues.regions.nodes import (
     first_input,
     inductor_fuses,
     is_matmul_or_attention,
-    is_tensor,
-    reduces_last_axis,
-    shape_of,
 )
+from .regions import FLOATS, Region, Rows, has_one_row_stride, is_of_floats, readers, tensor_inputs
+from .rewrite import Fusion, fuse, translated
 
-FLOATS = (*MATMUL_DTYPES, torch.float32)
-ROW_SUMS = (aten.sum.dim_IntList, aten.mean.dim)
-COPIES = (*RESHAPES, aten.expand.default)  # of the same values, where they keep the rows and columns
+LARGE = 2**21  # elements, below which a kernel takes less time than its launch
 MAX_MEMBERS = 160
 
 
+def fuse_column_sums(graph: Graph, options: Options) -> None:
+    """Inductor takes a norm's backward and one sum in a single pass too, so those stay with it."""
+    sums = graph.find_nodes(op="call_function", target=aten.sum.dim_IntList)
+    seeds = [each for each in sums if is_column_sum(each) and _suits(first_input(each), options)]
+    if len(seeds) > 1 and phase_of(graph) == "backward":
+        fuse(graph, _fusions(seeds, options))
+
+
+def _suits(terms: Node, options: Options) -> bool:
+    matrix, rows = example(terms), Rows(terms)
+    if not (options.runs_kernels_on(matrix.device) and rows.have_width(2, MAX_SUMMED_COLUMNS)):
+        return False
+    return hint_of(matrix.numel()) > rows.columns and (options.force or hint_of(matrix.numel()) >= LARGE)
+
+
+def _fusions(seeds: list[Node], options: Options) -> Iterator[Fusion]:
+    stored: set[Node] = set()
+    for seed in seeds:
+        growth = None if seed in stored else Growth(seed, stored)
+        region = growth.region() if growth and len(growth.sums) > 1 else None
+        if region and (fusion := translated(region, options)):
+            stored.update(region.sums, fusion.outputs)
+            yield fusion
+
+
 def is_column_sum(node: Node) -> bool:
-    if node.target is not aten.sum.dim_IntList or not _is_of_floats(node):
+    if node.target is not aten.sum.dim_IntList or not is_of_floats(node):
         return False
     rank = example(first_input(node)).dim()
     return rank > 1 and sorted(axis % rank for axis in argument(node, 1, "dim") or ()) == list(range(rank - 1))
-
-
-def tensor_inputs(node: Node) -> list[Node]:
-    return list(filter(is_tensor, node.all_input_nodes))
-
-
-def readers(node: Node) -> list[Node]:
-    """The users that need more than its sizes."""
-    return [user for user in node.users if not isinstance(user.meta.get("val"), torch.SymInt)]
 
 
 def producer_of(node: Node) -> Node:
@@ -62,22 +70,11 @@ def is_stored_anyway(node: Node) -> bool:
     return any(not inductor_fuses(user) for user in consumers(node))
 
 
-@dataclass(frozen=True)
-class Region:
-    members: list[Node]  # in the graph's order, with the sums
-    leaves: dict[Node, str]  # what they read, and its axes: m for the rows and n for the columns, or none
-    sums: list[Node]
-    results: list[Node]  # the full-size members that others need
-    reread: list[Node]  # what Inductor would write and read again for a sum
-    next_matmul: Node  # or attention, or the graph's output. The kernel must run before it.
-
-
 class Growth:
     """Grows a region from one column sum, up to the next matmul. It stops at what earlier regions have `stored`."""
 
     def __init__(self, seed: Node, stored: set[Node]) -> None:
-        *leading, self._columns = shape_of(first_input(seed))
-        self._rows, self._seed, self._stored = math.prod(leading), seed, stored
+        self._rows, self._seed, self._stored = Rows(first_input(seed)), seed, stored
         self._next_matmul = seed
         while not (self._next_matmul.op == "output" or _multiplies_matrices(self._next_matmul)):
             self._next_matmul = self._next_matmul.next
@@ -92,24 +89,19 @@ class Growth:
 
     def region(self) -> Region | None:
         """None if the kernel would need more memory traffic than Inductor's."""
-        reduced: set[Node] = set()
-        for node in sorted(self._members):
-            if self._is_row_sum(node) or not reduced.isdisjoint(node.all_input_nodes):
-                reduced.add(node)
+        reduced = self._rows.after_reductions(self._members)
         members = self._trimmed(self._behind([*self.sums, *reduced]))
-        leaves = {each: self._axes(each) or "" for node in sorted(members) for each in tensor_inputs(node)}
-        leaves = {each: axes for each, axes in leaves.items() if each not in members}
         results = [each for each in sorted(members - {*self.sums}) if self._must_store(each, members, each in reduced)]
-        matrices = [each for each, axes in leaves.items() if axes == "mn"]
-        is_flat = all(self._axes(each) == "mn" and example(each).is_contiguous() for each in results)
-        is_flat &= all(map(_has_one_row_stride, matrices))
+        matrices = [each for each, axes in self._rows.leaves_of(sorted(members)).items() if axes == "mn"]
+        is_flat = all(self._rows.axes(each) == "mn" and example(each).is_contiguous() for each in results)
+        is_flat &= all(map(has_one_row_stride, matrices))
         are_floats = all(example(each).dtype in FLOATS for each in results)
         is_free = all(self._is_in_memory(base_of(each)) for each in matrices)
         is_small = sum(map(bytes_of, set(map(base_of, results)))) <= sum(map(bytes_of, matrices))
         if not (matrices and is_flat and are_floats and is_free and is_small):
             return None
         reread = [first_input(each) for each in self.sums if each in reduced]
-        return Region(sorted(members), leaves, self.sums, results, reread, self._next_matmul)
+        return Region("column_sums", self._rows, sorted(members), results, self._next_matmul, self.sums, reread)
 
     def _admit(self, node: Node) -> set[Node]:
         """Adds `node` and all that it is computed from, unless some of that comes too late. Returns what is new."""
@@ -133,43 +125,20 @@ class Growth:
 
     def _neighbours(self, node: Node) -> Iterator[Node]:
         """Its users; and for a leaf, the sums of its producer's other results, such as those of Q, K and V."""
-        if self._axes(node) == "mn" or self._is_row_sum(node) or (self._axes(node) == "m" and node in self._members):
+        axes = self._rows.axes(node)
+        if axes == "mn" or self._rows.is_reduction(node) or (axes == "m" and node in self._members):
             yield from node.users
-        if node in self._leaves and self._axes(node) == "mn" and base_of(node).target is operator.getitem:
+        if node in self._leaves and axes == "mn" and base_of(node).target is operator.getitem:
             yield from (each for item in producer_of(node).users for each in consumers(item) if is_column_sum(each))
 
-    def _axes(self, node: Node) -> str | None:
-        """None for a tensor that is no matrix of these rows and columns, nor a broadcast of one."""
-        if not is_tensor(node) or example(node).device != example(self._seed).device:
-            return None
-        *leading, last = (1, *shape_of(node))
-        rows, columns = {1: "", self._rows: "m"}.get(math.prod(leading)), {1: "", self._columns: "n"}.get(last)
-        return None if rows is None or columns is None or example(node).dtype not in DTYPE_NAMES else rows + columns
-
     def _sums_own_rows(self, node: Node) -> bool:
-        return is_column_sum(node) and node not in self._stored and self._axes(first_input(node)) == "mn"
-
-    def _is_row_sum(self, node: Node) -> bool:
-        is_sum = node.target in ROW_SUMS and reduces_last_axis(node) and _is_of_floats(node)
-        return is_sum and (self._axes(first_input(node)), self._axes(node)) == ("mn", "m")
+        return is_column_sum(node) and node not in self._stored and self._rows.axes(first_input(node)) == "mn"
 
     def _can_compute(self, node: Node) -> bool:
-        if node.op != "call_function" or node in self._stored:
+        if node in self._stored or not self._rows.can_compute(node):
             return False
-        if any(self._axes(each) is None for each in (node, *tensor_inputs(node))):
-            return False
-        if node.target in RESHAPES:
-            return self._axes(node) == self._axes(first_input(node))
-        if node.target in COPIES or self._is_row_sum(node):
-            return True
         earlier = (user for user in consumers(node) if user < self._seed)
-        if not is_elementwise(node) or any(map(_multiplies_matrices, earlier)):
-            return False  # what a matmul has read is in memory already
-        try:
-            check_translatable(node, example(node).device)
-        except Unsupported:
-            return False
-        return True
+        return not (is_elementwise(node) and any(map(_multiplies_matrices, earlier)))  # or it is in memory already
 
     def _behind(self, nodes: Iterable[Node]) -> set[Node]:
         found = list(nodes)
@@ -185,7 +154,8 @@ class Growth:
         for node in sorted(members - {*self.sums}, reverse=True):
             sources = [each for each in tensor_inputs(node) if each in members]
             is_last = members.isdisjoint(node.users) and not is_stored_anyway(node)
-            if is_last and [self._axes(each) for each in sources] == ["mn"] and bytes_of(sources[0]) <= bytes_of(node):
+            has_one_matrix = list(map(self._rows.axes, sources)) == ["mn"]
+            if is_last and has_one_matrix and bytes_of(sources[0]) <= bytes_of(node):
                 members.remove(node)
         return members
 
@@ -194,22 +164,10 @@ class Growth:
         if members.issuperset(readers(node)):
             return False
         source = base_of(node)
-        return is_reduced or (source in members and self._axes(source) == "mn" and is_stored_anyway(node))
+        return is_reduced or (source in members and self._rows.axes(source) == "mn" and is_stored_anyway(node))
 
     def _is_in_memory(self, base: Node) -> bool:
         return base in self._stored or not inductor_fuses(base) or is_stored_anyway(base)
-
-
-def _is_of_floats(total: Node) -> bool:
-    """A sum into a narrower type would round each term first."""
-    terms = example(first_input(total)).dtype
-    return terms in FLOATS and example(total).dtype in (terms, torch.float32)
-
-
-def _has_one_row_stride(node: Node) -> bool:
-    axes = zip(shape_of(node)[:-1], map(expression_of, example(node).stride()), strict=False)
-    pairs = itertools.pairwise((size, stride) for size, stride in axes if size != 1)
-    return all(outer == size * stride for (_, outer), (size, stride) in pairs)
 
 
 def _multiplies_matrices(node: Node) -> bool:
