@@ -101,9 +101,11 @@ def _kernel_ms():
     with profile(activities=[ProfilerActivity.CUDA]) as trace:
         _step()
         torch.cuda.synchronize()
-    times = collections.Counter()
-    for event in trace.events():
-        times[event.name] += event.device_time / 1000
+    times, last_end = collections.Counter(), 0
+    for event in sorted((each for each in trace.events() if each.device_time), key=lambda each: each.time_range.end):
+        # Our kernels start early and wait for the one before them, which is not time of their own.
+        times[event.name] += min(event.device_time, event.time_range.end - last_end) / 1000
+        last_end = event.time_range.end
     return +times
 
 

@@ -123,10 +123,12 @@ def store(
     CONFIG: gl.constexpr,
 ) -> None:
     origin = (0, row, TILE * CONFIG.shape[1])
-    LAYOUT: gl.constexpr = _strip_layout(CONFIG)
+    # In a run of several columns, a row's one value would be stored as many times.
+    OWN_RUN: gl.constexpr = RUN if CONFIG.accesses[PORT].has_columns else 1
+    LAYOUT: gl.constexpr = _layout(CONFIG.strip.threads, OWN_RUN, CONFIG.strip.warps)
     limits = (extent.rows, extent.columns)
     pointers, exists = address(tensors[PORT], limits, origin, CONFIG.shape, LAYOUT, CONFIG.accesses[PORT])
-    gl.store(pointers, value, exists)
+    gl.store(pointers, gl.convert_layout(value, LAYOUT), exists)
 
 
 @gluon.jit
