@@ -251,6 +251,15 @@ def test_cosines_that_many_heads_read_are_stored_once(heads, stored):
     assert outline(graph).count("force_stride_order") == 2 * stored
 
 
+def test_so_are_the_reciprocals_of_scales_that_have_another_use():
+    def dequantize(x, maxima):
+        scales = maxima.log2().floor().exp2()
+        return x * scales.reciprocal().T, scales
+
+    _, (graph,) = rewritten(dequantize, kernels.random(2048, 2048), torch.rand(1, 2048))
+    assert "reciprocal inductor_force_stride_order" in outline(graph)
+
+
 @pytest.mark.parametrize(("size", "heads"), [(128, 3), pytest.param(256, 1, marks=pytest.mark.slow)])
 def test_a_layer_norm_and_interleaved_rope_take_two_passes(random, size, heads):
     def project(x, w, cos, sin, gain):
