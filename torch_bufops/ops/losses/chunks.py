@@ -21,19 +21,19 @@ Tensor = torch.Tensor
 
 CHUNK_TOKENS = 4096  # over all heads: enough K for the weight gradient to hide the traffic of its sum
 CHUNK_CLASSES = 32768  # with fewer, a chunk has more tokens, so that its work outlasts its launches
-CHUNK_WIDTH = 2048  # a wider head gains less from fusion, so it can afford less of that traffic and takes more tokens
 LOGIT_PADDING = 64  # lets TMA address any vocabulary. What lands in the padding is never read as a class.
 STATISTICS = ("needed", "shift", "total", "label_logit")  # what backward needs of each token, beside kept logits
 _LOGITS, _MATMUL = "cross_entropy_logits", "cross_entropy_mm"
 
 
-def chunk_size(tokens: int, width: int, classes: int, heads: int, sums_weights: bool, is_small: bool) -> int:
-    """All tokens at once, unless chunks repay the byte that they add to each element of the weight's gradient.
+def chunk_tokens(is_small: bool) -> int:
+    """For one head with many classes. Small chunks take less memory and more time."""
+    return CHUNK_TOKENS // 2 if is_small else CHUNK_TOKENS
 
-    Small chunks take less memory and more time.
-    """
-    share = 1 / 2 if is_small else max(width / CHUNK_WIDTH, 1) if sums_weights else 1
-    size = round_up(int(CHUNK_TOKENS * share) * max(CHUNK_CLASSES // classes, 1) // heads, BAND_ROWS)
+
+def chunk_size(tokens: int, width: int, classes: int, heads: int, sums_weights: bool, is_small: bool) -> int:
+    """All tokens at once, unless chunks repay the byte that they add to each element of the weight's gradient."""
+    size = round_up(chunk_tokens(is_small) * max(CHUNK_CLASSES // classes, 1) // heads, BAND_ROWS)
     return tokens if sums_weights and (tokens - size) * heads <= width // 2 else size
 
 

@@ -10,6 +10,7 @@ from torch.fx.node import map_arg
 
 from ....epilogue.spec import MATMUL_DTYPES
 from ....kernels.hopper import is_hopper
+from ....ops.losses.chunks import chunk_tokens
 from ....ops.losses.rehearsal import templates_of
 from ....ops.losses.token_losses import Stage, matmuls_of, token_losses
 from ....runtime import tuning
@@ -47,7 +48,7 @@ def account_for_losses(graph: Graph, options: Options) -> None:
             scalars = text, stage, trained, list(map(hint_of, sizes)), wide
             compile_ahead(x.device, partial(_call_on_meta, arguments[:3], scalars, small_chunks=options.discard_logits))
         reason = "" if fused else "the kernels need bfloat16 or float16 on a Hopper GPU"
-        tiling = "chunks of tokens" if stage == Stage.WHOLE else "logits kept"
+        tiling = f"chunks of {chunk_tokens(options.discard_logits)} tokens" if stage == Stage.WHOLE else "logits kept"
         for makes_logits, matmul in matmuls_of([each.shape for each in operands], text, stage, trained, sizes):
             ours = {"kernel": f"bufops_cross_entropy_{'logits' if makes_logits else 'mm'}", "tiling": tiling}
             details = {"operations": ("cross_entropy",), **(ours if fused else {})}
