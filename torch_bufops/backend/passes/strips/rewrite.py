@@ -97,7 +97,8 @@ def _value_of(node: Node, build: RowBuilder, values: dict[Node, Value], region: 
     else:
         raise Unsupported("it reduces a broadcast value")
     # A scale is rounded where eager rounds it, so that the one that is stored is the one that was applied.
-    return build.rounded(value, example(node).dtype) if region.rows.axes(node) == "m" else value
+    is_scale = region.rows.axes(node) == "m" and not region.sums
+    return build.rounded(value, example(node).dtype) if is_scale else value
 
 
 def _before_reshapes(node: Node) -> Node:
