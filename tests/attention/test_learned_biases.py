@@ -66,4 +66,6 @@ def test_gradient(device, fn, shape):
 
 @slow
 def test_only_the_bias_learns_with_odd_and_few_keys(device):
-    check_compiled(called, (*qkv(device, 49, batch=3), random(1, 2, 49, 49, device=device, grad=True)))
+    """On a GPU, eager's own backward raises for such a call, so there the attention is written out."""
+    fn, shape = (called, (1, 2, 49, 49)) if device == "cpu" else (as_in_swin, (2, 49, 49))
+    check_compiled(fn, (*qkv(device, 49, batch=3), random(*shape, device=device, grad=True)))

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from support import judge, kernels
 from support.graphs import outline, rewrites_only, specs_of
 from support.kernels import check_fused
+from torch._inductor.exc import InductorError
 from torch._inductor.utils import run_and_get_code
 
 slow = pytest.mark.slow
@@ -74,7 +75,10 @@ def test_results_are_stored_in_place(random, fn, batch, copies):
 
 @slow
 @pytest.mark.parametrize("fn", [along_rows, by_heads, used_twice])
-def test_with_gradients_at_changing_sizes(random, fn):
+def test_with_gradients_at_changing_sizes(random, device, request, fn):
+    if fn is used_twice and device == "cuda":
+        reason = "torch 2.11's Inductor fails on this program without us too"
+        request.applymarker(pytest.mark.xfail(reason=reason, raises=InductorError))
     check_fused(fn, *(streams(random, *sizes, grad=True) for sizes in ((2, (70, 90)), (3, (33, 25)), (2, (5, 9)))))
 
 

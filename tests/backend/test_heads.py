@@ -134,7 +134,8 @@ def test_a_norm_and_rope_on_part_of_a_head_forward_and_backward(random):
     def project(x, w, cos, sin):
         return leading_part(rotate_half, F.rms_norm(heads_of(x, w, 128), (128,), eps=1e-6), cos, sin)
 
-    assert any("cat" in name for name in check_fused(project, partial_arguments(random, 128, 32, 37, grad=True)))
+    names = check_fused(project, partial_arguments(random, 128, 32, 37, grad=True))
+    assert any("cat" in name for name in names), names
 
 
 def test_rope_on_part_of_a_head_under_autocast(monkeypatch):

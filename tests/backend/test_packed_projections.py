@@ -60,7 +60,7 @@ def test_the_parts_share_a_launch(device, grad):
         return *(rotated(F.rms_norm(each, (64,), gain), cos, sin) for each in (q, k)), v.cumsum(2)
 
     names = check_fused(projection, arguments(device=device, grad=grad))
-    assert any(name.endswith("_cat_x2_and_addmm") for name in names), names
+    assert any("_cat" in name and name.endswith("_x2_and_addmm") for name in names), names
 
 
 @pytest.mark.parametrize(("cut", "grad"), [(unbound, True), (sliced, False), (split_by_heads, False)])

@@ -178,6 +178,7 @@ def test_one_graph_serves_any_number_of_rows(device, foldings):
         pytest.param("gated_block", 3, None, 4, marks=slow),
         pytest.param("gated_block", 16, None, 2, marks=slow),
         pytest.param("interleaved", 3, None, 4, marks=slow),
+        ("interleaved", 6, 208, 8),
         pytest.param("layer_norm", 3, None, 4, marks=slow),
     ],
 )
@@ -192,7 +193,7 @@ def test_narrow_tiles(device, monkeypatch, fn, rows, size, slices, stream_k):
         *{
             "projections": (projections, projection_arguments(device, rows, [7], size or 64)),
             "gated_block": (gated_block, block),
-            "interleaved": (lambda x, w: F.silu((y := F.linear(x, w))[..., ::2]) * y[..., 1::2], (x, w[:200])),
+            "interleaved": (lambda x, w: F.silu((y := F.linear(x, w))[..., ::2]) * y[..., 1::2], (x, w[: size or 200])),
             "layer_norm": (lambda x, gain, w: F.linear(F.layer_norm(x + 5, gain.shape, gain, gain), w), (x, gain, w)),
         }[fn]
     )

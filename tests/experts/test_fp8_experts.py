@@ -19,6 +19,7 @@ from torch_bufops.backend.options import Options
 from torch_bufops.backend.passes.epilogues import fuse_epilogues
 from torch_bufops.backend.passes.fp8.rewrite import lower_precision
 from torch_bufops.backend.report.sites import recording
+from torch_bufops.runtime import tuning
 
 FP8 = {"bufops.precision": "fp8"}
 SIMULATED = {**FP8, "bufops.simulate": True}
@@ -188,6 +189,15 @@ def test_a_layer_on_our_kernels(device, name, grad):
     with kernels_run(device) as names:
         assert_near_float64(compiled(layer, FP8), layer, args)
     assert sum("scaled_grouped_mm" in each for each in names) == (2 + 4 * grad + 2 * (grad and name == "titan"))
+
+
+@slow
+def test_a_gradient_that_is_stored_in_pairs_passes_the_tuners_check():
+    layer, args = LAYERS["gpt_oss"](grad=True)
+    with rewrites_only():
+        compiled(layer)(*args).sum().backward()
+        (template,) = {call.args[0] for call in tuning.choose.call_args_list if "bitwise" in call.args[0].subject}
+    assert template.agrees(tuning.choose(template))
 
 
 @slow

@@ -14,7 +14,7 @@ from torch_bufops.kernels.gemm.config import Tiling
 from torch_bufops.kernels.gemm.cost_model import TILINGS
 from torch_bufops.kernels.gemm.plan import configure, fused_plan, library_plan
 from torch_bufops.kernels.gemm.problem import Problem
-from torch_bufops.kernels.gemm.trial import agrees
+from torch_bufops.kernels.gemm.trial import agrees, is_right
 from torch_bufops.kernels.hopper import INSTRUCTION_BYTES, INSTRUCTION_CACHE_BYTES
 from torch_bufops.runtime import launch
 from torch_bufops.runtime.views import View
@@ -141,6 +141,17 @@ def test_trial_accepts_the_spec_and_refuses_another_kernel(device):
     build = Builder()
     difference = build("sub", build("add", build.accumulator(), build.input(BF16, "n")), build.input(BF16, "mn"))
     assert not agrees([problem_of(build.finish("test", BF16, [(BF16, "mn", [difference])]), tensors)], plan)
+
+
+def test_trial_lets_a_few_fp8_results_round_the_other_way():
+    """After an approximate function they do, on a GPU."""
+    build = Builder()
+    spec = build.finish("test", BF16, [(torch.float8_e4m3fn, "mn", [build("tanh", build.accumulator())])])
+    a, b = operands("NT", 64, 64, 64)
+    result = (a.float() @ b.float()).tanh().to(torch.float8_e4m3fn)
+    for rows, is_accepted in ((1, True), (8, False)):
+        result.view(torch.uint8)[:rows, :20] += 1
+        assert is_right(problem_of(spec, [a, b, result]), [a, b, result]) == is_accepted
 
 
 def test_launcher_refuses_a_changed_parameter_list():

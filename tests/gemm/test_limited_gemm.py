@@ -4,7 +4,11 @@ import pytest
 import torch
 from support.kernels import kernels_run, random
 
-from torch_bufops.ops.losses.steps import ChunkSum, Kernels, Steps
+from torch_bufops.kernels.gemm import limited_template
+from torch_bufops.kernels.gemm.problem import Problem
+from torch_bufops.ops.losses.steps import ChunkSum, Kernels, Steps, _sum_spec
+from torch_bufops.runtime.template import Policy
+from torch_bufops.runtime.views import View
 
 
 def steps_for(count, device):
@@ -35,3 +39,15 @@ def test_a_sum_over_chunks_ends_at_each_count_and_is_rounded_once(device):
         exact += slopes[:end].T.double() @ rows[:end].double()
     total.finish()
     assert (result - exact).abs().mean() <= 1.02 * (exact.bfloat16() - exact).abs().mean()
+
+
+@pytest.mark.parametrize(("width", "expected"), [(2048, []), (4096, [False])])
+def test_a_wide_heads_gradient_is_also_timed_on_a_cooperative_tile(monkeypatch, width, expected):
+    monkeypatch.setattr(limited_template, "reusable_cache_bytes", lambda _: 50 * 2**20 // 4)  # an H100's
+    slopes, rows = (torch.empty(4096, size, dtype=torch.bfloat16, device="meta") for size in (128256, width))
+    parts = [slopes.new_empty(128256, width, dtype=dtype) for dtype in (torch.bfloat16, torch.int8)]
+    tensors = slopes.T, rows, slopes.new_empty((), dtype=torch.int32), *parts, *parts
+    spec = _sum_spec(torch.bfloat16, (torch.bfloat16, torch.int8), True)
+    problem = Problem(spec, tuple(map(View.of, range(7), tensors)), torch.device("cpu"))
+    template = limited_template.LimitedTemplate(problem, Policy(), axis="k")
+    assert [choice.tiling.pingpong for choice in template.alternatives()] == expected

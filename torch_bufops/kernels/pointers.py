@@ -97,7 +97,7 @@ def load_tile(
 @gluon.constexpr_function
 def row_major_layout(columns: int, vectorized: bool) -> gl.BlockedLayout:
     """Neighbouring threads take neighbouring columns, so that a warp's accesses coalesce."""
-    vector = 8 if vectorized else 1
+    vector = min(8, columns) if vectorized else 1
     lanes = min(32, columns // vector)
     return gl.BlockedLayout([1, vector], [32 // lanes, lanes], [4, 1], [1, 0])
 

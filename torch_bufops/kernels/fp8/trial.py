@@ -18,10 +18,13 @@ LIBRARY_MULTIPLE = 16  # of N and K, for PyTorch's FP8 matmuls
 
 
 def fill(flat: Tensor, magnitude: float, exact: bool, generator: torch.Generator) -> None:
-    """Exact values have two bits, so even fast accumulation loses nothing. Scales, which are fp32, stay near 1."""
+    """Exact values have two bits, so even fast accumulation loses nothing.
+
+    Scales, which are fp32, stay near 1. A negative one would flip the sign of a zero, which shows in packed outputs.
+    """
     values = torch.empty_like(flat, dtype=torch.bfloat16)
     values = values.random_(-2, 2, generator=generator).add_(0.5) if exact else values.normal_(generator=generator)
-    flat.copy_(values.mul_(magnitude) if flat.itemsize == 1 else values)
+    flat.copy_(values.mul_(magnitude) if flat.itemsize == 1 else values.abs_())
 
 
 def with_block_scales(

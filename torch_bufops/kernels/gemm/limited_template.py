@@ -15,7 +15,7 @@ from ...runtime.plan import Plan, Tensors
 from ...runtime.source import load_generated
 from ...runtime.template import Policy, Scratch
 from ...runtime.views import View
-from ..hopper import BAND_ROWS, processors
+from ..hopper import BAND_ROWS, processors, reusable_cache_bytes
 from . import limits, trial
 from .cost_model import Choice, ranked
 from .plan import configure, fused_plan
@@ -54,7 +54,13 @@ class LimitedTemplate(GemmTemplate):
         return super().key, self.axis
 
     def alternatives(self) -> list[Choice]:
-        return []  # cuBLAS cannot read the count
+        """No cuBLAS, which cannot read the count. But ping-pong tiles drift apart, and where a wide head's hidden
+        states take over half of L2, they can be much slower than the cost model thinks.
+        """
+        if self.axis != "k" or self.problem.b[0].span_bytes <= 2 * reusable_cache_bytes(self.device):
+            return []
+        cooperative = [choice for _, choice in self._ranked if choice.tiling and not choice.tiling.pingpong][:1]
+        return [choice for choice in cooperative if choice not in self.candidates()]
 
     def plan(self, choice: Choice) -> Plan:
         assert choice.tiling is not None

@@ -9,6 +9,7 @@ from functools import cache, partial
 import torch
 
 from ...epilogue.evaluate import evaluate
+from ...epilogue.fp8 import FP8_DTYPES
 from ...epilogue.spec import SPANS
 from ...epilogue.table import GROUP_ROWS, OPERATIONS
 from ...runtime.launch import new_route
@@ -128,7 +129,9 @@ def outputs_agree(
     wanted = evaluate(spec, sums, inputs, list(at.values()))
     # After an approximate function, a value can land on the other side of a step.
     jumps = any(
-        not step.dtype.is_floating_point or (step.op in OPERATIONS and OPERATIONS[step.op].jumps)
+        not step.dtype.is_floating_point
+        or (step.op in OPERATIONS and OPERATIONS[step.op].jumps)
+        or (step.op == "cast" and step.dtype in FP8_DTYPES)
         for step in spec.program
     )
     got = (elements_at(tensors, at, spec.span, side) for side in problem.outputs)
