@@ -32,6 +32,7 @@ KINDS = {
     "Mixtral layer, 512 tokens": {"Inductor": "test_other_layers[mixtral-512-infer]"},
     "Mixtral layer, training": {"Inductor": "test_other_layers[mixtral-32768-train]"},
     "Flux": whole_model("flux:infer"),
+    "Flux in FP8, against bf16": {"Inductor": "test_fp8_model[flux:infer]"},
 }
 
 
