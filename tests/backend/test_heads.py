@@ -135,7 +135,7 @@ def test_a_norm_and_rope_on_part_of_a_head_forward_and_backward(random):
         return leading_part(rotate_half, F.rms_norm(heads_of(x, w, 128), (128,), eps=1e-6), cos, sin)
 
     names = check_fused(project, partial_arguments(random, 128, 32, 37, grad=True))
-    assert any("cat" in name for name in names), names
+    assert any("where" in name for name in names), names  # which chooses the rotated columns
 
 
 def test_rope_on_part_of_a_head_under_autocast(monkeypatch):
