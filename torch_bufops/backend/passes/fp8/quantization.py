@@ -1,8 +1,8 @@
 """Spell each `_quantize` so that its work joins the kernels around it.
 
 Maxima become plain reductions, which the epilogue that makes the matrix can gather. A cast that keeps the layout is
-plain too, and Inductor does it in the kernel that makes the matrix, such as a norm's; where there is no such kernel,
-one of ours quantizes the rows. A transposing cast is ours, and writes the other layout in the same pass.
+plain too, for `fuse_row_casts` to join with its norm; a matrix that is in memory already goes straight to a kernel for
+its rows. A transposing cast is ours, and writes the other layout in the same pass.
 """
 
 from functools import partial
@@ -43,7 +43,7 @@ def is_in_memory(matrix: Node) -> bool:
 
 
 def by_rows(is_stored: bool, matrix: Tensor) -> tuple[Tensor, Tensor]:
-    """`quantized(matrix)`, on our kernel or for Inductor to fuse."""
+    """`quantized(matrix)`, on our kernel or as plain steps."""
     fits = isinstance(columns := matrix.shape[1], int) and columns <= MAX_ROW
     if is_stored and fits and matrix.is_contiguous():
         return quantize_rows(matrix)

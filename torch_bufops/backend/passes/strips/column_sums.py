@@ -22,7 +22,7 @@ from ..epilogues.regions.nodes import (
     inductor_fuses,
     is_matmul_or_attention,
 )
-from .regions import FLOATS, Region, Rows, has_one_row_stride, is_of_floats, readers, tensor_inputs
+from .regions import FLOATS, Region, Rows, has_one_row_stride, is_of_floats, producer_of, readers, tensor_inputs
 from .rewrite import Fusion, fuse, translated
 
 LARGE = 2**21  # elements, below which a kernel takes less time than its launch
@@ -59,11 +59,6 @@ def is_column_sum(node: Node) -> bool:
         return False
     rank = example(first_input(node)).dim()
     return rank > 1 and sorted(axis % rank for axis in argument(node, 1, "dim") or ()) == list(range(rank - 1))
-
-
-def producer_of(node: Node) -> Node:
-    base = base_of(node)
-    return first_input(base) if base.target is operator.getitem else base
 
 
 def is_stored_anyway(node: Node) -> bool:

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import operator
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
@@ -13,7 +14,16 @@ from ....epilogue.spec import MATMUL_DTYPES
 from ....epilogue.table import DTYPE_NAMES
 from ....toolchain.sizes import depends_on_data, expression_of
 from ..epilogues.regions.elementwise import check_translatable, is_elementwise
-from ..epilogues.regions.nodes import RESHAPES, aten, example, first_input, is_tensor, reduces_last_axis, shape_of
+from ..epilogues.regions.nodes import (
+    RESHAPES,
+    aten,
+    base_of,
+    example,
+    first_input,
+    is_tensor,
+    reduces_last_axis,
+    shape_of,
+)
 
 FLOATS = (*MATMUL_DTYPES, torch.float32)
 ROW_REDUCTIONS = {aten.sum.dim_IntList: "row_sum", aten.mean.dim: "row_sum", aten.amax.default: "row_max"}
@@ -82,6 +92,11 @@ def tensor_inputs(node: Node) -> list[Node]:
 def readers(node: Node) -> list[Node]:
     """The users that need more than its sizes."""
     return [user for user in node.users if not isinstance(user.meta.get("val"), torch.SymInt)]
+
+
+def producer_of(node: Node) -> Node:
+    base = base_of(node)
+    return first_input(base) if base.target is operator.getitem else base
 
 
 def is_of_floats(total: Node) -> bool:

@@ -28,7 +28,7 @@ from ..epilogues.regions.nodes import (
 )
 from ..epilogues.regions.sizes import Sizes
 from ..moments import spell_as_means
-from .regions import COPIES, FLOATS, Region, Rows, has_one_row_stride, readers, tensor_inputs
+from .regions import COPIES, FLOATS, Region, Rows, has_one_row_stride, producer_of, readers, tensor_inputs
 from .rewrite import Fusion, fuse, translated
 
 
@@ -65,7 +65,7 @@ def _fusions(casts: list[Node], options: Options) -> Iterator[Fusion]:
 
 
 def _region_behind(cast: Node, taken: set[Node]) -> Region | None:
-    rows, members, pending = Rows(cast), set(), {cast}
+    rows, members, pending = Rows(cast), set[Node](), {cast}
     while pending:
         pending.remove(node := max(pending))  # each comes after all its readers
         if node not in taken and rows.can_compute(node) and (node is cast or _belongs(node, members, rows)):
@@ -106,6 +106,5 @@ def _is_scaled_by_rows(node: Node, rows: Rows) -> bool:
 def _costs_no_copy(leaf: Node, members: set[Node]) -> bool:
     """Inductor would do a gather or a transposition on its way, and store nothing."""
     base = base_of(leaf)
-    maker = base.all_input_nodes[0] if base.target is operator.getitem else base
-    is_computed = base.op != "call_function" or is_elementwise(base) or is_matmul_or_attention(maker)
+    is_computed = base.op != "call_function" or is_elementwise(base) or is_matmul_or_attention(producer_of(leaf))
     return is_computed or not members.issuperset(consumers(base))
