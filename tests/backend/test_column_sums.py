@@ -6,10 +6,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support import judge
-from support.graphs import kernels_by_definition, outline, rewrites_only, rewritten
+from support.graphs import kernels_by_definition, outline, programs_in, rewrites_only, rewritten
 from support.kernels import check_fused, random
 
-from torch_bufops.epilogue.rows import parse_rows
 from torch_bufops.kernels.strips.template import StripTemplate
 from torch_bufops.ops.strips import run_strips
 from torch_bufops.runtime import tuning
@@ -57,10 +56,6 @@ def arguments(width=72, length=37, device="cpu", dtype=torch.bfloat16):
     shapes = {(3, length, width): 1, (width, width): width**-0.5}
     leaves = [random(*shape, scale=scale, device=device, dtype=dtype, grad=True) for shape, scale in shapes.items()]
     return *leaves, *(random(width, device=device, dtype=dtype, grad=True) for _ in range(3))
-
-
-def programs_in(graph):
-    return [parse_rows(call.args[2]) for call in graph.graph.find_nodes(op="call_function", target=run_strips)]
 
 
 def outputs_in(graph):

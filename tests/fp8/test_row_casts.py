@@ -4,10 +4,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support.fp8 import E4M3, E5M2
-from support.graphs import outline, rewrites_only, rewritten
+from support.graphs import outline, programs_in, rewrites_only, rewritten
+from support.judge import compile_fresh
 from support.kernels import kernels_run, random
 
-from torch_bufops.epilogue.rows import parse_rows
 from torch_bufops.kernels.fp8.recipe import quantized
 from torch_bufops.kernels.strips.template import StripTemplate
 from torch_bufops.ops.strips import run_strips
@@ -49,17 +49,8 @@ PROGRAMS = {
 }
 
 
-def compiled(fn, **options):
-    torch.compiler.reset()
-    return torch.compile(fn, backend="bufops", fullgraph=True, options=options)
-
-
 def arguments(rows=(2, 5), width=328, device="cpu"):
     return random(*rows, width, device=device), random(width, device=device), random(width, device=device)
-
-
-def programs_in(graph):
-    return [parse_rows(call.args[2]) for call in graph.graph.find_nodes(op="call_function", target=run_strips)]
 
 
 def assert_as_in_eager(got, wanted):
@@ -73,10 +64,11 @@ def assert_as_in_eager(got, wanted):
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
-def test_the_rewritten_graph_at_a_fixed_and_a_changing_length(name):
+def test_the_rewritten_graph_at_a_fixed_and_a_changing_length(name, monkeypatch):
+    monkeypatch.setenv("BUFOPS_SIMULATE", "1")
     fn, inputs, outputs = PROGRAMS[name]
     with rewrites_only() as graphs:
-        ours = compiled(fn, **{"bufops.simulate": True})
+        ours = compile_fresh(fn, "bufops")
         for args in (arguments((2, 5)), arguments((2, 7))):
             assert_as_in_eager(ours(*args), fn(*args))
     assert len(graphs) == 2
@@ -96,7 +88,7 @@ def test_the_rewritten_graph_at_a_fixed_and_a_changing_length(name):
 def test_on_the_kernel(device, name, rows, width):
     fn, args = PROGRAMS[name][0], arguments(rows, width, device)
     with kernels_run(device) as names:
-        got = compiled(fn)(*args)
+        got = compile_fresh(fn, "bufops")(*args)
     assert set(names) == {"bufops_row_cast"}
     assert_as_in_eager(got, fn(*args))
 
@@ -105,13 +97,12 @@ def test_zeros_outliers_infinity_and_nan_give_the_recipes_values(device):
     x = random(6, 600, device=device)[:, 1:401]
     x[0], x[1, 3], x[4, -1], x[5, 0] = 0, 1e30, torch.inf, torch.nan
     with kernels_run(device) as names:
-        values, scales = compiled(quantized)(x)
+        values, scales = compile_fresh(quantized, "bufops")(x)
     assert set(names) == {"bufops_row_cast"}
     wanted_values, wanted_scales = quantized(x[:4])
     assert torch.equal(scales[:4], wanted_scales)
-    assert (
-        values[:4].float() != wanted_values.float()
-    ).float().mean() < 0.01  # a reciprocal may differ in its last bit
+    # A reciprocal may differ in its last bit.
+    assert (values[:4].float() != wanted_values.float()).float().mean() < 0.01
     assert (values.float() * scales).sum(1).isnan().tolist() == [False] * 4 + [True] * 2
 
 

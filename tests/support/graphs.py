@@ -198,6 +198,10 @@ def specs_of(module):
     return "\n\n".join(spec.replace("; ", "\n") for spec in specs)
 
 
+def programs_in(graph):
+    return [parse_rows(call.args[2]) for call in graph.graph.find_nodes(op="call_function", target=run_strips)]
+
+
 def outline(module):
     """The names of the graph's operators, in order."""
     calls = [node.target for node in module.graph.nodes if node.op == "call_function"]

@@ -77,22 +77,23 @@ class StripTemplate(Template[Strip]):
         return Strip(*fields)
 
     def plan(self, choice: Strip) -> Plan:
-        (rows, columns), sums, registers = self.extent, self._sums, self._registers[choice.tiles]
-        resident = REGISTERS_OF_A_PROCESSOR // (32 * choice.warps * registers) * processors(self.device)
-        blocks = min(resident, ceil_div(rows, choice.rows)) if sums else ceil_div(rows, choice.rows)
-        partials = View.dense(len(self.views), torch.float32, (len(sums), blocks, choice.columns))
+        columns, sums, registers = self.extent.columns, self._sums, self._registers[choice.tiles]
+        kernel, strips = kernel_of(source_of(self.program, choice.tiles)), ceil_div(self.extent.rows, choice.rows)
+        tensors = tuple(each.by_pointer() for each in self._reached)
         accesses = tuple(each.access for each in self._reached)
         config = StripConfig(choice, accesses, len(self.program.inputs), columns // choice.tile_columns)
-        tensors = tuple(each.by_pointer() for each in self._reached)
-        arguments = tensors, Pointer(partials, True) if sums else (), self.extent
-        kernel, finish = kernel_of(source_of(self.program, choice.tiles)), FinishConfig()
-        to_finish = arguments[1], tuple(Pointer(each, False) for each in sums), blocks, choice.columns, columns
+        if not sums:
+            return Plan((Launch(kernel, (strips, 1, 1), (tensors, (), self.extent), config, registers, SPILL_LIMIT),))
+        resident = REGISTERS_OF_A_PROCESSOR // (32 * choice.warps * registers) * processors(self.device)
+        blocks, finish = min(resident, strips), FinishConfig()
+        partials = Pointer(View.dense(len(self.views), torch.float32, (len(sums), blocks, choice.columns)), True)
+        to_finish = partials, tuple(Pointer(each, False) for each in sums), blocks, choice.columns, columns
         finish_grid = ceil_div(columns, finish.shape[1]), len(sums), 1
         launches = (
-            Launch(kernel, (blocks, 1, 1), arguments, config, registers, SPILL_LIMIT),
+            Launch(kernel, (blocks, 1, 1), (tensors, partials, self.extent), config, registers, SPILL_LIMIT),
             Launch(bufops_finish_column_sums, finish_grid, to_finish, finish, registers=64),
         )
-        return Plan(launches if sums else launches[:1], workspace_bytes=partials.span_bytes)
+        return Plan(launches, workspace_bytes=partials.view.span_bytes)
 
     def scratch(self) -> Scratch:
         return Scratch(random_tensors(self.views, self.device))
