@@ -22,7 +22,7 @@ class Classifier(torch.nn.Module):
         import timm
 
         super().__init__()
-        self.model = timm.create_model(name, drop_path_rate=0.0, **settings)
+        self.model = timm.create_model(name, num_classes=1000, drop_path_rate=0.0, **settings)
 
     def forward(self, pixel_values, labels=None):
         logits = self.model(pixel_values)
