@@ -15,6 +15,7 @@ from ...runtime.launch import Launch, new_route, with_views
 from ...runtime.plan import Plan, Tensors
 from ...runtime.template import Baseline, Policy, Scratch, Template
 from ...runtime.views import View, ceil_div
+from ...toolchain.drift import SPILLS_SOONER
 from ..hopper import processors
 from . import trial
 from .config import Config, Tiling
@@ -32,6 +33,7 @@ class Joint:
     """With no tiling, each matmul has its own launch."""
 
     tiling: Tiling | None
+    shares_code: bool = True  # among matmuls of one kind, whose arguments then take registers
 
     def __str__(self) -> str:
         return str(self.tiling or "separate launches")
@@ -78,16 +80,19 @@ class HorizontalTemplate(Template[Joint]):
                 estimates.append((slowest, Joint(tiling)))
         return shortlist(sorted(estimates, key=lambda estimate: estimate[0]), MAX_CANDIDATES)
 
+    def fallbacks(self) -> list[Joint]:
+        return [replace(each, shares_code=False) for each in self.candidates()] if SPILLS_SOONER else []
+
     def alternatives(self) -> list[Joint]:
         """At sizes that change, nothing at compile time has timed the launch against separate ones."""
         return [APART] if self.policy.dynamic and not self.policy.forced else []
 
     def restore(self, fields: list[Any]) -> Joint:
-        return Joint(fields[0] and Tiling(*fields[0]))
+        return Joint(fields[0] and Tiling(*fields[0]), fields[1])
 
     def plan(self, choice: Joint) -> Plan:
         if choice.tiling:
-            return joint_plan(self.problems, choice.tiling)
+            return joint_plan(self.problems, choice.tiling, choice.shares_code)
         parts = zip(self.members, tensor_ranges(self.problems), strict=True)
         return Plan(afterwards=tuple(_Alone(replace(member, unfused_bytes=None), own) for member, own in parts))
 
@@ -118,8 +123,8 @@ class Configs:
     each: tuple[Config, ...]
 
 
-def joint_plan(problems: Sequence[Problem], tiling: Tiling) -> Plan:
-    """Each problem gets a share of the grid. Those with the same spec and configuration share their code too."""
+def joint_plan(problems: Sequence[Problem], tiling: Tiling, shares_code: bool = True) -> Plan:
+    """Each problem gets a share of the grid. Those with the same spec and configuration are of one kind."""
     ranges, configs = tensor_ranges(problems), _configs(problems, tiling)
     kinds: dict[Any, list[tuple[Launch, int]]] = {}
     for problem, config, own, blocks in zip(problems, configs, ranges, _shares(problems, configs), strict=True):
@@ -127,7 +132,7 @@ def joint_plan(problems: Sequence[Problem], tiling: Tiling) -> Plan:
         moved = with_views(
             alone, partial(_renumbered, start=own.start, own=len(problem.views), workspace=ranges[-1].stop)
         )
-        kinds.setdefault((problem.spec, alone.specialization), []).append((moved, blocks))
+        kinds.setdefault((problem.spec, alone.specialization if shares_code else own.start), []).append((moved, blocks))
     members, first_block = [], 0
     for kind in kinds.values():
         alike = []

@@ -41,7 +41,9 @@ class GroupedConfig(Config):
         """A gathering thread holds two registers for each of its rows. Four warpgroups share 512."""
         if not self.gathers:
             return super().registers
-        return (216, 56) if self.has_fourth_warpgroup else (224, 56)
+        if self.has_fourth_warpgroup:
+            return 216, 56
+        return (216, 72) if self.gathers_a and self.gathers_b else (224, 56)
 
     @property
     def input_registers(self) -> int:
