@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from attention_support import FORWARD, INF, SUMMARY, check_compiled, declined_because, positions, qkv, sdpa
 from support import judge
-from support.graphs import run_dynamo_passes
+from support.graphs import outline, rewritten, run_dynamo_passes
 from support.kernels import kernels_run, random
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
@@ -414,3 +414,13 @@ def test_the_faster_kernel_gets_the_site(fn, grad):
     with kernels_run("cuda") as names:
         judge.check("bufops", fn, args)
     assert (FORWARD in names) == site.fused
+
+
+def test_an_unusual_scale_is_applied_after_the_maximum_is_subtracted():
+    """The other order overflows wherever the compiler fuses the multiplication into the subtraction."""
+
+    def scaled(q, k, v):
+        return (q @ k.transpose(-2, -1) * 3e12).softmax(-1) @ v
+
+    _, (graph,) = rewritten(scaled, *qkv("cpu"), **{"bufops.skip": ["fuse_attention", "fuse_epilogues"]})
+    assert "amax sub mul exp" in outline(graph)

@@ -11,6 +11,7 @@ from ...toolchain.modes import guard_on_sdpa_backends
 from ...toolchain.sizes import fixed, hint_of
 from ..dynamo import Editor, Rewrite, Step
 from ..options import Options
+from .attention.products import as_product
 from .attention.softmaxes import SOFTMAX, softmax_at
 from .attention.written_out import products_around
 from .masks import calls
@@ -27,12 +28,12 @@ def guard_attention(editor: Editor, options: Options) -> None:
         with contextlib.suppress(Unsupported):  # then it is as it would be under Inductor
             if step.name == SDPA:
                 _guard_call(editor.join([step], step.result))
-            elif _lies_between_products(step) and _misleads_inductor(step):
+            elif _lies_between_products(step) and (hidden := _step_to_hide(step)):
                 # Two negations change no bit and cost nothing once fused, but no pattern holds them.
                 # After the softmax they would change what is saved for backward.
-                rewrite = editor.join([step], step.result)
-                scores = rewrite(aten.neg.default, rewrite(aten.neg.default, step.source))
-                rewrite.commit(rewrite(step.op, **step.arguments | {"self": scores}))
+                rewrite = editor.join([hidden], hidden.result)
+                scores = rewrite(aten.neg.default, rewrite(aten.neg.default, hidden.source))
+                rewrite.commit(rewrite(hidden.op, **hidden.arguments | {"self": scores}))
 
 
 def _lies_between_products(step: Step) -> bool:
@@ -40,24 +41,23 @@ def _lies_between_products(step: Step) -> bool:
     return bool(softmax and products_around(softmax))
 
 
-def _misleads_inductor(softmax: Step) -> bool:
-    """Inductor's attention patterns overlook the softmax's axis.
+def _step_to_hide(softmax: Step) -> Step | None:
+    """The step ahead of which Inductor's attention patterns must be cut, if they would go wrong.
 
-    Their kernels give NaN for an unusual scale, and with few keys, gradients with several times eager's error.
+    They overlook the softmax's axis. Their kernels give NaN for an unusual scale, and with few keys, gradients with
+    several times eager's error. Such a scale stays next to its softmax, where Inductor subtracts the maximum first.
     """
     if softmax.result.is_returned:  # no pattern fits then, and autograd must notice a write to the very tensor it saves
-        return False
-    if softmax["dim"] not in (-1, softmax.result.rank - 1):
-        return True
-    if softmax.result.requires_grad and hint_of(softmax.result.example.shape[-1]) <= FEW_KEYS:
-        return True
-    step = softmax
+        return None
+    step, is_past_product = softmax, False
     for _ in range(_SEARCH_DEPTH):
         step = step.source.step if step.inputs else step
+        is_past_product |= as_product(step) is not None
         number = fixed(step.arguments.get("other")) if step.name in ("mul", "div") else None
         if isinstance(number, int | float) and not (0 < number <= 1 if step.name == "mul" else number >= 1):
-            return True
-    return False
+            return softmax if is_past_product or step.obstacle or step.written else step
+    has_few_keys = softmax.result.requires_grad and hint_of(softmax.result.example.shape[-1]) <= FEW_KEYS
+    return softmax if has_few_keys or softmax["dim"] not in (-1, softmax.result.rank - 1) else None
 
 
 def _guard_call(rewrite: Rewrite) -> None:
