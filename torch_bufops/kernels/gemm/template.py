@@ -67,7 +67,8 @@ class GemmTemplate(ProductTemplate[Choice]):
         """cuBLAS is worth its extra pass at sizes that nobody timed against it, and where a long K dwarfs that pass."""
         problem, policy = self.problem, self.policy
         may_win = not problem.spec.fp8 and all(problem.depths) and (policy.dynamic or problem.sizes["k"] >= LONG_K)
-        return [LIBRARY] if may_win and problem.spec.is_elementwise and not policy.forced else []
+        is_the_baseline = self.unfused_bytes == 0 and not policy.dynamic  # but for a pass over a product in fp32
+        return [LIBRARY] if may_win and problem.spec.is_elementwise and not (policy.forced or is_the_baseline) else []
 
     def restore(self, fields: list[Any]) -> Choice:
         tiling, sliced = fields
