@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from support import judge, kernels
 from support.graphs import outline, rewrites_only, rewritten, specs_of
 from support.kernels import check_fused
+from torch._inductor.utils import run_and_get_code
 
 from torch_bufops.runtime.plan import Plan
 
@@ -82,6 +83,15 @@ def test_rope_leaves_no_arithmetic(rope, size, heads, monkeypatch):
     with rewrites_only() as graphs:
         judge.check("bufops", project, arguments(kernels.random, size, heads, length=5))
     assert not {"mm", "neg", "cat", "add", "sub"} & set(outline(graphs[0]).split())
+
+
+@pytest.mark.parametrize("rope", [as_complex, pytest.param(assigned, marks=pytest.mark.slow)])
+def test_angles_for_each_pair_are_spread_over_one_head(random, rope):
+    def project(x, w, cos, sin):
+        return rope(heads_of(x, w, 64), cos, sin)
+
+    _, (code,) = run_and_get_code(check_fused, project, arguments(random, 64, length=130))
+    assert code.count("(2, 130, 3, 64), (0, 64, 0, 1)") == 2, "both tables are dense within a head, and shared by all"
 
 
 def leading_part(rope, q, cos, sin):

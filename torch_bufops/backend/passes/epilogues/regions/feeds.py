@@ -12,6 +12,8 @@ from .branches import Side
 from .layout import Layout, memory_order, pieces_of, size_of, strides_of_pieces, with_gaps
 from .nodes import aten, example
 
+MIN_SPREAD_ROWS = 256  # that repay the launch of a copy
+
 Step = tuple[Any, ...]  # a view operator and its arguments after the tensor; sizes are SymPy expressions
 
 
@@ -56,7 +58,18 @@ def feed_for(side: Side, part: int, extents: dict[str, sympy.Expr]) -> tuple[Fee
             else:
                 axes, sizes, held = axes + axis, [*sizes, size], [*held, size if covered else 1]
             outer_stride = stride
-    return Feed(side.node, (*steps, (aten.reshape.default, held), (aten.expand.default, sizes))), axes
+    steps.append((aten.reshape.default, held))
+    if _is_table_of_pairs(axes, sizes, held) and hint_of(extents["m"]) >= MIN_SPREAD_ROWS:
+        # Spread over both columns, it is read in vectors. Single loads make a kernel outgrow the instruction cache.
+        steps += [(aten.expand.default, [*held[:-1], 2]), (aten.clone.default,)]
+        axes, sizes, held = axes[:-1], [*sizes[:-2], 2 * sizes[-2]], [*held[:-2], 2 * held[-2]]
+        steps.append((aten.reshape.default, held))
+    return Feed(side.node, (*steps, (aten.expand.default, sizes))), axes
+
+
+def _is_table_of_pairs(axes: str, sizes: list[Any], held: list[Any]) -> bool:
+    """Whether it has a value for each pair of neighbouring columns, the same in each head, as RoPE's angles may."""
+    return "m" in axes and axes.endswith("nnn") and held[-3:] == [1, sizes[-2], 1] and sizes[-1] == 2
 
 
 def steps_from_result(layout: Layout, order: list[int] | None = None) -> list[Step]:
