@@ -16,7 +16,7 @@ from test_loss_curve import SMALL_LLAMA
 from torch_bufops.ops import fp8_linear
 
 WINDOWS, WINDOW = 32, 512
-STEPS = 1000
+STEPS, SEEDS = 1000, range(24)
 TINY_LLAMA = SMALL_LLAMA | {"hidden_size": 128, "intermediate_size": 384, "num_hidden_layers": 2}
 TINY_LLAMA |= {"num_attention_heads": 2, "num_key_value_heads": 1}
 RUNS = {"cuda": (SMALL_LLAMA, 16, 256), "cpu": (TINY_LLAMA, 8, 64)}  # the model, and a batch's rows and length
@@ -63,8 +63,11 @@ def test_perplexity(record_property, request, name):
     assert perplexity["bf16"] != perplexity["bufops"] <= 1.005 * perplexity["torchao"]
 
 
-def trained_loss(device, seed, prepare=lambda model: model, steps=STEPS):
-    """On held-out pieces and in bf16, after training `prepare(model)` on the bytes of the standard library."""
+def trained_losses(device, seeds, prepare=lambda model: model, steps=STEPS):
+    """On held-out pieces and in bf16, after training `prepare(model)` on the bytes of the standard library.
+
+    A seed draws the first weights and the batches.
+    """
     sizes, rows, length = RUNS[device]
     files = sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))
     text = torch.frombuffer(bytearray(b"".join(map(Path.read_bytes, files))), dtype=torch.uint8)
@@ -72,38 +75,47 @@ def trained_loss(device, seed, prepare=lambda model: model, steps=STEPS):
     pieces = pieces[torch.randperm(len(pieces), generator=torch.Generator().manual_seed(0))]
     held_out, pieces = pieces[:512], pieces[512:]
     config = models.build("llama", "meta", **sizes).config
-    torch.manual_seed(seed)
     model = transformers.LlamaForCausalLM(config).to(device).train()
     forward = prepare(model)
-    optimizer = torch.optim.AdamW(model.parameters(), 1e-3, (0.9, 0.95), fused=True)
-    schedule = transformers.get_cosine_schedule_with_warmup(optimizer, steps // 10, steps)
-    for batch in torch.randint(len(pieces), (steps, rows)).to(device):
-        with torch.autocast(device, torch.bfloat16):
-            loss = forward(input_ids=pieces[batch], labels=pieces[batch]).loss
-        optimizer.zero_grad()
-        loss.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
-        schedule.step()
-    plain = transformers.LlamaForCausalLM(config).to(device)
-    plain.load_state_dict(model.state_dict())
-    with torch.no_grad(), torch.autocast(device, torch.bfloat16):
-        return float(plain(input_ids=held_out, labels=held_out).loss)
+    for seed in seeds:
+        torch.manual_seed(seed)
+        plain = transformers.LlamaForCausalLM(config).to(device)
+        model.load_state_dict(plain.state_dict())
+        optimizer = torch.optim.AdamW(model.parameters(), 1e-3, (0.9, 0.95), fused=True)
+        schedule = transformers.get_cosine_schedule_with_warmup(optimizer, steps // 10, steps)
+        for batch in torch.randint(len(pieces), (steps, rows)).to(device):
+            with torch.autocast(device, torch.bfloat16):
+                loss = forward(input_ids=pieces[batch], labels=pieces[batch]).loss
+            loss.backward()
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+            optimizer.zero_grad()
+            schedule.step()
+        plain.load_state_dict(model.state_dict())
+        with torch.no_grad(), torch.autocast(device, torch.bfloat16):
+            loss = plain(input_ids=held_out, labels=held_out).loss
+        yield float(loss)
 
 
-def compare_training(note, device, prepare):
-    first, second, ours = trained_loss(device, 0), trained_loss(device, 1), trained_loss(device, 0, prepare)
-    note(f"final loss {ours:.4f} in FP8; in bf16 {first:.4f} with the same seed, and {second:.4f} with another")
-    assert first != ours <= 1.01 * first
+def graphed(backend, **options):
+    return partial(torch.compile, backend=backend, fullgraph=True, options=options | {"triton.cudagraphs": True})
+
+
+IN_BF16, IN_FP8 = graphed("inductor"), graphed("bufops", **{"bufops.precision": "fp8", "bufops.force": True})
 
 
 def test_training(contest):
-    options = {"bufops.precision": "fp8", "bufops.force": True}
-    prepare = partial(torch.compile, backend="bufops", fullgraph=True, options=options)
+    """The seeds' losses spread over several times the margin, so the means of many are compared."""
     with kernels_run("cuda") as names:
-        trained_loss("cuda", 0, prepare, steps=1)
+        next(trained_losses("cuda", [0], IN_FP8, steps=1))
     assert "bufops_fp8_cast" in names and any("scaled_mm_silu" in name for name in names)
-    compare_training(contest.note, "cuda", prepare)
+    ours, theirs = (torch.tensor(list(trained_losses("cuda", SEEDS, each))) for each in (IN_FP8, IN_BF16))
+    gaps = (ours - theirs) / theirs.mean()
+    contest.note(
+        f"mean final loss {ours.mean():.4f} in FP8 and {theirs.mean():.4f} in bf16: {gaps.mean():+.2%}, standard "
+        f"error {gaps.std() / len(gaps) ** 0.5:.2%}; bf16's seeds give {theirs.min():.4f} to {theirs.max():.4f}"
+    )
+    assert gaps.any() and gaps.mean() <= 0.01
 
 
 @pytest.mark.slow
@@ -119,4 +131,6 @@ def test_training_on_the_cpu(record_property, monkeypatch):
         return model
 
     monkeypatch.setattr(fp8_linear, "_product", product)
-    compare_training(partial(record_property, "note"), "cpu", prepare)
+    (first, second), (ours,) = trained_losses("cpu", [0, 1]), trained_losses("cpu", [0], prepare)
+    record_property("note", f"{ours:.4f} in FP8; in bf16 {first:.4f} with the same seed, and {second:.4f} with another")
+    assert first != ours <= 1.01 * first
