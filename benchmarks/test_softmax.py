@@ -56,6 +56,25 @@ def test_loss(contest, model, ignored, target):
     contest(steps["bufops"], {"inductor": steps["inductor"]}, target, repeats=1, details={"peak_mb": memory})
 
 
+@pytest.mark.parametrize(
+    "sizes",
+    [(8192, 128256, 4096), (20000, 151936, 3584), (32768, 128256, 4096), (4096, 128256, 2048), (700, 32000, 1024)],
+    ids=lambda sizes: "x".join(map(str, sizes)),
+)
+def test_loss_where_chunks_gain_least(contest, sizes):
+    """Wide heads and few tokens, none of them ignored. The float64 logits of the numerics rule would not fit."""
+    args = classifier(*sizes)
+    calls = {name: compiled(loss, *args, backend=name) for name in ("bufops", "inductor")}
+    steps = {name: lambda call=call: torch.autograd.grad(call(), args[:2]) for name, call in calls.items()}
+    for got, wanted in zip(*(step() for step in steps.values()), strict=True):
+        assert torch.dist(got, wanted) <= 0.02 * wanted.norm()
+    del got, wanted
+    with gpu_lock.alone():
+        memory = {name: round(peak_mb(step)) for name, step in steps.items()}
+        contest(steps["bufops"], {"inductor": steps["inductor"]}, 1.0, repeats=1, details={"peak_mb": memory})
+    assert memory["bufops"] <= memory["inductor"] + 1 + args[0].nbytes / 2**20  # a copy of the hidden states at most
+
+
 @pytest.mark.parametrize(("model", "tokens"), [("gpt2", 16384), ("llama", 32768)])
 def test_loss_memory(contest, model, tokens):
     args = classifier(tokens, *MODELS[model][1:])

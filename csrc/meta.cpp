@@ -226,7 +226,7 @@ struct Kernels<describe> {
 std::vector<Tensor> token_losses(at::TensorList operands, at::TensorList /*upstream*/, at::TensorList /*kept*/,
                                  std::string_view /*program*/, std::string_view /*stage*/, at::IntArrayRef /*trained*/,
                                  c10::SymIntArrayRef sizes, c10::List<bool> wide, bool /*simulate*/,
-                                 bool /*small_chunks*/) {
+                                 std::optional<int64_t> /*chunk_tokens*/) {
   TORCH_CHECK(!operands.empty() && sizes.size() == 1 + 2 * wide.size(), "bufops._token_losses: no loss is described");
   std::vector<Tensor> results;
   for (size_t i = 0; i < wide.size(); ++i) {
@@ -307,7 +307,7 @@ TORCH_LIBRARY_FRAGMENT(bufops, library) {
   define(library, "_gemm_with_preactivation", gemm_arguments + " -> (Tensor, Tensor)", &Kernels<gemm>::meta_twice);
   define(library, "_token_losses",
          "(Tensor[] operands, Tensor[] upstream, Tensor[] kept, str program, str stage, int[] trained, SymInt[] sizes, "
-         "bool[] wide, *, bool simulate=False, bool small_chunks=False) -> Tensor[]",
+         "bool[] wide, *, bool simulate=False, int? chunk_tokens=None) -> Tensor[]",
          &token_losses);
   library.def("_row_results(Tensor[] operands, Tensor[] expected, str program, str way) -> Tensor[]");
   define(library, "_top_k", "(Tensor scores, int k) -> (Tensor, Tensor)", &top_k);

@@ -8,9 +8,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support import judge, memory
+from support.graphs import default_decisions
 from support.kernels import kernels_run, random
 from torch.utils.checkpoint import checkpoint
 
+import torch_bufops
+from torch_bufops.backend.passes.loss import chunking, regions
 from torch_bufops.ops.losses import chunks
 
 slow = pytest.mark.slow
@@ -59,15 +62,45 @@ def test_peak_is_no_higher_than_inductors(device, tokens_per_width, reduction, c
     assert peaks["bufops"] <= 1.1 * peaks["inductor"], peaks
 
 
+def loss(x, weight, labels):
+    return F.cross_entropy(F.linear(x, weight).to(torch.promote_types(x.dtype, torch.float32)), labels)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "is_split", "tiling"),
+    [
+        (600, False, "logits kept"),
+        pytest.param(600, True, "logits kept", marks=slow),
+        pytest.param(1400, True, "chunks of 700 tokens", marks=slow),
+    ],
+)
+def test_a_wide_head_takes_fewer_chunks_within_inductors_memory(device, tokens, is_split, tiling, monkeypatch):
+    width, classes = 128, 8192 if device == "cpu" else 2**18  # on a GPU, the weight outgrows split-K's workspace
+    monkeypatch.setattr(regions, "MIN_LOGITS", 0)
+    monkeypatch.setattr(chunking, "WIDE_HEAD", 64)
+    monkeypatch.setattr(chunking, "WIDE_CHUNK_TOKENS", 1024)
+    monkeypatch.setattr(chunks, "CHUNK_CLASSES", 1)
+    monkeypatch.setattr(chunks, "UNSPLIT_ELEMENTS", tokens * width + is_split)
+    labels = torch.randint(classes, (tokens,), device=device)
+    labels[torch.rand(tokens) < 0.3] = -100
+    x, weight = random(tokens, width, device=device, grad=True), random(classes, width, device=device, scale=0.1)
+    args, peaks = (x, weight.requires_grad_(), labels), {}
+    with default_decisions():
+        assert {each.tiling for each in torch_bufops.explain(loss, *args).sites} == {tiling}
+        for backend in ("inductor", "bufops"):
+            compiled = judge.compile_fresh(loss, backend)
+            got = judge.execute(compiled, args)
+            peaks[backend] = peak_bytes(lambda run=compiled: torch.autograd.grad(run(*args), args[:2]), device)
+    judge.verdict("loss", got, loss, args)
+    margin = 64 * tokens + 2**21 * (device == "cuda")  # the tokens' statistics, and the allocator's rounding
+    assert peaks["bufops"] <= peaks["inductor"] + margin + is_split * x.nbytes, peaks
+
+
 def test_discarding_the_logits_halves_a_chunk(device, monkeypatch):
     monkeypatch.setattr(chunks, "CHUNK_TOKENS", 256)
     monkeypatch.setattr(chunks, "CHUNK_CLASSES", 1)
     x, weight = random(512, 64, device=device, grad=True), random(2048, 64, device=device, scale=0.1, grad=True)
     args, peaks = (x, weight, torch.randint(2048, (512,), device=device)), {}
-
-    def loss(x, weight, labels):
-        return F.cross_entropy(F.linear(x, weight).to(torch.promote_types(x.dtype, torch.float32)), labels)
-
     for discards in (False, True):
         torch.compiler.reset()
         compiled = torch.compile(loss, backend="bufops", options={"bufops.discard_logits": discards})

@@ -1,7 +1,7 @@
 """The template of a GEMM that ends at a count on the device, and the callable that runs one."""
 
 from dataclasses import dataclass, replace
-from functools import cache, cached_property, lru_cache
+from functools import cache, cached_property, lru_cache, partial
 from types import ModuleType
 
 import torch
@@ -48,10 +48,11 @@ main_kernel, slices_kernel = {name}, {name}_slices
 @dataclass(frozen=True)
 class LimitedTemplate(GemmTemplate):
     axis: str = "m"
+    splits_k: bool = True
 
     @cached_property
     def key(self) -> object:
-        return super().key, self.axis
+        return super().key, self.axis, self.splits_k
 
     def alternatives(self) -> list[Choice]:
         """No cuBLAS, which cannot read the count. But ping-pong tiles drift apart, and where a wide head's hidden
@@ -107,7 +108,8 @@ class LimitedTemplate(GemmTemplate):
         least_depth = (
             2 * limits.LEAST_SLICE_STEPS * max(choice.tiling.depth for _, choice in estimates if choice.tiling)
         )
-        slices = self.axis == "m" and problem.spec.is_elementwise and problem.sizes["k"] >= least_depth
+        can_slice = self.splits_k and self.axis == "m" and problem.spec.is_elementwise
+        slices = can_slice and problem.sizes["k"] >= least_depth
         fitting = (each for each in estimates if each[1].tiling and not (slices and each[1].tiling.panels > 1))
         return [(cycles, Choice(choice.tiling, slices)) for cycles, choice in fitting]
 
@@ -119,8 +121,7 @@ def _module_of(spec: Spec, axis: str) -> ModuleType:
 
 
 @lru_cache(maxsize=1024)
-def limited_kernel(spec: Spec, axis: str, policy: Policy) -> Dispatcher:
+def limited_kernel(spec: Spec, axis: str, policy: Policy, splits_k: bool = True) -> Dispatcher:
     """The spec's first input is the int32 count along `axis`, which is m or k."""
-    return Dispatcher(
-        lambda views, device: tuned_plan(LimitedTemplate(Problem(spec, views, device), policy, axis=axis))
-    )
+    template = partial(LimitedTemplate, policy=policy, axis=axis, splits_k=splits_k)
+    return Dispatcher(lambda views, device: tuned_plan(template(Problem(spec, views, device))))

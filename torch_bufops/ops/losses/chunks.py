@@ -4,6 +4,7 @@ The needed tokens are sorted to the front, and the kernels read on the device ho
 logits exist at once. They become their own gradient in place, so nothing is computed twice.
 """
 
+import contextlib
 from dataclasses import replace
 from functools import lru_cache
 
@@ -22,18 +23,17 @@ Tensor = torch.Tensor
 CHUNK_TOKENS = 4096  # over all heads: enough K for the weight gradient to hide the traffic of its sum
 CHUNK_CLASSES = 32768  # with fewer, a chunk has more tokens, so that its work outlasts its launches
 LOGIT_PADDING = 64  # lets TMA address any vocabulary. What lands in the padding is never read as a class.
+UNSPLIT_ELEMENTS = 3 * 2**23  # about six waves of tiles, of which the last is not worth a workspace for split-K
 STATISTICS = ("needed", "shift", "total", "label_logit")  # what backward needs of each token, beside kept logits
 _LOGITS, _MATMUL = "cross_entropy_logits", "cross_entropy_mm"
 
 
-def chunk_tokens(is_small: bool) -> int:
-    """For one head with many classes. Small chunks take less memory and more time."""
-    return CHUNK_TOKENS // 2 if is_small else CHUNK_TOKENS
+def chunk_size(tokens: int, width: int, classes: int, heads: int, sums_weights: bool, usual: int | None = None) -> int:
+    """All tokens at once, unless chunks repay the byte that they add to each element of the weight's gradient.
 
-
-def chunk_size(tokens: int, width: int, classes: int, heads: int, sums_weights: bool, is_small: bool) -> int:
-    """All tokens at once, unless chunks repay the byte that they add to each element of the weight's gradient."""
-    size = round_up(chunk_tokens(is_small) * max(CHUNK_CLASSES // classes, 1) // heads, BAND_ROWS)
+    `usual` is the size for one head with many classes. Smaller chunks take less memory and more time.
+    """
+    size = round_up((usual or CHUNK_TOKENS) * max(CHUNK_CLASSES // classes, 1) // heads, BAND_ROWS)
     return tokens if sums_weights and (tokens - size) * heads <= width // 2 else size
 
 
@@ -53,6 +53,7 @@ class Evaluation:
         self.tokens = len(tensors["needed"])
         self.is_factored = bool(kernels) and self.like.dtype == torch.bfloat16 and factored.is_factored(loss)
         self._sums: dict[str, ChunkSum] = {}
+        self._leaves_rows = False
 
     def screen(self) -> None:
         """Finds the needed tokens, and checks the labels."""
@@ -96,9 +97,15 @@ class Evaluation:
         return steps.rows(from_logits(TrainedLoss(self.loss.program), True), own)
 
     def backward(self, steps: Steps, logits: list[Tensor]) -> None:
-        """From what `forward` left in `logits`. It can run again."""
-        own = self._own(steps, logits)
+        """From what `forward` left in `logits`, for all tokens. It can run again.
+
+        The gradient of the hidden states stays in the order of the rows, so that it needs no second buffer.
+        """
+        own, self._leaves_rows = self._own(steps, logits), True
         if self.is_factored:
+            of_x, of_weight = (own.get(f"of_{each}_{self.loss.heads[0].name}") for each in "xw")
+            if of_x is not None and of_weight is not None and of_x.numel() >= UNSPLIT_ELEMENTS:
+                own["rows"] = of_x  # until the weight's gradient is made
             self._from_statistics(steps, own, False, True)
         else:
             self._from_logits(steps, own, from_logits(self.loss, False))
@@ -174,12 +181,19 @@ class Evaluation:
 
     def _to_layer(self, steps: Steps, head: Port, slopes: Tensor, rows: Tensor | None, factors: Tensor | None) -> None:
         """The gradient of the logits is `slopes`, with each row times its factor. `rows` already hold that factor."""
-        if (of_x := self.tensors.get(f"of_x_{head.name}")) is not None:
+        of_x, weight = self.tensors.get(f"of_x_{head.name}"), self.tensors[f"w_{head.name}"]
+        total = None if rows is None else self._sums.get(f"of_w_{head.name}")
+        if of_x is not None and not self._leaves_rows:
             product = of_x.new_empty(len(slopes), of_x.shape[1])
-            steps.multiply(_MATMUL, slopes, self.tensors[f"w_{head.name}"], product, factors=factors)
+            steps.multiply(_MATMUL, slopes, weight, product, factors=factors)
             steps.rows(_scatter(), {"rows": product, "all": of_x})
-        if rows is not None and (total := self._sums.get(f"of_w_{head.name}")):
+        elif of_x is not None and rows is not of_x:
+            with total.vacated() if total else contextlib.nullcontext():  # for the partial sums of split-K
+                steps.multiply(_MATMUL, slopes, weight, of_x, factors=factors)
+        if total and rows is not None:
             total.add(steps, slopes, rows)
+        if of_x is not None and rows is of_x:
+            steps.unsplit().multiply(_MATMUL, slopes, weight, of_x, factors=factors)
 
 
 def check_labels(labels: Tensor, classes: int) -> None:

@@ -27,7 +27,8 @@ class _Listing(Kernels):
         return self._noting(lambda views: RowTemplate(program, views, self.device, self.policy).with_rows(TIMED_ROWS))
 
     def matmul(self, spec: Spec, axis: str) -> Callable[..., None]:
-        return self._noting(lambda views: LimitedTemplate(Problem(spec, views, self.device), self.policy, axis=axis))
+        template = partial(LimitedTemplate, policy=self.policy, axis=axis, splits_k=self.splits_k)
+        return self._noting(lambda views: template(Problem(spec, views, self.device)))
 
     def _noting(self, template_for: Callable[[tuple[View, ...]], Template[Any]]) -> Callable[..., None]:
         return lambda *tensors: self.templates.append(

@@ -148,7 +148,11 @@ class _Kept(_Rows):
     def backward(ctx: Any, *of_results: Tensor) -> tuple[Tensor | None, ...]:
         saved, count = ctx.saved_tensors, len(ctx.shapes)
         arguments = saved[:count], ctx.trained, _Rows.upstream(ctx, of_results), saved[count:], ctx.shapes
-        return _Rows.gradients(ctx, evaluate(ctx.program, Stage.KEPT, *arguments)[1])
+        gradients, needed = evaluate(ctx.program, Stage.KEPT, *arguments)[1], saved[count][0] != 0
+        for place in (each for each in gradients if ctx.ports[each][0].startswith("x_")):
+            # A compiled graph has freed the logits by now, and gathers in the kernel that reads this.
+            gradients[place] = gradients[place][needed.cumsum(0) - 1].masked_fill_(~needed[:, None], 0)
+        return _Rows.gradients(ctx, gradients)
 
 
 class _Recomputed(_Rows):

@@ -3,8 +3,9 @@
 They run through our kernels, which skip the rows beyond the count, or through ATen, which takes all rows.
 """
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 
 import torch
@@ -24,6 +25,7 @@ Tensor = torch.Tensor
 @dataclass(frozen=True)
 class Kernels:
     policy: Policy
+    splits_k: bool = field(default=True, kw_only=True)  # which takes a workspace
 
     @staticmethod
     def usual() -> "Kernels":
@@ -36,7 +38,7 @@ class Kernels:
         return row_kernel(program, self.policy)
 
     def matmul(self, spec: Spec, axis: str) -> Callable[..., None]:
-        return limited_kernel(spec, axis, self.policy)
+        return limited_kernel(spec, axis, self.policy, self.splits_k)
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,9 @@ class Steps:
     tokens: Tensor  # for each row
     count: Tensor  # of the rows that are needed, which come first
     kernels: Kernels | None  # None for ATen
+
+    def unsplit(self) -> "Steps":
+        return replace(self, kernels=self.kernels and replace(self.kernels, splits_k=False))
 
     def rows(self, program: RowProgram, tensors: Mapping[str, Tensor]) -> None:
         ports = [tensors[port.name] for port in program.ports]
@@ -93,6 +98,14 @@ class ChunkSum:
             wide = torch.promote_types(result.dtype, torch.float32)
             product = slopes.T.to(wide) @ rows.to(wide)
             self._parts[0].copy_(self._parts[0] + product if adds else product)
+
+    @contextlib.contextmanager
+    def vacated(self) -> Iterator[None]:
+        """Before the first term, the result's memory can serve others."""
+        storage, size = self.result.untyped_storage(), self.result.untyped_storage().nbytes()
+        storage.resize_(0)
+        yield
+        storage.resize_(size)
 
     def finish(self) -> None:
         if not self._parts:

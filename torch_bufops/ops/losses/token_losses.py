@@ -28,7 +28,7 @@ token_losses = operators._token_losses.default
 class Stage(enum.StrEnum):
     WHOLE = "whole"  # the results, and the gradients of whatever is trained
     KEEP = "keep"  # the results, and what KEPT needs
-    KEPT = "kept"  # the gradients. An operand that they do not need may have no rows.
+    KEPT = "kept"  # the gradients, with the needed tokens' hidden states first. Operands that go unread have no rows.
     RETURNED = "returned"  # the gradients, from logits in the tokens' order, and perhaps their shift and total
 
 
@@ -93,10 +93,10 @@ def matmuls_of(
     return matmuls
 
 
-def _run(operands: list[Tensor], *arguments: Any, simulate: bool = False, small_chunks: bool = False) -> list[Tensor]:
+def _run(operands: list[Tensor], *arguments: Any, simulate: bool = False, **settings: Any) -> list[Tensor]:
     has_kernels = runs_kernels("linear_cross_entropy", operands[0], simulate) and operands[0].shape[1] > 0
     with torch.autocast(operands[0].device.type, enabled=False):
-        return run_on(Kernels.usual() if has_kernels else None, operands, *arguments, small_chunks=small_chunks)
+        return run_on(Kernels.usual() if has_kernels else None, operands, *arguments, **settings)
 
 
 def run_on(
@@ -110,7 +110,7 @@ def run_on(
     sizes: list[int],
     wide: list[bool],
     *,
-    small_chunks: bool = False,
+    chunk_tokens: int | None = None,
 ) -> list[Tensor]:
     program, classes, tokens = parse_rows(text), sizes[0], sizes[2]
     (x, weight), ports = operands[:2], operand_ports(program)
@@ -124,7 +124,8 @@ def run_on(
     tensors |= dict(zip(STATISTICS, kept[0] if stage == Stage.KEPT else statistics.zero_(), strict=True))
     for name, port in (ports[each] for each in trained if stage != Stage.KEEP):
         gradient = rest.pop(0)
-        if not (name.startswith("w_") and tokens):
+        is_overwritten = name.startswith("w_") or (name.startswith("x_") and stage == Stage.KEPT)
+        if not (is_overwritten and tokens):
             gradient.zero_()  # skipped tokens are never written
         tensors[f"{'summed' if port.axes == 'n' else 'of'}_{name}"] = gradient if port.axes == "mn" else gradient[0]
     if not tokens:
@@ -134,7 +135,7 @@ def run_on(
         run.screen()
     if stage == Stage.WHOLE:
         sums_weights = any(name.startswith("of_w_") for name in tensors)
-        size = chunk_size(tokens, weight.shape[1], max(classes, 1), len(run.loss.heads), sums_weights, small_chunks)
+        size = chunk_size(tokens, weight.shape[1], max(classes, 1), len(run.loss.heads), sums_weights, chunk_tokens)
         logits = [run.new_logits(min(size, tokens)) for _ in run.loss.heads]
         for steps in run.chunks(size):
             run.forward(steps, logits, differentiates=bool(trained))

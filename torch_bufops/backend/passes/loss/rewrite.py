@@ -15,6 +15,7 @@ from ....toolchain.origin import leave_note
 from ...dynamo import Editor, Rewrite, Step, Value
 from ...dynamo.steps import mapped
 from ...options import Options
+from .chunking import is_one_chunk
 from .regions import CUTS, LIKELIHOODS, PERMUTATIONS, RESHAPES, Loss, losses_in, needed_by_logits, row_steps
 from .totals import expected_gradients, from_rows
 from .translation import Translation
@@ -106,7 +107,7 @@ def _way(
     ends: list[Value],
     options: Options,
 ) -> tuple[Way, list[Value]]:
-    """The way with three matmuls that needs least memory. A fourth is spent only to honour `discard_logits`."""
+    """A way with three matmuls and no more memory than Inductor's. A fourth is spent only for `discard_logits`."""
     trained = [place for place, each in enumerate(operands) if each.requires_grad]
     differentiated = trained_loss(program, [each.example for each in operands], trained)
     from_logits(differentiated, True)  # raises if a step has no derivative
@@ -116,6 +117,8 @@ def _way(
     names = [operand_ports(program)[place] for place in trained]
     trains_weight = any(name.startswith("w_") for name, _ in names)
     reason = "they are smaller than the gradients"
+    if not (options.force or options.discard_logits) and is_one_chunk(differentiated, x, weight, trains_weight):
+        return Way.KEPT, []
     if not logits_are_smaller(x, weight, trains_weight):
         try:
             if x.dtype == torch.float16 and not _is_mild(loss, steps):

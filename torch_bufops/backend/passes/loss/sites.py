@@ -8,11 +8,11 @@ import torch
 from torch.fx import Graph
 from torch.fx.node import map_arg
 
+from ....epilogue.rows import parse_rows
 from ....epilogue.spec import MATMUL_DTYPES
 from ....kernels.hopper import is_hopper
-from ....ops.losses.chunks import chunk_tokens
 from ....ops.losses.rehearsal import templates_of
-from ....ops.losses.token_losses import Stage, matmuls_of, token_losses
+from ....ops.losses.token_losses import Stage, matmuls_of, operand_ports, token_losses, trained_loss
 from ....runtime import tuning
 from ....toolchain.sizes import as_meta, hint_of
 from ....toolchain.torch_private import real_tensors
@@ -20,6 +20,7 @@ from ...options import Options
 from ...report.sites import current_record, phase_of, site_of
 from ...workers import compile_in_workers
 from ..epilogues.regions.nodes import example
+from .chunking import chunk_tokens
 
 
 def compile_ahead(device: torch.device, call: Callable[[Callable[..., Any]], object]) -> None:
@@ -29,7 +30,7 @@ def compile_ahead(device: torch.device, call: Callable[[Callable[..., Any]], obj
     compile_in_workers(launch for template in templates for launch in tuning.launches_needed(template))
 
 
-def _call_on_meta(tensors: Any, scalars: Any, op: Callable[..., Any], **settings: bool) -> None:
+def _call_on_meta(tensors: Any, scalars: Any, op: Callable[..., Any], **settings: int) -> None:
     op(*(list(map(as_meta, each)) for each in tensors), *scalars, **settings)
 
 
@@ -41,14 +42,17 @@ def account_for_losses(graph: Graph, options: Options) -> None:
         x, simulated = operands[0], options.simulate and operands[0].is_cpu
         if simulated:
             node.update_kwarg("simulate", True)
-        if options.discard_logits:
-            node.update_kwarg("small_chunks", True)
+        program = parse_rows(text)
+        trains_weight = any(operand_ports(program)[place][0].startswith("w_") for place in trained)
+        chunk = chunk_tokens(trained_loss(program, operands, trained), x, trains_weight, options)
+        if stage == Stage.WHOLE:
+            node.update_kwarg("chunk_tokens", chunk)
         fused = x.dtype in MATMUL_DTYPES and (simulated or is_hopper(x.device))
         if fused and x.is_cuda:
             scalars = text, stage, trained, list(map(hint_of, sizes)), wide
-            compile_ahead(x.device, partial(_call_on_meta, arguments[:3], scalars, small_chunks=options.discard_logits))
+            compile_ahead(x.device, partial(_call_on_meta, arguments[:3], scalars, chunk_tokens=chunk))
         reason = "" if fused else "the kernels need bfloat16 or float16 on a Hopper GPU"
-        tiling = f"chunks of {chunk_tokens(options.discard_logits)} tokens" if stage == Stage.WHOLE else "logits kept"
+        tiling = f"chunks of {chunk} tokens" if stage == Stage.WHOLE else "logits kept"
         for makes_logits, matmul in matmuls_of([each.shape for each in operands], text, stage, trained, sizes):
             ours = {"kernel": f"bufops_cross_entropy_{'logits' if makes_logits else 'mm'}", "tiling": tiling}
             details = {"operations": ("cross_entropy",), **(ours if fused else {})}
