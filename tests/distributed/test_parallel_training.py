@@ -19,7 +19,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.utils._pytree import tree_leaves
 
 slow = pytest.mark.slow
-NO_FUSION = {"bufops.skip": ["fuse_attention", "fuse_epilogues", "fuse_losses"]}
+NO_FUSION = {"bufops.skip": ["fuse_attention", "fuse_epilogues", "fuse_losses", "fuse_column_sums"]}
 
 
 class Block(nn.Module):
