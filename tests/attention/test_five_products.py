@@ -11,7 +11,7 @@ from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.utils.checkpoint import checkpoint
 
 from torch_bufops import check
-from torch_bufops.backend.passes.attention.headroom import Headroom
+from torch_bufops.backend.passes.headroom import Headroom
 from torch_bufops.kernels.attention.variant import parse_variant
 from torch_bufops.ops.attention_sparse import sparse_attention_backward
 

@@ -9,6 +9,7 @@ from support.kernels import kernels_run, random
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from torch_bufops import explain_with
+from torch_bufops.backend.passes.epilogues import candidates
 from torch_bufops.epilogue.builder import Builder
 from torch_bufops.kernels.attention.problem import Problem as AttentionProblem
 from torch_bufops.kernels.attention.template import AttentionTemplate
@@ -167,3 +168,19 @@ def test_weights_are_cold_unless_the_whole_graph_fits_in_the_cache(columns, cold
 def test_the_first_candidate_yields_only_to_a_clear_winner(timer, microseconds, wins):
     timer.times[LIBRARY] = microseconds
     assert (tuning.choose(gemm()) == LIBRARY) == wins
+
+
+@pytest.mark.parametrize("has_room", [True, False])
+def test_a_bare_matmul_splits_k_only_below_the_peak_of_memory(timer, unforced, monkeypatch, has_room):
+    def program(a, b, wide):
+        return (a + ((wide @ wide.T).relu() @ wide).sum().bfloat16() if has_room else a) @ b
+
+    monkeypatch.setattr(candidates, "BARE_MATMUL_FLOPS", 0)
+    timer.times["baseline"] = 100.0
+    site = explain_with(program, {}, random(128, 8192), random(8192, 64), torch.randn(1024, 8)).sites[-1]
+    assert "split-K" in site.tiling if has_room else not site.fused and "peak of memory" in site.reason, site
+
+
+def test_a_bare_matmul_is_not_offered_the_library_with_an_extra_pass(monkeypatch):
+    monkeypatch.setattr("torch_bufops.kernels.gemm.template.LONG_K", 64)
+    assert [gemm(policy=Policy(), unfused_bytes=each).alternatives() for each in (0, 1000)] == [[], [LIBRARY]]

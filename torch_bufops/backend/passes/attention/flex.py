@@ -18,9 +18,9 @@ from ....toolchain.flex import UNLIMITED_BLOCK, FlexCall
 from ....toolchain.sizes import as_meta, hint_of
 from ...options import Options
 from ..epilogues.regions.nodes import example
+from ..headroom import Headroom
 from . import sparse
 from .found import number
-from .headroom import Headroom
 from .mods import Reading, Translator, hidden_unless
 
 Tensor = torch.Tensor

@@ -48,9 +48,14 @@ class Candidate:
     saved_bytes: int  # that Inductor's kernels no longer move
 
     @property
+    def is_bare(self) -> bool:
+        """Whether cuBLAS could run it with no work left over."""
+        return not (self.region.operations or self.saved_bytes or self.problem.spec.ragged or self.policy.forced)
+
+    @property
     def reason_not_to_try(self) -> str:
         """Why it is not worth tuning on its own, if it is not."""
-        if self.region.operations or self.saved_bytes or self.problem.spec.ragged or self.policy.forced:
+        if not self.is_bare:
             return ""
         if self.policy.dynamic or not self.policy.timed:
             return "nothing to fuse, and only timing at fixed sizes could show a gain on cuBLAS"

@@ -20,6 +20,7 @@ from ...report.sites import NotFused, Site, current_record, phase_of, site_of
 from ...workers import compile_in_workers
 from ..experts.gathers import gathers_as_nodes
 from ..fp8.experts import quantize_experts
+from ..headroom import Headroom
 from .candidates import Candidate, Declined, Finder
 from .few_rows import few_row_group, norm_bytes, norms_to_fold, use_few_row_kernel
 from .horizontal import horizontal_groups
@@ -60,7 +61,7 @@ def rewrite(graph: Graph, options: Options) -> None:
 class _Fusion:
     def __init__(self, graph: Graph, options: Options, finder: Finder) -> None:
         self.graph, self.options, self.finder = graph, options, finder
-        self.phase = phase_of(graph)
+        self.phase, self.headroom = phase_of(graph), Headroom(graph)
         self.sites: dict[Node, Site] = {}
         self.with_few_rows: set[Node] = set()  # the first matmul of each launch of that kernel
         finder.facts.claimed.update(norms_to_fold(graph, options))
@@ -157,8 +158,15 @@ class _Fusion:
             declined = Declined("the unfused form is as fast or faster", region.ending())
             self._decline(region.all_matmuls, declined, **_timing(times))
             return self._retry(region, limits | {"partials": False}) if region.partials else None
+        if times and candidate.is_bare and self._raises_peak(region.matmuls[0], template.plan(choice).workspace_bytes):
+            self._decline(region.all_matmuls, Declined("nothing to fuse, and split-K would raise the peak of memory"))
+            return None
         self._accept(candidate, kernel_name(candidate.problem.spec), str(choice), times)
         return candidate
+
+    def _raises_peak(self, matmul: Node, workspace_bytes: int) -> bool:
+        """cuBLAS has a workspace that is always there."""
+        return workspace_bytes > 0 and self.headroom.is_exceeded(matmul, workspace_bytes)
 
     def _accept(self, candidate: Candidate, kernel: str, tiling: str, times: Times) -> None:
         region, details = candidate.region, {"operations": candidate.description.operations, **_timing(times)}

@@ -1,4 +1,4 @@
-"""Estimate how much more memory a call in a backward graph may take before the graph's peak rises."""
+"""Estimate how much more memory a call in a graph may take before the graph's peak rises."""
 
 import operator
 from collections import defaultdict
@@ -10,9 +10,9 @@ import numpy
 import torch
 from torch.fx import Graph, Node
 
-from ....epilogue.aten import operator_name
-from ....toolchain.inductor import donated_inputs
-from ..epilogues.regions.nodes import bytes_of, consumers, first_input, is_matmul_or_attention, is_tensor, is_view
+from ...epilogue.aten import operator_name
+from ...toolchain.inductor import donated_inputs
+from .epilogues.regions.nodes import bytes_of, consumers, first_input, is_matmul_or_attention, is_tensor, is_view
 
 
 class _Buffer(NamedTuple):
@@ -33,6 +33,10 @@ class Headroom:
     def at(self, call: Node) -> int:
         moments, peak, held = self._profile
         return peak - int(held[moments[call]])
+
+    def is_exceeded(self, call: Node, extra_bytes: int) -> bool:
+        """Whether that much more during `call` would lift the peak by over a hundredth."""
+        return extra_bytes > max(self.at(call), 0) + self._profile[1] // 100
 
     @cached_property
     def _profile(self) -> tuple[dict[Node, int], int, numpy.ndarray]:
