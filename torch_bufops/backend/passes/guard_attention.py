@@ -11,7 +11,6 @@ from ...toolchain.modes import guard_on_sdpa_backends
 from ...toolchain.sizes import fixed, hint_of
 from ..dynamo import Editor, Rewrite, Step
 from ..options import Options
-from .attention.products import as_product
 from .attention.softmaxes import SOFTMAX, softmax_at
 from .attention.written_out import products_around
 from .masks import calls
@@ -49,15 +48,18 @@ def _step_to_hide(softmax: Step) -> Step | None:
     """
     if softmax.result.is_returned:  # no pattern fits then, and autograd must notice a write to the very tensor it saves
         return None
-    step, is_past_product = softmax, False
+    if softmax["dim"] not in (-1, softmax.result.rank - 1):
+        return softmax
+    if softmax.result.requires_grad and hint_of(softmax.result.example.shape[-1]) <= FEW_KEYS:
+        return softmax
+    step, is_next = softmax, True
     for _ in range(_SEARCH_DEPTH):
         step = step.source.step if step.inputs else step
-        is_past_product |= as_product(step) is not None
         number = fixed(step.arguments.get("other")) if step.name in ("mul", "div") else None
         if isinstance(number, int | float) and not (0 < number <= 1 if step.name == "mul" else number >= 1):
-            return softmax if is_past_product or step.obstacle or step.written else step
-    has_few_keys = softmax.result.requires_grad and hint_of(softmax.result.example.shape[-1]) <= FEW_KEYS
-    return softmax if has_few_keys or softmax["dim"] not in (-1, softmax.result.rank - 1) else None
+            return step if is_next and not (step.obstacle or step.written) else softmax
+        is_next &= step.name == "_to_copy"
+    return None
 
 
 def _guard_call(rewrite: Rewrite) -> None:
