@@ -220,7 +220,7 @@ def test_whatever_tuning_answers_each_matmul_runs_once_where_the_report_says(see
             return "a tiling" if chance.random() < 0.7 else APART
         if not forced and chance.random() < 0.2:
             raise chance.choice([tuning.TooLarge, tuning.TooLarge, tuning.NoKernel])("refused")
-        return "a tiling"
+        return next(iter(template.candidates()), None)
 
     def times(*_):
         return 1, chance.choice([0.5, 2, 2])
