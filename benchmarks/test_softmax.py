@@ -6,6 +6,9 @@ import timing
 import torch
 import torch.nn.functional as F
 from compiling import compiled, ours, peak_mb, random, weight, with_backward
+from support.kernels import kernels_run
+
+from torch_bufops.backend.passes.loss.regions import MIN_LOGITS
 
 MODELS = {"gpt2": (16384, 50257, 768), "llama": (8192, 128256, 2048)}
 
@@ -69,6 +72,9 @@ def test_loss_where_chunks_gain_least(contest, sizes):
     for got, wanted in zip(*(step() for step in steps.values()), strict=True):
         assert torch.dist(got, wanted) <= 0.02 * wanted.norm()
     del got, wanted
+    with kernels_run("cuda") as names:
+        steps["bufops"]()
+    assert ("bufops_cross_entropy_logits" in names) == (sizes[0] * sizes[1] >= MIN_LOGITS)
     with gpu_lock.alone():
         memory = {name: round(peak_mb(step)) for name, step in steps.items()}
         contest(steps["bufops"], {"inductor": steps["inductor"]}, 1.0, repeats=1, details={"peak_mb": memory})
