@@ -124,8 +124,8 @@ class Configs:
     each: tuple[Config, ...]
 
 
-def joint_plan(problems: Sequence[Problem], tiling: Tiling, shares_code: bool = True) -> Plan:
-    """Each problem gets a share of the grid. Those with the same spec and configuration are of one kind."""
+def joint_plan(problems: Sequence[Problem], tiling: Tiling, shares_code: bool) -> Plan:
+    """Each problem gets a share of the grid. With `shares_code`, those of one spec and configuration run one copy."""
     ranges, configs = tensor_ranges(problems), _configs(problems, tiling)
     kinds: dict[Any, list[tuple[Launch, int]]] = {}
     for problem, config, own, blocks in zip(problems, configs, ranges, _shares(problems, configs), strict=True):

@@ -41,6 +41,11 @@ def operand_ports(program: RowProgram) -> list[tuple[str, Port]]:
     ]
 
 
+def trains_a_weight(program: RowProgram, trained: Sequence[int]) -> bool:
+    """Whether a head's weight is among the operands at the places `trained`."""
+    return any(operand_ports(program)[place][0].startswith("w_") for place in trained)
+
+
 def trained_loss(program: RowProgram, operands: Sequence[Tensor], trained: Sequence[int]) -> TrainedLoss:
     ports = operand_ports(program)
     narrow = operands[0].dtype.itemsize

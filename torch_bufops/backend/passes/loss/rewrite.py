@@ -10,7 +10,7 @@ from ....epilogue.rows import RowProgram
 from ....ops.losses.factored import is_factored
 from ....ops.losses.programs import from_logits, result_name
 from ....ops.losses.row_results import Way, logits_are_smaller, row_results
-from ....ops.losses.token_losses import operand_ports, trained_loss
+from ....ops.losses.token_losses import operand_ports, trained_loss, trains_a_weight
 from ....toolchain.origin import leave_note
 from ...dynamo import Editor, Rewrite, Step, Value
 from ...dynamo.steps import mapped
@@ -115,10 +115,10 @@ def _way(
         return Way.RECOMPUTED, []
     x, weight = (each.example for each in operands[:2])
     names = [operand_ports(program)[place] for place in trained]
-    trains_weight = any(name.startswith("w_") for name, _ in names)
-    reason = "they are smaller than the gradients"
+    trains_weight = trains_a_weight(program, trained)
     if not (options.force or options.discard_logits) and is_one_chunk(differentiated, x, weight, trains_weight):
         return Way.KEPT, []
+    reason = "they are smaller than the gradients"
     if not logits_are_smaller(x, weight, trains_weight):
         try:
             if x.dtype == torch.float16 and not _is_mild(loss, steps):

@@ -12,7 +12,7 @@ from ....epilogue.rows import parse_rows
 from ....epilogue.spec import MATMUL_DTYPES
 from ....kernels.hopper import is_hopper
 from ....ops.losses.rehearsal import templates_of
-from ....ops.losses.token_losses import Stage, matmuls_of, operand_ports, token_losses, trained_loss
+from ....ops.losses.token_losses import Stage, matmuls_of, token_losses, trained_loss, trains_a_weight
 from ....runtime import tuning
 from ....toolchain.sizes import as_meta, hint_of
 from ....toolchain.torch_private import real_tensors
@@ -43,8 +43,7 @@ def account_for_losses(graph: Graph, options: Options) -> None:
         if simulated:
             node.update_kwarg("simulate", True)
         program = parse_rows(text)
-        trains_weight = any(operand_ports(program)[place][0].startswith("w_") for place in trained)
-        chunk = chunk_tokens(trained_loss(program, operands, trained), x, trains_weight, options)
+        chunk = chunk_tokens(trained_loss(program, operands, trained), x, trains_a_weight(program, trained), options)
         if stage == Stage.WHOLE:
             node.update_kwarg("chunk_tokens", chunk)
         fused = x.dtype in MATMUL_DTYPES and (simulated or is_hopper(x.device))
