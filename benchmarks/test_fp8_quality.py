@@ -104,18 +104,24 @@ def graphed(backend, **options):
 IN_BF16, IN_FP8 = graphed("inductor"), graphed("bufops", **{"bufops.precision": "fp8", "bufops.force": True})
 
 
+def under_torchao(model):
+    from torchao import float8
+
+    float8.convert_to_float8_training(model.model, config=float8.Float8LinearConfig.from_recipe_name("rowwise"))
+    return IN_BF16(model)
+
+
 def test_training(contest):
     """The seeds' losses spread over several times the margin, so the means of many are compared."""
     with kernels_run("cuda") as names:
         next(trained_losses("cuda", [0], IN_FP8, steps=1))
     assert "bufops_fp8_cast" in names and any("scaled_mm_silu" in name for name in names)
-    ours, theirs = (torch.tensor(list(trained_losses("cuda", SEEDS, each))) for each in (IN_FP8, IN_BF16))
-    gaps = (ours - theirs) / theirs.mean()
-    contest.note(
-        f"mean final loss {ours.mean():.4f} in FP8 and {theirs.mean():.4f} in bf16: {gaps.mean():+.2%}, standard "
-        f"error {gaps.std() / len(gaps) ** 0.5:.2%}; bf16's seeds give {theirs.min():.4f} to {theirs.max():.4f}"
-    )
-    assert gaps.any() and gaps.mean() <= 0.01
+    bf16, gaps = torch.tensor(list(trained_losses("cuda", SEEDS, IN_BF16))), {}
+    contest.note(f"mean final loss in bf16: {bf16.mean():.4f}; its seeds give {bf16.min():.4f} to {bf16.max():.4f}")
+    for name, prepare in {"bufops": IN_FP8, "torchao": under_torchao}.items():
+        gaps[name] = (torch.tensor(list(trained_losses("cuda", SEEDS, prepare))) - bf16) / bf16.mean()
+        contest.note(f"{name}: {gaps[name].mean():+.2%}, standard error {gaps[name].std() / len(SEEDS) ** 0.5:.2%}")
+    assert gaps["bufops"].any() and gaps["bufops"].mean() <= 0.01
 
 
 @pytest.mark.slow
