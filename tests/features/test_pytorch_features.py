@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 
 import torch_bufops
 from torch_bufops.runtime import source, timing
+from torch_bufops.toolchain.gradients import trace_gradients
 
 slow = pytest.mark.slow
 
@@ -169,6 +170,17 @@ def test_compiled_autograd_over_our_operators(device, make):
             return train(model, forward)
 
     assert FORWARD[make] <= set(judge_use(make(device), use))
+
+
+def test_compiled_autograd_does_not_capture_the_derivation_of_a_loss():
+    """The test above misses this once an earlier test has derived its loss."""
+
+    def calls():
+        return [name for name, *_ in trace_gradients(torch.where, [torch.bool, torch.float32, torch.float32])[1]]
+
+    expected = calls()
+    with torch._dynamo.compiled_autograd._enable(lambda graph: pytest.fail("it was captured")):
+        assert calls() == expected
 
 
 @pytest.mark.parametrize("text", ["'\"\"\"'''\\", pytest.param("\n1 / 0\n#{0}%s\r\u2028é", marks=slow)])

@@ -1,9 +1,10 @@
 """Autograd for kernels that run inside the dispatcher, under `torch.func` too."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch._dynamo import compiled_autograd
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
 from torch.autograd.function import _SingleLevelFunction
@@ -18,6 +19,14 @@ def needs_derivative(*tensors: torch.Tensor | None) -> bool:
     if torch.is_grad_enabled() and any(each.requires_grad for each in given):
         return True
     return forward_ad._current_level >= 0 and any(forward_ad.unpack_dual(each).tangent is not None for each in given)
+
+
+def plain_gradients(
+    result: torch.Tensor, leaves: Sequence[torch.Tensor], upstream: torch.Tensor
+) -> tuple[torch.Tensor | None, ...]:
+    """A backward pass of our own, on this thread. The user's compiled autograd would otherwise capture it."""
+    with compiled_autograd._disable(), torch.autograd.set_multithreading_enabled(False):
+        return torch.autograd.grad(result, leaves, upstream, retain_graph=True, allow_unused=True)
 
 
 class Derivative(_SingleLevelFunction):

@@ -8,6 +8,8 @@ import torch
 from torch._decomp import decomposition_table
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from .autograd import plain_gradients
+
 Tensor = torch.Tensor
 Call = tuple[str, dict[str, Any], Tensor]  # the operator's name, its arguments by name, and its result
 
@@ -25,7 +27,7 @@ def trace_gradients(
         )
         with _Recorder() as recorder:
             result = function(*operands)
-            gradients = iter(torch.autograd.grad(result, leaves, upstream, allow_unused=True))
+            gradients = iter(plain_gradients(result, leaves, upstream))
         return (
             [*operands, result, upstream],
             recorder.calls,

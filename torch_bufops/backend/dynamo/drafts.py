@@ -8,6 +8,7 @@ import torch
 
 from ...epilogue.builder import Unsupported
 from ...toolchain import tracing
+from ...toolchain.autograd import plain_gradients
 from ...toolchain.sizes import SYMBOLIC, expression_of
 from .steps import Context, Step, Value, mapped, steps_behind
 
@@ -87,9 +88,7 @@ class Drafts:
 
     def gradients(self, result: Value, leaves: list[Value]) -> tuple[torch.Tensor | None, ...]:
         def run() -> Any:
-            with torch.autograd.set_multithreading_enabled(False):
-                inputs, upstream = list(map(self.tensor_of, leaves)), torch.empty_like(result.example)
-                return torch.autograd.grad(result.example, inputs, upstream, retain_graph=True, allow_unused=True)
+            return plain_gradients(result.example, list(map(self.tensor_of, leaves)), torch.empty_like(result.example))
 
         return self.run(result.step.context, run)
 

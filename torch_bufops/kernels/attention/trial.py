@@ -15,6 +15,7 @@ from ...runtime.launch import new_route
 from ...runtime.plan import Plan, Tensors
 from ...runtime.timing import Call
 from ...runtime.views import View, ceil_div
+from ...toolchain.autograd import plain_gradients
 from .config import LIST_BLOCK, Tiling
 from .listing import lists_of
 from .plan import plan_for
@@ -79,14 +80,10 @@ def sdpa_calls(problem: Problem, sets: Sequence[Tensors]) -> list[Call]:
         with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, torch.Tensor.detach):
             leaves = [each.detach().requires_grad_() for each in tensors[:3]]
             learned: Any = {"attn_mask": tensors.inputs[0].detach().requires_grad_()} if tensors.inputs else {}
-            return partial(_differentiate, sdpa(*leaves, **learned), [*leaves, *learned.values()], tensors.gradients[0])
+            result = sdpa(*leaves, **learned)
+            return partial(plain_gradients, result, [*leaves, *learned.values()], tensors.gradients[0])
 
     return [backward_of(each) if each.gradients else partial(sdpa, *each[:3]) for each in operands]
-
-
-def _differentiate(result: torch.Tensor, leaves: Tensors, gradient: torch.Tensor) -> None:
-    with torch.autograd.set_multithreading_enabled(False):
-        torch.autograd.grad(result, leaves, gradient, retain_graph=True)
 
 
 def _run(variant: Variant, tensors: Operands[torch.Tensor], planner: Callable[[Problem], Plan]) -> None:
