@@ -23,7 +23,7 @@ from ..toolchain.capacity import SHARED_BYTES
 from ..toolchain.checked_cache import CacheUse, NotCached, kernel_cache
 from ..toolchain.compiler import Binary, compile_kernel
 from ..toolchain.descriptors import descriptor
-from ..toolchain.drift import SCHEDULES
+from ..toolchain.drift import SCHEDULES, STRAY_SPILL
 from ..toolchain.driver import check_driver
 from ..toolchain.frontend import Constants, with_stable_key
 from ..toolchain.torch_private import real_tensors
@@ -94,7 +94,7 @@ class Launch:
 
     @property
     def fits(self) -> bool:
-        return self.binary.shared_bytes <= SHARED_BYTES and self.binary.spilled_bytes <= self.spill_limit
+        return self.binary.shared_bytes <= SHARED_BYTES and self.binary.spilled_bytes <= self.spill_limit + STRAY_SPILL
 
 
 def with_views(launch: Launch, change: Callable[[View], View]) -> Launch:
@@ -212,16 +212,17 @@ def _compile(kernel: Any, *rest: Any) -> Binary:
 def _compile_in(
     cache: CacheUse, kernel: Any, types: tuple[Any, ...], config: Any, registers: int, spill_limit: int
 ) -> Binary:
-    """Under the first of the compiler's schedules that spills within the limit, or else under the last."""
+    """Under the first of the compiler's schedules that spills within the limit, or else under the one that spills least."""
     warps = getattr(config, "launch_warps", 4)
     options = {"num_warps": warps, "maxnreg": registers, "sanitize_overflow": False}  # unused checks slow the front end
     with real_tensors(_CPU):
         arguments = (*_map(_example, types), Constants(config))
+        binaries: list[Binary] = []
         for schedule in SCHEDULES:
-            binary, _ = compile_kernel(kernel, *arguments, cache=cache, **options, **schedule)
-            if binary.spilled_bytes <= spill_limit:
+            binaries.append(compile_kernel(kernel, *arguments, cache=cache, **options, **schedule)[0])
+            if binaries[-1].spilled_bytes <= spill_limit:
                 break
-    return binary
+    return min(binaries, key=lambda each: each.spilled_bytes)
 
 
 @cache

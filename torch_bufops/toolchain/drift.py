@@ -15,3 +15,5 @@ copy_async = getattr(async_copy, "async_load", None) or async_copy.async_copy_gl
 # The largest GEMM tiles can spill under that order alone, so the usual one is tried next.
 SCHEDULES = ({"sched4reg": True}, {}) if hasattr(CUDAOptions, "sched4reg") else ({},)
 SPILLS_SOONER = len(SCHEDULES) > 1  # under either order, than on earlier releases
+# Bytes. It also keeps a few addresses and thread indices on the stack, where a smaller tile would cost far more.
+STRAY_SPILL = 64 if SPILLS_SOONER else 0

@@ -26,7 +26,6 @@ from .source import joint_module, joint_name
 from .template import GemmTemplate, tuned_plan
 
 MAX_CANDIDATES = 2
-_ENTRY_SPILL = 16  # bytes of thread indices, which Triton 3.9 computes once for all members and keeps on the stack
 
 
 @dataclass(frozen=True)
@@ -144,7 +143,7 @@ def joint_plan(problems: Sequence[Problem], tiling: Tiling, shares_code: bool) -
         members.append(tuple(alike))
     module = joint_module(tuple(spec for spec, _ in kinds), joint_name([each.spec for each in problems]))
     constants = Configs(tuple(kind[0][0].config for kind in kinds.values()))
-    spill_limit = sum(config.spill_limit for config in constants.each) + (0 if shares_code else _ENTRY_SPILL)
+    spill_limit = sum(config.spill_limit for config in constants.each)
     return Plan((Launch(module.kernel, (first_block, 1, 1), (tuple(members),), constants, spill_limit=spill_limit),))
 
 
