@@ -43,6 +43,7 @@ def with_backward(call):
 def peak_mb(step):
     """What a step allocates beyond its inputs."""
     step()
+    torch.cuda.synchronize()  # meanwhile autograd's thread lets go of that step's gradients
     before = torch.cuda.memory_allocated()
     torch.cuda.reset_peak_memory_stats()
     step()

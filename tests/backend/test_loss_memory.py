@@ -80,7 +80,7 @@ def test_a_wide_head_takes_fewer_chunks_within_inductors_memory(device, tokens, 
     monkeypatch.setattr(chunking, "WIDE_HEAD", 64)
     monkeypatch.setattr(chunking, "WIDE_CHUNK_TOKENS", 1024)
     monkeypatch.setattr(chunks, "CHUNK_CLASSES", 1)
-    monkeypatch.setattr(chunks, "UNSPLIT_ELEMENTS", tokens * width + is_split)
+    monkeypatch.setattr(chunks, "FULL_WAVES", 2 * is_split)
     labels = torch.randint(classes, (tokens,), device=device)
     labels[torch.rand(tokens) < 0.3] = -100
     x, weight = random(tokens, width, device=device, grad=True), random(classes, width, device=device, scale=0.1)

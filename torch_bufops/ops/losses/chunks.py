@@ -11,8 +11,8 @@ from functools import lru_cache
 import torch
 
 from ...epilogue.rows import Port, RowBuilder, RowProgram
-from ...kernels.hopper import BAND_ROWS
-from ...runtime.views import ALIGNED_COLUMNS, round_up
+from ...kernels.hopper import BAND_ROWS, processors
+from ...runtime.views import ALIGNED_COLUMNS, ceil_div, round_up
 from . import factored
 from .programs import TrainedLoss, bias_of, from_logits, gradient_of, holders
 from .screening import screening
@@ -23,7 +23,7 @@ Tensor = torch.Tensor
 CHUNK_TOKENS = 4096  # over all heads: enough K for the weight gradient to hide the traffic of its sum
 CHUNK_CLASSES = 32768  # with fewer, a chunk has more tokens, so that its work outlasts its launches
 LOGIT_PADDING = 64  # lets TMA address any vocabulary. What lands in the padding is never read as a class.
-UNSPLIT_ELEMENTS = 3 * 2**23  # about six waves of tiles, of which the last is not worth a workspace for split-K
+FULL_WAVES = 6 / 7  # tiles that keep the GPU this busy gain too little from split-K to be worth its workspace
 STATISTICS = ("needed", "shift", "total", "label_logit")  # what backward needs of each token, beside kept logits
 _LOGITS, _MATMUL = "cross_entropy_logits", "cross_entropy_mm"
 
@@ -104,7 +104,7 @@ class Evaluation:
         own, self._leaves_rows = self._own(steps, logits), True
         if self.is_factored:
             of_x, of_weight = (own.get(f"of_{each}_{self.loss.heads[0].name}") for each in "xw")
-            if of_x is not None and of_weight is not None and of_x.numel() >= UNSPLIT_ELEMENTS:
+            if of_x is not None and of_weight is not None and _busy_share(of_x) >= FULL_WAVES:
                 own["rows"] = of_x  # until the weight's gradient is made
             self._from_statistics(steps, own, False, True)
         else:
@@ -194,6 +194,12 @@ class Evaluation:
             total.add(steps, slopes, rows)
         if of_x is not None and rows is of_x:
             steps.unsplit().multiply(_MATMUL, slopes, weight, of_x, factors=factors)
+
+
+def _busy_share(result: Tensor) -> float:
+    """Of the multiprocessors, over all waves of a matmul's largest tiles."""
+    tiles = ceil_div(len(result), 128) * ceil_div(result.shape[1], 256)
+    return tiles / round_up(tiles, processors(result.device))
 
 
 def check_labels(labels: Tensor, classes: int) -> None:
