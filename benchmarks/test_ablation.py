@@ -70,6 +70,7 @@ ACTS_ON = {
     **{name: ["gpt2:train"] for name in ("returned_logits", "pack_attention_gradients", "pack_dropout_draws")},
     "replay_decoding_steps": [],  # it changes no kernel, and saves only the time of the host
     "fuse_column_sums": ["gpt2:train", "vit:train"],
+    "fuse_norms": ["flux:infer", "qwen3:train"],
     "arrange_adapters": ["llama:lora", "llama:fp32_lora"],
     "share_quantized_operands": ["llama:fp8"],
     "fuse_row_casts": ["llama:fp8"],

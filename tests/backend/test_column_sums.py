@@ -62,7 +62,7 @@ def outputs_in(graph):
     return [" ".join(each.port.axes for each in program.outputs) for program in programs_in(graph)]
 
 
-@pytest.mark.parametrize(("fn", "width"), [(post_norm, 328), (masked, 131)])
+@pytest.mark.parametrize(("fn", "width"), [(post_norm, 328), (masked, 131), (column_norm, 72)])
 def test_gradients(device, fn, width):
     assert set(check_fused(fn, arguments(width, device=device))) >= KERNELS
 
@@ -124,5 +124,5 @@ def test_strides_that_no_kernel_fits_run_through_aten():
     shapes = {"mn": (9, 24), "m": (9,), "n": (24,)}
     call = [random(*shapes[port.axes]) for port in program.inputs], ["f32"] * 4, program.text, True
     with mock.patch.object(tuning, "choose", side_effect=tuning.TooLarge("it spills")):
-        through_aten = run_strips(*call, False)
-    torch.testing.assert_close(through_aten, run_strips(*call, True), rtol=1e-4, atol=1e-4)
+        through_aten = run_strips(*call, False, 1)
+    torch.testing.assert_close(through_aten, run_strips(*call, True, 1), rtol=1e-4, atol=1e-4)

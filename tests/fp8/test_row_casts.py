@@ -44,6 +44,7 @@ PROGRAMS = {
     "the option's": (lambda x, *_: quantized(x.flatten(0, 1)), "mn", "m mn"),
     "rms_norm": (rms_norm, "mn n", "m m mn"),
     "modulated": (modulated, "mn n n", "m mn"),
+    "by sample": (lambda x, *_: by_division(F.layer_norm(x, x.shape[2:]) * x[:, :1]), "mn mmn", "m mn"),
     "after a gate": (lambda x, *_: by_division(F.silu(x) * x.flip(0)), "mn", "m mn"),
     "a norm that is also returned": (lambda x, *_: (*by_division(y := F.rms_norm(x, x.shape[2:])), y), "mn", "m mn"),
 }

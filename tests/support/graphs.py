@@ -78,8 +78,9 @@ class _Interpreter(torch.fx.Interpreter):
         if target in CASTS_BY_DEFINITION:
             return CASTS_BY_DEFINITION[target](*args)
         if target is run_strips:
-            results = new_results(*args)
-            run_reference(parse_rows(args[2]), torch.arange(len(args[0][0])), *args[0], *results)
+            results, program = new_results(*args), parse_rows(args[2])
+            rows, _ = program.extent_of(each.shape for each in args[0])
+            run_reference(program, torch.arange(rows), *args[0], *results)
             return results
         if target is counting_sort:
             return tuple(sorting.reference(*args))

@@ -47,9 +47,9 @@ def _lower_few_rows(operands: list[Any], extras: list[Any], caches: list[Any], *
 
 
 @lowering.register(run_strips)
-def _lower_strips(inputs: list[Any], dtypes: Any, *key: Any) -> Any:
+def _lower_strips(inputs: list[Any], dtypes: Any, program: str, forced: bool, timed: bool, samples: Any) -> Any:
     inputs, outputs = list(map(lowering.settled, inputs)), lowering.new_outputs()
-    _call_directly(strip_template, key, [*inputs, *outputs], outputs)
+    _call_directly(strip_template, (program, forced, timed), [*inputs, *outputs], outputs)
     return outputs
 
 

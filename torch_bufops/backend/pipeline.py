@@ -45,7 +45,7 @@ from .passes.rotations import respell_rotations
 from .passes.saved_inputs import copy_overwritten_inputs, save_derived_masks, save_inputs_whole
 from .passes.small_logits import copy_small_logits
 from .passes.split_projections import split_projections
-from .passes.strips import fuse_column_sums, fuse_row_casts
+from .passes.strips import fuse_column_sums, fuse_norms, fuse_row_casts
 from .passes.summed_losses import sum_losses_in_turn
 from .passes.tables import store_tables
 from .report.other_products import account_for_other_products
@@ -140,6 +140,7 @@ PASSES = (
     Pass("join_counters", Stage.POST_GRAD, join_counters, _EPILOGUES),
     Pass("multiply_outer_products", Stage.POST_GRAD, multiply_outer_products, _EPILOGUES),
     Pass("store_decoding_masks", Stage.POST_GRAD, store_decoding_masks),
+    Pass("fuse_norms", Stage.POST_GRAD, fuse_norms),
     Pass("fuse_column_sums", Stage.POST_GRAD, fuse_column_sums),
     Pass("store_tables", Stage.POST_GRAD, store_tables, _EPILOGUES),
     Pass("account_for_other_products", Stage.POST_GRAD, account_for_other_products, required=True),

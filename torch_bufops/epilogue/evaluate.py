@@ -36,13 +36,13 @@ def evaluate(
         elif step.op in REDUCTIONS:
             values.append(_reduce(REDUCTIONS[step.op], operands[0], spec.span))
         elif step.op in PAIRINGS:
-            values.append(_pair_up(PAIRINGS[step.op], operands[0], operands[-1]))
+            values.append(pair_up(PAIRINGS[step.op], operands[0], operands[-1]))
         else:
             values.append(OPERATIONS[step.op].reference(*operands))
     return [values[index] for index in spec.stored]
 
 
-def _pair_up(pairing: Pairing, *tiles: torch.Tensor) -> torch.Tensor:
+def pair_up(pairing: Pairing, *tiles: torch.Tensor) -> torch.Tensor:
     pairs = (tile.unflatten(-1, (-1, 2, pairing.distance)) for tile in tiles)
     return torch.stack([each.select(-2, pick) for each, pick in zip(pairs, pairing.picks, strict=True)], -2).flatten(-3)
 

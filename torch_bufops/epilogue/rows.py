@@ -8,12 +8,13 @@ Beside the table's operations and row reductions there are:
     width(v)            the number of columns
     detach(v)           v, with no gradient
 
-A `column_sum` spans all rows, and is only written. Such a program runs on the kernel in `kernels/strips/`.
+A `column_sum` is only written. It spans all rows, or with the axes "bn" each of b equal runs of them. A program with
+one, with pairs of columns, or with an input that has several dimensions along an axis, runs on `kernels/strips/`.
 """
 
 import itertools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import NamedTuple
@@ -22,7 +23,7 @@ import torch
 
 from .builder import Builder, Value, working_dtype
 from .spec import Instruction, Number
-from .table import REDUCTIONS
+from .table import PAIRINGS, REDUCTIONS
 from .text import SEPARATOR, instruction_text, parse_instruction
 
 ROW_REDUCTIONS = {"shift", "exp_sum", *(name for name, each in REDUCTIONS.items() if each.along_row)}
@@ -37,6 +38,10 @@ class Port(NamedTuple):
 
     name: str
     axes: str
+
+    @property
+    def is_matrix(self) -> bool:
+        return "mn" in self.axes
 
 
 class Store(NamedTuple):
@@ -69,6 +74,22 @@ class RowProgram:
         return tuple(float(step.literal or 0) for step in self.program if step.op == "number")
 
     @cached_property
+    def sums(self) -> tuple[Store, ...]:
+        """They come after the other outputs."""
+        return tuple(each for each in self.outputs if self.program[each.value].op == "column_sum")
+
+    @cached_property
+    def pair_distances(self) -> frozenset[int]:
+        return frozenset(PAIRINGS[step.op].distance for step in self.program if step.op in PAIRINGS)
+
+    def extent_of(self, shapes: Iterable[Sequence[int]]) -> tuple[int, int]:
+        """The rows and columns that all its matrices have, from the shapes of the first ports."""
+        pairs = (
+            (port.axes.count("m"), shape) for port, shape in zip(self.ports, shapes, strict=False) if port.is_matrix
+        )
+        return min((math.prod(shape[:outer]), math.prod(shape[outer:])) for outer, shape in pairs)
+
+    @cached_property
     def text(self) -> str:
         """One line with no quotes, as a spec's."""
         inputs = (f"in {name} {axes}" for name, axes in self.inputs)
@@ -94,7 +115,9 @@ def parse_rows(text: str) -> RowProgram:
 def _is_wide(step: Instruction, inputs: tuple[Port, ...] | list[Port], wide: list[bool]) -> bool:
     if step.op == "input":
         return inputs[int(step.literal or 0)].axes.endswith("n")
-    return step.op == "index" or (step.op not in _OF_WHOLE_ROWS and any(wide[each] for each in step.operands))
+    if step.op == "index" or step.op in PAIRINGS:
+        return True
+    return step.op not in _OF_WHOLE_ROWS and any(wide[each] for each in step.operands)
 
 
 class RowBuilder(Builder):

@@ -212,7 +212,7 @@ def _compile(kernel: Any, *rest: Any) -> Binary:
 def _compile_in(
     cache: CacheUse, kernel: Any, types: tuple[Any, ...], config: Any, registers: int, spill_limit: int
 ) -> Binary:
-    """Under the first of the compiler's schedules that spills within the limit, or else under the one that spills least."""
+    """Under the first of the compiler's schedules that spills within the limit, or else the one that spills least."""
     warps = getattr(config, "launch_warps", 4)
     options = {"num_warps": warps, "maxnreg": registers, "sanitize_overflow": False}  # unused checks slow the front end
     with real_tensors(_CPU):

@@ -22,10 +22,16 @@ def spell_moments_as_means(graph: Graph, options: Options) -> None:
 
 def spell_as_means(node: Node) -> None:
     """Does nothing unless the `var_mean` is a LayerNorm's."""
-    x = first_input(node)
-    is_plain = node.kwargs == {"correction": 0, "keepdim": True} and example(x).dtype == torch.float32
-    if is_plain and example(x).dim() > 0 and reduces_last_axis(node):
+    if is_layer_norms(node):
         inline(node, _around_mean)
+
+
+def is_layer_norms(node: Node) -> bool:
+    """Whether it is the `var_mean` of a LayerNorm."""
+    if node.target is not aten.var_mean.correction or node.kwargs != {"correction": 0, "keepdim": True}:
+        return False
+    x = example(first_input(node))
+    return x.dtype == torch.float32 and x.dim() > 0 and reduces_last_axis(node)
 
 
 def _around_mean(x: Tensor, *_: object) -> tuple[Tensor, Tensor]:

@@ -11,6 +11,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from ... import language as bl
+from ...epilogue import functions
 from ...epilogue.functions import combine_max
 from ...runtime.views import ALIGNED_COLUMNS
 from ..access import Access
@@ -23,6 +24,7 @@ RUN = gl.constexpr(ALIGNED_COLUMNS)
 class Strip:
     threads: int  # that share a row
     tiles: int
+    registers: int  # of a thread
 
     @property
     def warps(self) -> int:
@@ -41,7 +43,7 @@ class Strip:
         return self.tiles * self.tile_columns
 
     def __str__(self) -> str:
-        return f"strips of {self.rows}x{self.columns} with {self.threads} threads to a row"
+        return f"strips of {self.rows}x{self.columns} with {self.threads} threads to a row, {self.registers} registers"
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,7 @@ class StripConfig:
     accesses: tuple[Access, ...]  # of the inputs, and then of the outputs but the sums
     inputs: int
     whole_tiles: int  # those that end within the row
+    distance: int = 0  # of the pairs of columns that lie furthest apart
 
     @property
     def launch_warps(self) -> int:
@@ -64,6 +67,7 @@ class StripConfig:
 class FinishConfig:
     launch_warps: int = 16
     shape: tuple[int, int] = (512, 16)
+    by_samples: bool = False
 
 
 @gluon.constexpr_function
@@ -73,9 +77,24 @@ def _layout(threads: int, run: int, warps: int) -> gl.BlockedLayout:
 
 
 @gluon.constexpr_function
-def _strip_layout(constants: Any) -> gl.BlockedLayout:
+def _strip_layout(constants: Any) -> gl.BlockedLayout | gl.DistributedLinearLayout:
+    """A thread holds a run of 8 columns, or two runs of 4 where that gives it both columns of each pair."""
     config = constants.source
-    return _layout(config.strip.threads, ALIGNED_COLUMNS, config.strip.warps)
+    if config.distance < ALIGNED_COLUMNS:
+        return _layout(config.strip.threads, ALIGNED_COLUMNS, config.strip.warps)
+    rows, columns = ([1 << bit for bit in range(size.bit_length() - 1)] for size in config.shape)
+    own = (1, 2, config.distance)
+    threads = [[0, step] for step in columns if step not in own] + [[step, 0] for step in rows]
+    return gl.DistributedLinearLayout([[0, step] for step in own], threads[:5], threads[5:], [], list(config.shape))
+
+
+@gluon.jit
+def own_sample(extent: Extent, partials: gl.tensor, SUMS: gl.constexpr, CONFIG: gl.constexpr) -> gl.tuple:
+    """Its first row, an extent that ends with it, and its partial sums. The grid is (blocks, samples)."""
+    rows = extent.rows // gl.num_programs(1)
+    first = gl.program_id(1) * rows
+    partials += (gl.program_id(1) * gl.num_programs(0)).to(gl.int64) * (SUMS * CONFIG.strip.columns)
+    return first, Extent(first + rows, extent.columns), partials
 
 
 @gluon.jit
@@ -104,7 +123,7 @@ def prefetch_next(tensors: gl.tuple, extent: Extent, row: gl.tensor, CONFIG: gl.
     rows = gl.minimum(rows, extent.rows - 1).to(gl.int64)[:, None]
     runs = gl.arange(0, CONFIG.strip.threads, gl.SliceLayout(0, LAYOUT))[None, :] * RUN
     for port in gl.static_range(CONFIG.inputs):
-        if CONFIG.accesses[port].has_rows and CONFIG.accesses[port].contiguous:
+        if len(tensors[port][2]) == 1 and CONFIG.accesses[port].contiguous:
             pointer, _, row_parts, _ = tensors[port]
             for tile in gl.static_range(CONFIG.strip.tiles):
                 last = extent.columns - 1 - tile * CONFIG.shape[1]
@@ -124,8 +143,8 @@ def store(
 ) -> None:
     origin = (0, row, TILE * CONFIG.shape[1])
     # In a run of several columns, a row's one value would be stored as many times.
-    OWN_RUN: gl.constexpr = RUN if CONFIG.accesses[PORT].has_columns else 1
-    LAYOUT: gl.constexpr = _layout(CONFIG.strip.threads, OWN_RUN, CONFIG.strip.warps)
+    SINGLE: gl.constexpr = _layout(CONFIG.strip.threads, 1, CONFIG.strip.warps)
+    LAYOUT: gl.constexpr = _strip_layout(CONFIG) if CONFIG.accesses[PORT].has_columns else SINGLE
     limits = (extent.rows, extent.columns)
     pointers, exists = address(tensors[PORT], limits, origin, CONFIG.shape, LAYOUT, CONFIG.accesses[PORT])
     gl.store(pointers, gl.convert_layout(value, LAYOUT), exists)
@@ -153,6 +172,13 @@ def row_max(tiles: gl.tuple, extent: Extent, CONFIG: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
+def pair_up(x: gl.tensor, y: gl.tensor, DISTANCE: gl.constexpr, PICKS: gl.constexpr, CONFIG: gl.constexpr) -> gl.tensor:
+    """The operands may be broadcast."""
+    whole = zeros(CONFIG)
+    return functions.pair_up(gl.broadcast(x, whole)[0], gl.broadcast(y, whole)[0], DISTANCE, PICKS)
+
+
+@gluon.jit
 def accumulate(total: gl.tensor, value: gl.tensor, extent: Extent, row: gl.tensor) -> gl.tensor:
     rows = row + gl.arange(0, total.shape[0], gl.SliceLayout(1, total.type.layout))
     return gl.where((rows < extent.rows)[:, None], total + value, total)
@@ -174,12 +200,14 @@ def store_partial_sum(
 def bufops_finish_column_sums(
     partials: gl.tensor, results: gl.tuple, blocks: gl.tensor, pitch: gl.tensor, width: gl.tensor, CONFIG: gl.constexpr
 ) -> None:
-    """The grid is (runs of columns, sums)."""
+    """The grid is (runs of columns, sums, samples)."""
     ROWS: gl.constexpr = CONFIG.shape[0]
     COLUMNS: gl.constexpr = CONFIG.shape[1]
     LAYOUT: gl.constexpr = _layout(COLUMNS // 4, 4, CONFIG.launch_warps)
     columns = gl.program_id(0) * COLUMNS + gl.arange(0, COLUMNS, gl.SliceLayout(0, LAYOUT))
     total = gl.zeros(CONFIG.shape, gl.float32, LAYOUT)
+    sample = gl.program_id(2).to(gl.int64) if CONFIG.by_samples else 0
+    partials += sample * len(results) * blocks * (pitch // COLUMNS * COLUMNS)
     bl.follow_previous_kernel()
     for first in range(0, blocks, ROWS):
         lines = first + gl.arange(0, ROWS, gl.SliceLayout(1, LAYOUT))
@@ -187,4 +215,4 @@ def bufops_finish_column_sums(
         total += gl.load(partials + starts[:, None] + columns[None, :], (lines < blocks)[:, None], 0.0)
     sums = gl.sum(total, 0)
     for index in gl.static_range(len(results)):
-        gl.store(results[index] + columns, sums, (columns < width) & (gl.program_id(1) == index))
+        gl.store(results[index] + sample * width + columns, sums, (columns < width) & (gl.program_id(1) == index))

@@ -6,7 +6,7 @@ from functools import lru_cache
 from ... import language
 from ...epilogue.emit import IMPORTS, expression_of
 from ...epilogue.rows import RowProgram
-from ...epilogue.table import REDUCTIONS
+from ...epilogue.table import PAIRINGS, REDUCTIONS
 from ..rows.source import loaded
 from . import parts
 
@@ -18,7 +18,7 @@ from {parts.__package__} import parts
 @gluon.jit
 def bufops_{name}(tensors, partials, extent, CONFIG: gl.constexpr):
 {start}
-    for row in range(gl.program_id(0) * CONFIG.strip.rows, extent.rows, gl.num_programs(0) * CONFIG.strip.rows):
+    for row in range(first + gl.program_id(0) * CONFIG.strip.rows, extent.rows, gl.num_programs(0) * CONFIG.strip.rows):
 {loop}
 {end}
 
@@ -29,8 +29,6 @@ kernel = bufops_{name}
 
 @lru_cache(maxsize=1024)
 def source_of(rows: RowProgram, tiles: int) -> str:
-    """The program's sums come after its other outputs."""
-
     def in_tile(code: str, tile: int) -> str:
         return re.sub(r"\bv(\d+)\b", lambda name: f"{name[0]}_{tile}" if rows.wide[int(name[1])] else name[0], code)
 
@@ -45,12 +43,18 @@ def source_of(rows: RowProgram, tiles: int) -> str:
             loads += for_each_tile(f"v{index} = {loaded(load, step)}", is_wide)
         elif step.op in REDUCTIONS and REDUCTIONS[step.op].along_row:
             steps.append(f"v{index} = parts.{step.op}(({', '.join(for_each_tile(operand))},), extent, CONFIG)")
+        elif pairing := PAIRINGS.get(step.op):
+            arguments = f"{operand}, v{step.operands[-1]}, {pairing.distance}, {pairing.picks}"
+            steps += for_each_tile(f"v{index} = parts.pair_up({arguments}, CONFIG)")
         elif step.op == "column_sum":
             start += for_each_tile(f"v{index} = parts.zeros(CONFIG)")
             steps += for_each_tile(f"v{index} = parts.accumulate(v{index}, {operand}, extent, row)")
         else:
             steps += for_each_tile(f"v{index} = {expression_of(step, rows.program)}", is_wide)
-    sums = [each.value for each in rows.outputs if each.port.axes == "n"]
+    sums = [each.value for each in rows.sums]
+    is_by_samples = any(each.port.axes == "bn" for each in rows.sums)
+    own_sample = f"first, extent, partials = parts.own_sample(extent, partials, {len(sums)}, CONFIG)"
+    start.append(own_sample if is_by_samples else "first: gl.constexpr = 0")
     for port, ((_, axes), value, _) in enumerate(rows.outputs[: len(rows.outputs) - len(sums)], len(rows.inputs)):
         steps += for_each_tile(f"parts.store(tensors, extent, row, v{value}, {port}, TILE, CONFIG)", axes == "mn")
     for position, value in enumerate(sums):

@@ -6,13 +6,11 @@ from collections.abc import Iterable, Iterator
 from torch.fx import Graph, Node
 
 from ....kernels.strips.template import MAX_SUMMED_COLUMNS
-from ....ops.fused import fused_gemm
 from ....toolchain.sizes import hint_of
 from ...options import Options
 from ...report.sites import phase_of
 from ..epilogues.regions.elementwise import is_elementwise
 from ..epilogues.regions.nodes import (
-    argument,
     aten,
     base_of,
     bytes_of,
@@ -20,13 +18,23 @@ from ..epilogues.regions.nodes import (
     example,
     first_input,
     inductor_fuses,
-    is_matmul_or_attention,
 )
-from .regions import FLOATS, Region, Rows, has_one_row_stride, is_of_floats, producer_of, readers, tensor_inputs
-from .rewrite import Fusion, fuse, translated
+from .regions import (
+    FLOATS,
+    MAX_MEMBERS,
+    Region,
+    Rows,
+    has_one_row_stride,
+    is_column_sum,
+    multiplies_matrices,
+    producer_of,
+    readers,
+    tensor_inputs,
+)
+from .rewrite import fuse
+from .translation import Fusion, translated
 
 LARGE = 2**21  # elements, below which a kernel takes less time than its launch
-MAX_MEMBERS = 160
 
 
 def fuse_column_sums(graph: Graph, options: Options) -> None:
@@ -54,13 +62,6 @@ def _fusions(seeds: list[Node], options: Options) -> Iterator[Fusion]:
             yield fusion
 
 
-def is_column_sum(node: Node) -> bool:
-    if node.target is not aten.sum.dim_IntList or not is_of_floats(node):
-        return False
-    rank = example(first_input(node)).dim()
-    return rank > 1 and sorted(axis % rank for axis in argument(node, 1, "dim") or ()) == list(range(rank - 1))
-
-
 def is_stored_anyway(node: Node) -> bool:
     return any(not inductor_fuses(user) for user in consumers(node))
 
@@ -71,7 +72,7 @@ class Growth:
     def __init__(self, seed: Node, stored: set[Node]) -> None:
         self._rows, self._seed, self._stored = Rows(first_input(seed)), seed, stored
         self._next_matmul = seed
-        while not (self._next_matmul.op == "output" or _multiplies_matrices(self._next_matmul)):
+        while not (self._next_matmul.op == "output" or multiplies_matrices(self._next_matmul)):
             self._next_matmul = self._next_matmul.next
         self._members: set[Node] = set()
         self._leaves: set[Node] = set()
@@ -104,6 +105,8 @@ class Growth:
             return set()
         members, leaves, pending = {node}, set(), [node]
         for member in pending:
+            if any(map(is_column_sum, self._members.intersection(member.all_input_nodes))):
+                return set()  # such a sum is not known until the kernel ends
             for each in set(tensor_inputs(member)) - members - self._members:
                 if self._can_compute(each) and len(members) <= MAX_MEMBERS:
                     members.add(each)
@@ -133,7 +136,7 @@ class Growth:
         if node in self._stored or not self._rows.can_compute(node):
             return False
         earlier = (user for user in consumers(node) if user < self._seed)
-        return not (is_elementwise(node) and any(map(_multiplies_matrices, earlier)))  # or it is in memory already
+        return not (is_elementwise(node) and any(map(multiplies_matrices, earlier)))  # or it is in memory already
 
     def _behind(self, nodes: Iterable[Node]) -> set[Node]:
         found = list(nodes)
@@ -163,7 +166,3 @@ class Growth:
 
     def _is_in_memory(self, base: Node) -> bool:
         return base in self._stored or not inductor_fuses(base) or is_stored_anyway(base)
-
-
-def _multiplies_matrices(node: Node) -> bool:
-    return is_matmul_or_attention(node) or node.target is fused_gemm

@@ -29,7 +29,8 @@ from ..epilogues.regions.nodes import (
 from ..epilogues.regions.sizes import Sizes
 from ..moments import spell_as_means
 from .regions import COPIES, FLOATS, Region, Rows, has_one_row_stride, producer_of, readers, tensor_inputs
-from .rewrite import Fusion, fuse, translated
+from .rewrite import fuse
+from .translation import Fusion, translated
 
 
 def fuse_row_casts(graph: Graph, options: Options) -> None:
@@ -68,7 +69,7 @@ def _region_behind(cast: Node, taken: set[Node]) -> Region | None:
     rows, members, pending = Rows(cast), set[Node](), {cast}
     while pending:
         pending.remove(node := max(pending))  # each comes after all its readers
-        if node not in taken and rows.can_compute(node) and (node is cast or _belongs(node, members, rows)):
+        if node not in taken and _can_compute(node, rows) and (node is cast or _belongs(node, members, rows)):
             members.add(node)
             pending.update(tensor_inputs(node))
     ordered, reduced = sorted(members), rows.after_reductions(members)
@@ -77,7 +78,13 @@ def _region_behind(cast: Node, taken: set[Node]) -> Region | None:
     has_maxima = any(each.target is aten.amax.default for each in members)
     are_plain = all(each is cast or example(each).dtype in FLOATS for each in results)
     are_plain &= all(has_one_row_stride(each) and _costs_no_copy(each, members) for each in matrices)
-    return Region("row_cast", rows, ordered, results, cast.next) if has_maxima and are_plain else None
+    # A scale is rounded where eager rounds it, so that the one that is stored is the one that was applied.
+    scales = frozenset(each for each in members if rows.axes(each) == "m")
+    return Region("row_cast", rows, ordered, results, cast.next, rounded=scales) if has_maxima and are_plain else None
+
+
+def _can_compute(node: Node, rows: Rows) -> bool:
+    return rows.can_compute(node) or rows.is_modulation(node)
 
 
 def _belongs(node: Node, members: set[Node], rows: Rows) -> bool:
@@ -91,7 +98,7 @@ def _belongs(node: Node, members: set[Node], rows: Rows) -> bool:
 
 
 def _is_scaled_by_rows(node: Node, rows: Rows) -> bool:
-    while rows.can_compute(node):
+    while _can_compute(node, rows):
         inputs = tensor_inputs(node)
         if any(rows.axes(each) == "m" for each in inputs):
             return True

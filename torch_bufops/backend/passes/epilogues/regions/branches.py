@@ -11,8 +11,20 @@ from .....epilogue.builder import Unsupported
 from .....epilogue.table import OPERATIONS
 from .....toolchain.sizes import hint_of
 from .elementwise import check_translatable
-from .layout import Layout, broadcast_from, pieces_of, reshaped
-from .nodes import MATMULS, RESHAPES, addend_of, aten, bytes_of, example, first_input, is_tensor, offsets_of, shape_of
+from .layout import Layout, before_permuting, broadcast_from, pieces_of, reshaped
+from .nodes import (
+    MATMULS,
+    RESHAPES,
+    addend_of,
+    argument,
+    aten,
+    bytes_of,
+    example,
+    first_input,
+    is_tensor,
+    offsets_of,
+    shape_of,
+)
 from .region import GraphFacts, Region
 from .scales import scale_layouts, scales_of
 
@@ -37,8 +49,7 @@ class Branches:
         while True:
             layout = broadcast_from(layout, shape_of(node))
             if node.target is aten.permute.default:
-                order = [axis % len(layout) for axis in node.args[1]]  # type: ignore[union-attr,operator]
-                layout = tuple(layout[order.index(axis)] for axis in range(len(layout)))
+                layout = before_permuting(layout, argument(node, 1, "dims"))
             elif node.target in RESHAPES:
                 try:
                     layout = reshaped(layout, shape_of(first_input(node)))

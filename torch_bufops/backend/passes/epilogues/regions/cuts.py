@@ -21,7 +21,7 @@ from .region import Halves, Member, Region
 CUTS = (aten.slice.Tensor, aten.select.int, operator.getitem)
 
 
-class _Cut(NamedTuple):
+class Cut(NamedTuple):
     axis: int
     start: sympy.Expr
     length: sympy.Expr
@@ -41,7 +41,7 @@ def place_cut(node: Node, source: Member, region: Region) -> Member:
     if outermost.axis == "s" and (cut.step, sympy.expand(cut.length)) == (1, size_of(inner)):
         if part in range(len(source.parts)):
             return Member(with_dimension(*inner), (source.parts[int(part)],), int(part))
-    elif (half := _half(cut, dimension)) and not missing_columns(source.layout, region.extents["n"]):
+    elif (half := half_of(cut, dimension)) and not missing_columns(source.layout, region.extents["n"]):
         rest, distance, upper = half
         # A single head's halves are two N segments, unless its norm already holds the row in one tile.
         is_in_a_tile = 2 * distance != region.extents["n"] or any(each.reduction for each in region.members.values())
@@ -72,7 +72,7 @@ def place_concatenation(node: Node, region: Region) -> Member:
     raise Unsupported("it does not put whole results of the region side by side")
 
 
-def _half(cut: _Cut, dimension: Dimension) -> tuple[Dimension, sympy.Expr, int] | None:
+def half_of(cut: Cut, dimension: Dimension) -> tuple[Dimension, sympy.Expr, int] | None:
     """If `cut` takes one of each pair of columns: what is left of the dimension, the pairs' distance, and which one."""
     piece = dimension[0 if cut.step == 1 else -1]
     size = quotient(piece.size, 2)
@@ -85,18 +85,18 @@ def _half(cut: _Cut, dimension: Dimension) -> tuple[Dimension, sympy.Expr, int] 
     return None
 
 
-def cut_of(node: Node) -> _Cut:
+def cut_of(node: Node) -> Cut:
     """A slice, a selection or one part of a split."""
     source, one = first_input(node), sympy.Integer(1)
     if source.target is aten.unbind.int:
-        return _Cut(argument(source, 1, "dim", 0) % (example(node).dim() + 1), sympy.Integer(node.args[1]), one)
+        return Cut(argument(source, 1, "dim", 0) % (example(node).dim() + 1), sympy.Integer(node.args[1]), one)
     if node.target is operator.getitem:
         axis = argument(source, 2, "dim", 0) % example(node).dim()
         earlier = source.meta["val"][: node.args[1]]
-        return _Cut(axis, sympy.Add(*(expression_of(part.shape[axis]) for part in earlier)), shape_of(node)[axis])
+        return Cut(axis, sympy.Add(*(expression_of(part.shape[axis]) for part in earlier)), shape_of(node)[axis])
     axis = argument(node, 1, "dim", 0) % example(source).dim()
     start = expression_of(argument(node, 2, "start") or 0)
     start += shape_of(source)[axis] if start.is_negative else 0
     if node.target is aten.select.int:
-        return _Cut(axis, start, one)
-    return _Cut(axis, start, shape_of(node)[axis], expression_of(argument(node, 4, "step", 1)))
+        return Cut(axis, start, one)
+    return Cut(axis, start, shape_of(node)[axis], expression_of(argument(node, 4, "step", 1)))

@@ -69,7 +69,8 @@ def feed_for(side: Side, part: int, extents: dict[str, sympy.Expr]) -> tuple[Fee
 
 def _is_table_of_pairs(axes: str, sizes: list[Any], held: list[Any]) -> bool:
     """Whether it has a value for each pair of neighbouring columns, the same in each head, as RoPE's angles may."""
-    return "m" in axes and axes.endswith("nnn") and held[-3:] == [1, sizes[-2], 1] and sizes[-1] == 2
+    is_by_pairs = "m" in axes and axes.endswith("nn") and held[-2:] == [sizes[-2], 1] and sizes[-1] == 2
+    return is_by_pairs and held[:-2] != sizes[:-2]
 
 
 def steps_from_result(layout: Layout, order: list[int] | None = None) -> list[Step]:

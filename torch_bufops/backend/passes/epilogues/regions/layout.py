@@ -79,6 +79,11 @@ def permuted(layout: Layout, order: Sequence[int]) -> Layout:
     return tuple(layout[axis] for axis in order)
 
 
+def before_permuting(layout: Layout, order: Sequence[int]) -> Layout:
+    order = [axis % len(layout) for axis in order]
+    return tuple(layout[order.index(axis)] for axis in range(len(layout)))
+
+
 def broadcast_from(layout: Layout, shape: Sequence[sympy.Expr]) -> Layout:
     """The layout of a tensor of `shape` that is broadcast against one with `layout`."""
     trailing = layout[len(layout) - len(shape) :]

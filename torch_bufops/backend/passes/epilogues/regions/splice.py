@@ -41,6 +41,19 @@ def hoist(needed: Iterable[Node], root: Node) -> None:
         root.prepend(node)
 
 
+def viewed(node: Node, steps: Iterable[Step], sizes: Sizes, origin: Node) -> Node:
+    """Apply `steps`, less those that change nothing or that the next one overrides."""
+    wanted = [step for step in steps if step[0] is not aten.permute.default or step[1] != sorted(step[1])]
+    for (view, *arguments), following in zip(wanted, [*wanted[1:], (None,)], strict=False):
+        overridden = view is following[0] is aten.reshape.default
+        resizes = view in (aten.reshape.default, aten.expand.default)
+        if not overridden and not (
+            resizes and list(map(sympy.expand, arguments[0])) == list(map(sympy.expand, shape_of(node)))
+        ):
+            node = add_call(origin, view, node, *sizes.argument(arguments, origin))
+    return node
+
+
 class Splicer:
     """Regions are found before any is spliced, so it tracks which of their inputs have been replaced since."""
 
@@ -115,13 +128,4 @@ class Splicer:
         return add_call(self._root, target, *args, **kwargs)
 
     def _viewed(self, node: Node, steps: Iterable[Step]) -> Node:
-        """Apply `steps`, less those that change nothing or that the next one overrides."""
-        wanted = [step for step in steps if step[0] is not aten.permute.default or step[1] != sorted(step[1])]
-        for (view, *arguments), following in zip(wanted, [*wanted[1:], (None,)], strict=False):
-            overridden = view is following[0] is aten.reshape.default
-            resizes = view in (aten.reshape.default, aten.expand.default)
-            if not overridden and not (
-                resizes and list(map(sympy.expand, arguments[0])) == list(map(sympy.expand, shape_of(node)))
-            ):
-                node = self._call(view, node, *self.sizes.argument(arguments, self._root))
-        return node
+        return viewed(node, steps, self.sizes, self._root)

@@ -19,6 +19,12 @@ def outermost_first(node: Node) -> list[int]:
     return sorted(axes, key=lambda axis: -hint_of(example(node).stride(axis)))
 
 
+def axes_in_memory(node: Node) -> list[int]:
+    """Outermost first. Those of size 1 keep their places."""
+    larger = iter(outermost_first(node))
+    return [axis if size == 1 else next(larger) for axis, size in enumerate(shape_of(node))]
+
+
 def with_strides_of(old: Node, new: Node) -> Node:
     """`new`, or a copy at the insertion point, with its axes in memory as those of `old` are."""
     if outermost_first(old) == outermost_first(new):
@@ -29,8 +35,7 @@ def with_strides_of(old: Node, new: Node) -> Node:
 
 def in_order_of(old: Node, make: Callable[[list[Node], list[int]], Node], operands: list[Node]) -> Node:
     """What `make` builds of the operands with their axes in the memory order of `old`, which it is also given."""
-    larger = iter(outermost_first(old))
-    order = [axis if size == 1 else next(larger) for axis, size in enumerate(shape_of(old))]
+    order = axes_in_memory(old)
     if order == sorted(order):
         return make(operands, order)
     made = make([add_call(each, aten.permute.default, each, order) for each in operands], order)
