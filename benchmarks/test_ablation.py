@@ -30,6 +30,7 @@ WORKLOADS = {
     "llama:fp8_train": JOBS["llama1b:train"].resized(**LLAMA),
     "qwen3:train": Job("qwen3", 8, 2048, QWEN3_SMALL, trains=True),
     "gpt2:train": JOBS["gpt2:train"].resized(**GPT2),
+    "gpt2:finetune": replace(JOBS["llama1b:finetune"], family="gpt2", config=GPT2),
     "gpt2:loss": replace(JOBS["gpt2:train"].resized(**GPT2), output="loss"),
     **{
         f"packed:{name}": replace(JOBS["packed:train"].resized(layers=1), attention=name) for name in ("flex", "varlen")
@@ -72,6 +73,7 @@ ACTS_ON = {
     "fuse_column_sums": ["gpt2:train", "vit:train"],
     "fuse_norms": ["flux:infer", "qwen3:train"],
     "arrange_adapters": ["llama:lora", "llama:fp32_lora"],
+    "cast_weights_together": ["gpt2:finetune"],
     "share_quantized_operands": ["llama:fp8"],
     "fuse_row_casts": ["llama:fp8"],
     "scale_after_matmuls": ["llama:weight_only"],

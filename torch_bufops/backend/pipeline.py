@@ -48,6 +48,7 @@ from .passes.split_projections import split_projections
 from .passes.strips import fuse_column_sums, fuse_norms, fuse_row_casts
 from .passes.summed_losses import sum_losses_in_turn
 from .passes.tables import store_tables
+from .passes.weight_casts import cast_weights_together
 from .report.other_products import account_for_other_products
 from .report.unserved import warn_if_unserved
 
@@ -143,6 +144,7 @@ PASSES = (
     Pass("fuse_norms", Stage.POST_GRAD, fuse_norms),
     Pass("fuse_column_sums", Stage.POST_GRAD, fuse_column_sums),
     Pass("store_tables", Stage.POST_GRAD, store_tables, _EPILOGUES),
+    Pass("cast_weights_together", Stage.POST_GRAD, cast_weights_together),
     Pass("account_for_other_products", Stage.POST_GRAD, account_for_other_products, required=True),
 )
 SKIPPABLE = tuple(each.name for each in PASSES if not each.required)

@@ -4,20 +4,18 @@ Each then either joins its base layer's matmul as one more segment of K, or only
 """
 
 import itertools
-import operator
 from collections import defaultdict
 from typing import Any
 
 import torch
 from torch.fx import Graph, Node
-from torch.fx.node import map_arg
 
 from ...toolchain.sizes import expression_of
 from ...toolchain.tracing import writes_an_argument
 from .epilogues.regions.nodes import CONVERT, RESHAPES, add_call, aten, example, first_input, is_view, shape_of
 from .epilogues.regions.sums import is_summand, thin_axis
+from .weight_casts import WEIGHTS_IN_A_LAUNCH, is_fixed_and_dense, made_here, make_together
 
-WEIGHTS_IN_A_LAUNCH = 32
 ALIGNED = 8  # columns, at which a part of a joint result must start for TMA to read it
 
 
@@ -112,7 +110,7 @@ def _join_projections(graph: Graph) -> None:
     for group in (each for each in groups.values() if len(each) > 1):
         first = min(product for product, _ in group)
         with graph.inserting_before(first):
-            weights = add_call(first, aten.cat.default, [_made_here(first, weight) for _, weight in group])
+            weights = add_call(first, aten.cat.default, [made_here(first, weight) for _, weight in group])
             joint = add_call(
                 first, aten.mm.default, first.args[0], add_call(first, aten.permute.default, weights, [1, 0])
             )
@@ -129,14 +127,7 @@ def _prepare_weights_together(graph: Graph) -> None:
     weights = dict.fromkeys(_right_weight(each)[0] for each in products)
     computed = [each for each in weights if each and each.op == "call_function"]
     for start in range(0, len(computed) - 1, WEIGHTS_IN_A_LAUNCH):
-        group = computed[start : start + WEIGHTS_IN_A_LAUNCH]
-        first = min(group)
-        with graph.inserting_before(first):
-            together = add_call(first, aten._foreach_mul.Scalar, [_made_here(first, each) for each in group], 1.0)
-            for index, weight in enumerate(group):
-                item = graph.call_function(operator.getitem, (together, index))
-                item.meta["val"] = together.meta["val"][index]
-                weight.replace_all_uses_with(item)
+        make_together(computed[start : start + WEIGHTS_IN_A_LAUNCH])
     graph.eliminate_dead_code(lambda node: not _is_weight(node) or node.op == "placeholder")
 
 
@@ -160,15 +151,8 @@ def _right_weight(product: Node) -> tuple[Node | None, bool]:
 
 def _is_fixed_matrix(node: Node) -> bool:
     tensor = node.meta.get("val")
-    is_fixed = isinstance(tensor, torch.Tensor) and all(isinstance(size, int) for size in tensor.shape)
-    return is_fixed and tensor.dim() == 2 and tensor.is_contiguous() and tensor.dtype.is_floating_point  # type: ignore[union-attr]
-
-
-def _made_here(origin: Node, weight: Node) -> Node:
-    """A copy of the steps behind it, at the graph's insertion point."""
-    if weight.op == "placeholder":
-        return weight
-    return add_call(origin, weight.target, *map_arg(weight.args, lambda each: _made_here(origin, each)))
+    is_matrix = isinstance(tensor, torch.Tensor) and tensor.dim() == 2 and tensor.dtype.is_floating_point
+    return is_matrix and is_fixed_and_dense(example(node))
 
 
 def _readers(node: Node) -> list[tuple[Node, Node]]:

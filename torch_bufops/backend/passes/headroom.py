@@ -12,6 +12,7 @@ from torch.fx import Graph, Node
 
 from ...epilogue.aten import operator_name
 from ...toolchain.inductor import donated_inputs
+from ..report.sites import phase_of
 from .epilogues.regions.nodes import bytes_of, consumers, first_input, is_matmul_or_attention, is_tensor, is_view
 
 
@@ -29,6 +30,9 @@ class Headroom:
 
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
+
+    def counts(self, node: Node) -> bool:
+        return node in self._profile[0]
 
     def at(self, call: Node) -> int:
         moments, peak, held = self._profile
@@ -73,7 +77,7 @@ def _linked(
 
 def _buffers(graph: Graph) -> Iterable[_Buffer]:
     """The tensors whose memory the graph frees or allocates."""
-    donated, readers = donated_inputs(graph), dict[Node, set[Node]]()
+    donated, readers = donated_inputs(graph) if phase_of(graph) == "backward" else (), dict[Node, set[Node]]()
     for node in reversed(graph.nodes):
         if not is_tensor(node) or is_view(node):
             continue
