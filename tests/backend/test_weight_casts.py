@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support import judge
-from support.graphs import rewrites_only
+from support.graphs import outline, rewrites_only
 from support.kernels import check_fused, random
 from support.memory import peak_bytes
 from torch.profiler import ProfilerActivity, profile
@@ -27,6 +27,8 @@ def launches_in_forward(fn, args):
     with pytest.MonkeyPatch.context() as patch, rewrites_only() as graphs:
         patch.setenv("BUFOPS_SIMULATE", "1")
         judge.check("bufops", fn, args, autocast=torch.bfloat16)
+    names = [name for name in outline(graphs[0]).split() if name in ("_foreach_mul", "_fused_gemm")]
+    assert "_foreach_mul _foreach_mul" not in " ".join(names), "a launch came before its results were needed"
     calls = graphs[0].graph.find_nodes(op="call_function", target=torch.ops.aten._foreach_mul.Scalar)
     ranks = [[result.dim() for result in each.meta["val"]] for each in sorted(calls)]
     return [(each.count(2), each.count(1)) for each in ranks]
@@ -39,6 +41,16 @@ def test_training_casts_all_weights_ahead():
 def test_inference_holds_no_more_weights_at_its_peak():
     launches = launches_in_forward(layers, arguments(5, rows=100, width=128, grad=False))
     assert len(launches) >= 4 and all(weights == 1 and biases for weights, biases in launches)
+
+
+def test_weights_on_the_left_are_not_cast_ahead_either():
+    def from_the_left(x, *parameters):
+        for weight, bias in zip(parameters[::2], parameters[1::2], strict=True):
+            x = torch.addmm(bias, weight, x).tanh()
+        return x
+
+    launches = launches_in_forward(from_the_left, arguments(5, rows=128, width=128, grad=False))
+    assert len(launches) >= 3 and all(weights == 1 for weights, _ in launches[1:])
 
 
 def test_a_weight_that_the_graph_writes_is_left_alone():
@@ -66,7 +78,8 @@ def test_it_saves_launches_and_takes_no_memory(trains):
 
     def cost_of(skipped):
         options = {"bufops.force": True, "bufops.skip": skipped}
-        step = torch.autocast("cuda", torch.bfloat16)(torch.compile(layers, backend="bufops", options=options))
+        compiled = torch.compile(layers, backend="bufops", dynamic=False, options=options)
+        step = torch.autocast("cuda", torch.bfloat16)(compiled)
         step(*args)
         with profile(activities=[ProfilerActivity.CUDA]) as trace:
             peak = peak_bytes(lambda: step(*args), "cuda")

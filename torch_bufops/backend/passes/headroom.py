@@ -31,8 +31,10 @@ class Headroom:
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
 
-    def counts(self, node: Node) -> bool:
-        return node in self._profile[0]
+    @property
+    def calls(self) -> list[Node]:
+        """Those at which memory is counted, in order."""
+        return list(self._profile[0])
 
     def at(self, call: Node) -> int:
         moments, peak, held = self._profile

@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections import defaultdict
+from bisect import bisect, bisect_left
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -11,7 +11,18 @@ from torch.fx.node import map_arg
 
 from ...toolchain.origin import stream_of
 from ..options import Options
-from .epilogues.regions.nodes import CONVERT, MATMULS, add_call, aten, bytes_of, consumers, example, first_input
+from .epilogues.regions.nodes import (
+    CONVERT,
+    MATMULS,
+    add_call,
+    aten,
+    bytes_of,
+    consumers,
+    example,
+    first_input,
+    is_view,
+    reachable,
+)
 from .headroom import Headroom
 
 WEIGHTS_IN_A_LAUNCH = 32
@@ -22,7 +33,11 @@ def cast_weights_together(graph: Graph, options: Options) -> None:
     casts = [each for each in casts if _casts_a_weight(each) and options.runs_kernels_on(example(each).device)]
     if len(casts) < 2 or any(map(stream_of, graph.nodes)):  # a move could pass a stream's wait
         return
-    for group in [each for each in _groups(graph, casts) if len(each) > 1]:
+    headroom = Headroom(graph)
+    calls = headroom.calls
+    for cast in casts:
+        _sink_past(calls, cast)
+    for group in [each for each in _groups(calls, casts, headroom) if len(each) > 1]:
         make_together(group)
         for cast in group:
             graph.erase_node(cast)
@@ -61,20 +76,24 @@ def _casts_a_weight(cast: Node) -> bool:
     return is_stored and is_fixed_and_dense(result) and result.numel() > 0
 
 
-def _groups(graph: Graph, casts: list[Node]) -> Iterator[list[Node]]:
-    """Runs of casts that can all be made before the first is read, without raising the graph's peak of memory."""
-    first_read_by: dict[Node, list[Node]] = defaultdict(list)
-    for cast in casts:
-        first_read_by[min(consumers(cast))].append(cast)
-    headroom, group, room = Headroom(graph), list[Node](), math.inf
-    for node in graph.nodes:
-        for cast in first_read_by[node]:
-            size = bytes_of(cast) if example(cast).dim() > 1 else 0  # a bias is too small to count
-            if size > room or len(group) == WEIGHTS_IN_A_LAUNCH:
-                yield group
-                group, room = [], math.inf
-            group.append(cast)
-            room -= size
-        if group and headroom.counts(node):
-            room = min(room, max(headroom.at(node), 0))
+def _sink_past(calls: list[Node], cast: Node) -> None:
+    """In inference, Inductor's reordering leaves a matmul's first argument, such as its bias, at the graph's start."""
+    reader = min(consumers(cast))
+    if bisect(calls, cast) < bisect_left(calls, reader):
+        for node in sorted(each for each in (cast, *reachable(cast, is_view)) if each < reader):
+            reader.prepend(node)
+
+
+def _groups(calls: list[Node], casts: list[Node], headroom: Headroom) -> Iterator[list[Node]]:
+    """Runs of casts that can all be made at the place of the first, without raising the graph's peak of memory."""
+    group, room, passed = list[Node](), math.inf, 0
+    for cast in sorted(casts):
+        start, passed = passed, bisect(calls, cast)
+        room = min([room, *(max(headroom.at(each), 0) for each in calls[start:passed] if group)])
+        size = bytes_of(cast) if example(cast).dim() > 1 else 0  # a bias is too small to count
+        if size > room or len(group) == WEIGHTS_IN_A_LAUNCH:
+            yield group
+            group, room = [], math.inf
+        group.append(cast)
+        room -= size
     yield group
