@@ -39,6 +39,16 @@ def test_a_misaligned_weight_runs_them_apart(random):
     assert names == ["bufops_addmm_relu", "bufops_mm"]
 
 
+def test_rows_that_inductor_has_padded_do_not_part_them(monkeypatch):
+    def padded(x, *weights):  # as Inductor pads each matmul on a GPU
+        return [(F.pad(x, (0, 0, 0, 2)) @ each)[:-2].relu() for each in weights]
+
+    monkeypatch.setenv("BUFOPS_SIMULATE", "1")
+    with rewrites_only() as graphs:
+        judge.check("bufops", padded, [kernels.random(70, 32), *(kernels.random(32, 40) for _ in range(3))])
+    assert outline(graphs[0]).count("_fused_gemm") == 1 and "pad" not in outline(graphs[0])
+
+
 def needs_the_first(x, one, other):
     sums = F.linear(x, one).cumsum(-1)
     return F.linear(x, other) + sums

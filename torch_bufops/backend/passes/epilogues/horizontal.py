@@ -8,7 +8,7 @@ from ...options import Options
 from .candidates import Candidate
 from .few_rows import has_few_rows
 from .regions.growth import are_available, same_value
-from .regions.nodes import is_matmul_or_attention, matmul_operands, offsets_of
+from .regions.nodes import consumers, is_matmul_or_attention, matmul_operands, offsets_of
 from .regions.region import GraphFacts
 
 MAX_SIBLINGS = 4
@@ -29,7 +29,7 @@ def horizontal_groups(
             if not (open_group and _can_join(candidate, open_group, facts)):
                 groups.append(open_group := [])
             open_group.append(candidate)
-        elif not any(
+        elif any(consumers(node)) and not any(  # a padded form that is kept in reserve has no readers
             node in each.region.matmuls or has_few_rows(each.region.matmuls[0], options) for each in open_group
         ):
             open_group = []
