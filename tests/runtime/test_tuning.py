@@ -78,6 +78,14 @@ def test_the_fastest_choice_wins_and_serves_its_bucket_in_later_processes(timer,
     assert tuning.choose(gemm(rows=300)) != LIBRARY and len(timer.timed) == 2
 
 
+def test_a_choice_is_not_shared_with_a_sanitizer(timer, monkeypatch):
+    """Its kernels need more shared memory, and are slower."""
+    tuning.choose(gemm())
+    monkeypatch.setattr(tuning, "sanitizer", lambda: "consan")
+    tuning.choose(gemm())
+    assert len(timer.timed) == 2
+
+
 def test_a_wrong_choice_is_passed_over_however_fast(timer, monkeypatch, caplog):
     timer.times[LIBRARY], plan = 5.0, GemmTemplate.plan
     monkeypatch.setattr(

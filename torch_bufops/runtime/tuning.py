@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import triton
 
+from ..toolchain.compiler import sanitizer
 from ..toolchain.fingerprint import fingerprint
 from . import cache, timing
 from .launch import Launch, compile_all, new_route
@@ -137,7 +138,7 @@ def _measured(template: Template[Any], key: str, measure: Any) -> Any:
 def _key(template: Template[Any]) -> str:
     device = torch.cuda.get_device_name(template.device) if template.device.type == "cuda" else ""
     sources = fingerprint("toolchain", "language", "epilogue", "kernels", "runtime")
-    versions = torch.__version__, triton.__version__, sources
+    versions = torch.__version__, triton.__version__, sources, sanitizer()  # which takes shared memory and time
     return cache.digest(device, versions, type(template).__name__, template.policy, template.key)
 
 

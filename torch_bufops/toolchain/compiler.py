@@ -104,6 +104,11 @@ class _TritonSource(_OneFrontEndAtATime, ASTSource):
     pass
 
 
+def sanitizer() -> str:
+    """The instrumentation that Triton adds to each kernel, such as "consan", if any."""
+    return triton.knobs.compilation.instrumentation_mode
+
+
 def compile_kernel(
     kernel: Any, /, *args: Any, capability: int = HOPPER_CAPABILITY, cache: CacheUse | None = None, **kwargs: Any
 ) -> tuple[Binary, tuple[Any, ...]]:
@@ -113,7 +118,7 @@ def compile_kernel(
     """
     backend = Backend(GPUTarget("cuda", capability, 32))
     kwargs = {"enable_fp_fusion": True, **kwargs}  # Triton's default changes between releases
-    kwargs["instrumentation_mode"] = triton.knobs.compilation.instrumentation_mode  # so that its cache tells them apart
+    kwargs["instrumentation_mode"] = sanitizer()  # so that its cache tells them apart
     bind = create_function_from_signature(kernel.signature, kernel.params, backend)
     bound, specialization, extra = bind(*args, **kwargs)
     options, signature, constants, attributes = kernel._pack_args(backend, kwargs, bound, specialization, extra)
