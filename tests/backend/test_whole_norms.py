@@ -184,8 +184,9 @@ def test_what_inductor_does_as_well_stays_with_it(fn):
     [
         (modulated, partial(block_arguments, 5, 7, 1544, grad=True)),
         pytest.param(with_rope(across_heads, rotate_half), partial(head_arguments, 64, 11, 9), marks=slow),
+        pytest.param(with_rope(head_norm, rotate_half), partial(head_arguments, 128), marks=slow),
     ],
-    ids=["modulated", "rope"],
+    ids=["modulated", "rope", "pairs in two tiles"],
 )
 def test_every_strip(device, fn, arguments, monkeypatch):
     templates = []

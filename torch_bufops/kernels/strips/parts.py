@@ -80,7 +80,7 @@ def _layout(threads: int, run: int, warps: int) -> gl.BlockedLayout:
 def _strip_layout(constants: Any) -> gl.BlockedLayout | gl.DistributedLinearLayout:
     """A thread holds a run of 8 columns, or two runs of 4 where that gives it both columns of each pair."""
     config = constants.source
-    if config.distance < ALIGNED_COLUMNS:
+    if not ALIGNED_COLUMNS <= config.distance < config.strip.tile_columns:
         return _layout(config.strip.threads, ALIGNED_COLUMNS, config.strip.warps)
     rows, columns = ([1 << bit for bit in range(size.bit_length() - 1)] for size in config.shape)
     own = (1, 2, config.distance)
@@ -172,10 +172,14 @@ def row_max(tiles: gl.tuple, extent: Extent, CONFIG: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
+def spread(x: gl.tensor, CONFIG: gl.constexpr) -> gl.tensor:
+    """Broadcasts it to a whole tile."""
+    return gl.broadcast(x, zeros(CONFIG))[0]
+
+
+@gluon.jit
 def pair_up(x: gl.tensor, y: gl.tensor, DISTANCE: gl.constexpr, PICKS: gl.constexpr, CONFIG: gl.constexpr) -> gl.tensor:
-    """The operands may be broadcast."""
-    whole = zeros(CONFIG)
-    return functions.pair_up(gl.broadcast(x, whole)[0], gl.broadcast(y, whole)[0], DISTANCE, PICKS)
+    return functions.pair_up(spread(x, CONFIG), spread(y, CONFIG), DISTANCE, PICKS)
 
 
 @gluon.jit

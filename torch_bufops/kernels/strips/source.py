@@ -28,12 +28,12 @@ kernel = bufops_{name}
 
 
 @lru_cache(maxsize=1024)
-def source_of(rows: RowProgram, tiles: int) -> str:
+def source_of(rows: RowProgram, strip: parts.Strip) -> str:
     def in_tile(code: str, tile: int) -> str:
         return re.sub(r"\bv(\d+)\b", lambda name: f"{name[0]}_{tile}" if rows.wide[int(name[1])] else name[0], code)
 
     def for_each_tile(line: str, is_wide: bool = True) -> list[str]:
-        return [in_tile(line, tile).replace("TILE", str(tile)) for tile in range(tiles if is_wide else 1)]
+        return [in_tile(line, tile).replace("TILE", str(tile)) for tile in range(strip.tiles if is_wide else 1)]
 
     start, loads, steps, end = [], [], [], []
     for index, step in enumerate(rows.program):
@@ -43,7 +43,12 @@ def source_of(rows: RowProgram, tiles: int) -> str:
             loads += for_each_tile(f"v{index} = {loaded(load, step)}", is_wide)
         elif step.op in REDUCTIONS and REDUCTIONS[step.op].along_row:
             steps.append(f"v{index} = parts.{step.op}(({', '.join(for_each_tile(operand))},), extent, CONFIG)")
-        elif pairing := PAIRINGS.get(step.op):
+        elif (pairing := PAIRINGS.get(step.op)) and (apart := pairing.distance // strip.tile_columns):
+            for tile in range(strip.tiles):  # which holds one member of each pair
+                is_upper = bool(tile & apart)
+                picked = in_tile(f"v{step.operands[-is_upper]}", tile & ~apart | pairing.picks[is_upper] * apart)
+                steps.append(f"v{index}_{tile} = parts.spread({picked}, CONFIG)")
+        elif pairing:
             arguments = f"{operand}, v{step.operands[-1]}, {pairing.distance}, {pairing.picks}"
             steps += for_each_tile(f"v{index} = parts.pair_up({arguments}, CONFIG)")
         elif step.op == "column_sum":

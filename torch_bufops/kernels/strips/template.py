@@ -32,6 +32,7 @@ MAX_COLUMNS, MAX_SUMMED_COLUMNS = 32768, 4096
 REGISTERS = {1: 64, 2: 64, 3: 64, 4: 64, 5: 128, 6: 128, 7: 128, 8: 128}
 REGISTERS_BESIDE_SUMS = {1: 128, 2: 168, 3: 255, 4: 255}
 REGISTERS_FOR_HEADS = 80  # beside sums: a block has few bytes of such short rows in flight, so more blocks must fit
+MIN_THREADS = 4  # to a row; each of their loads then takes 64 bytes of 16-bit numbers
 SPARE_REGISTERS = 28  # for addresses and the values in between
 MAX_SAMPLES = 65535  # the second size of a grid
 SPILL_LIMIT = 64  # bytes
@@ -82,7 +83,7 @@ class StripTemplate(Template[Strip]):
 
     def plan(self, choice: Strip) -> Plan:
         columns, sums, registers = self.extent.columns, self._sums, choice.registers
-        kernel, strips = kernel_of(source_of(self.program, choice.tiles)), ceil_div(self.extent.rows, choice.rows)
+        kernel, strips = kernel_of(source_of(self.program, choice)), ceil_div(self.extent.rows, choice.rows)
         tensors = tuple(each.by_pointer() for each in self._reached)
         accesses = tuple(each.access for each in self._reached)
         config = StripConfig(choice, accesses, len(self.program.inputs), columns // choice.tile_columns, self._distance)
@@ -150,8 +151,9 @@ class StripTemplate(Template[Strip]):
         """The narrowest first. Of equal ones, the first has its rows within warps, where a sum needs no barrier."""
         strips, runs = [], ceil_div(self.extent.columns, ALIGNED_COLUMNS)
         for tiles, least in (REGISTERS_BESIDE_SUMS if self._sums else REGISTERS).items():
-            threads = max(8, 1 << (ceil_div(runs, tiles) - 1).bit_length())
-            holds_pairs, most = threads * ALIGNED_COLUMNS >= 2 * self._distance, _most_registers(threads)
+            threads = max(MIN_THREADS, 1 << (ceil_div(runs, tiles) - 1).bit_length())
+            holds_pairs = threads * tiles * ALIGNED_COLUMNS % max(2 * self._distance, 1) == 0
+            most = _most_registers(threads)
             if holds_pairs and threads * (tiles - 1) < runs and least <= most:
                 strips.append(Strip(threads, tiles, min(self._registers(threads, tiles, least), most)))
         return sorted(strips, key=lambda strip: (strip.columns, max(strip.threads, 32), strip.tiles))
