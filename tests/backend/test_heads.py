@@ -94,6 +94,15 @@ def test_angles_for_each_pair_are_spread_over_one_head(random, rope):
     assert code.count("(2, 130, 3, 64), (0, 64, 0, 1)") == 2, "both tables are dense within a head, and shared by all"
 
 
+def test_a_table_is_spread_once_for_all_that_read_it():
+    def project(x, w, cos, sin):
+        return [as_complex(heads_of(each, w, 64), cos, sin) for each in (x, x.relu())]
+
+    _, (graph,) = rewritten(project, *arguments(kernels.random, 64, length=130))
+    spread = [each for each in graph.graph.nodes if "clone" in each.name and each.meta["val"].shape[-1] == 2]
+    assert outline(graph).count("_fused_gemm") == 2 and len(spread) == 2, "one of cosines and one of sines"
+
+
 def leading_part(rope, q, cos, sin):
     size = cos.shape[-1]
     return torch.cat((rope(q[..., :size], cos, sin), q[..., size:]), -1)

@@ -24,6 +24,11 @@ class Feed:
     node: Node
     steps: tuple[Step, ...] = ()
 
+    @property
+    def is_spread(self) -> bool:
+        """Whether it is a copy of a table, with each value in both columns of a pair."""
+        return (aten.clone.default,) in self.steps
+
     def at_hinted_sizes(self) -> torch.Tensor:
         """A meta tensor with the geometry that the call being compiled would have."""
         fake = example(self.node)

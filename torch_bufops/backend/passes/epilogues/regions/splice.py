@@ -2,6 +2,7 @@
 
 import itertools
 import operator
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any
@@ -14,8 +15,10 @@ from .....ops.fused import describe, fused_gemm
 from .....ops.statistics import join_exponential_sums
 from .....runtime.tuning import Policy
 from .....toolchain.inductor import trace_before
+from .....toolchain.origin import stream_of
 from .description import Description
-from .feeds import Step, steps_from_result
+from .feeds import Feed, Step, steps_from_result
+from .growth import same_value
 from .layout import AXES, memory_order, pieces_of
 from .nodes import CONVERT, add_call, argument, aten, example, shape_of
 from .reductions import KINDS, Reduction
@@ -60,6 +63,7 @@ class Splicer:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
         self._replaced: dict[Node, Node] = {}
+        self._tables: dict[Any, dict[Node, Node]] = defaultdict(dict)
         self.sizes = Sizes(graph)
 
     def splice(self, members: Sequence[tuple[Region, Description]], policy: Policy) -> Node:
@@ -70,7 +74,7 @@ class Splicer:
         sources = [self._replaced.get(feed.node, feed.node) for feed in feeds]
         hoist(sources, self._root)
         with self.graph.inserting_before(self._root):
-            operands = [self._viewed(node, feed.steps) for node, feed in zip(sources, feeds, strict=True)]
+            operands = [self._operand(node, feed) for node, feed in zip(sources, feeds, strict=True)]
             call = self._call(fused_gemm, operands, *describe(specs, policy))
             indices = itertools.count()
             outputs = [[self._call(operator.getitem, call, next(indices)) for _ in spec.outputs] for spec in specs]
@@ -85,6 +89,16 @@ class Splicer:
                     {},
                 )
         return call
+
+    def _operand(self, source: Node, feed: Feed) -> Node:
+        """Q and K in every layer read the same table, which is spread only once."""
+        if not feed.is_spread:
+            return self._viewed(source, feed.steps)
+        tables = self._tables[repr(feed.steps), stream_of(self._root)]
+        if not (known := next((tables[each] for each in tables if same_value(each, source)), None)):
+            known = tables[source] = self._viewed(source, feed.steps)
+        hoist([known], self._root)
+        return known
 
     def _replace(self, region: Region, description: Description, outputs: list[Node]) -> None:
         self._root = root = region.matmuls[0]
