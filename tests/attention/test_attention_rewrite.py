@@ -240,7 +240,7 @@ def test_empty_rows_stay_zero_where_cudnn_serves(device, cudnn_by_default):
 
 
 @pytest.mark.parametrize("skip", [[], ["fuse_attention"]], ids=["ours", "cudnn"])
-@pytest.mark.parametrize("mask", ["data", "proven", "added"])
+@pytest.mark.parametrize("mask", ["data", "proven", pytest.param("added", marks=pytest.mark.slow)])
 def test_a_masked_call_has_the_layouts_of_pytorchs_other_kernels(device, cudnn_by_default, skip, mask, monkeypatch):
     """On the CPU, the unfused path stands in for those kernels, and its layouts differ from the default's."""
 

@@ -62,7 +62,9 @@ def outputs_in(graph):
     return [" ".join(each.port.axes for each in program.outputs) for program in programs_in(graph)]
 
 
-@pytest.mark.parametrize(("fn", "width"), [(post_norm, 328), (masked, 131), (column_norm, 72)])
+@pytest.mark.parametrize(
+    ("fn", "width"), [(post_norm, 328), (masked, 131), pytest.param(column_norm, 72, marks=pytest.mark.slow)]
+)
 def test_gradients(device, fn, width):
     assert set(check_fused(fn, arguments(width, device=device))) >= KERNELS
 

@@ -40,7 +40,7 @@ def chunked(reduction, checkpointed):
 @pytest.mark.parametrize(
     ("tokens_per_width", "reduction", "checkpointed"),
     [
-        pytest.param(*each, marks=[slow] * (each not in [(0.25, "sum", False), (1.5, "sum", True)]))
+        pytest.param(*each, marks=[slow] * (each != (1.5, "sum", True)))
         for each in itertools.product([0.25, 1.5, 4], ["sum", "none"], [False, True])
     ],
 )
@@ -96,6 +96,7 @@ def test_a_wide_head_takes_fewer_chunks_within_inductors_memory(device, tokens, 
     assert peaks["bufops"] <= peaks["inductor"] + margin + is_split * x.nbytes, peaks
 
 
+@slow
 def test_discarding_the_logits_halves_a_chunk(device, monkeypatch):
     monkeypatch.setattr(chunks, "CHUNK_TOKENS", 256)
     monkeypatch.setattr(chunks, "CHUNK_CLASSES", 1)
