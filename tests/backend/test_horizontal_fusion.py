@@ -3,7 +3,6 @@
 from functools import partial
 
 import pytest
-import torch
 import torch.nn.functional as F
 from support import judge, kernels
 from support.graphs import outline, rewrites_only, rewritten
@@ -48,17 +47,6 @@ def test_rows_that_inductor_has_padded_do_not_part_them(monkeypatch):
     with rewrites_only() as graphs:
         judge.check("bufops", padded, [kernels.random(70, 32), *(kernels.random(32, 40) for _ in range(3))])
     assert outline(graphs[0]).count("_fused_gemm") == 1 and "pad" not in outline(graphs[0])
-
-
-def test_streams_that_are_concatenated_join_across_one_another(random):
-    def joint(text, image, *weights):
-        return [torch.cat((F.linear(text, each), F.linear(image, each).relu()), 1) for each in weights]
-
-    streams = random(1, 70, 72), random(1, 150, 72)
-    assert check_fused(joint, (*streams, *(random(64, 72, scale=0.2) for _ in "qkv"))) == [
-        "bufops_mm_relu_x3",
-        "bufops_mm_x3",
-    ]
 
 
 def needs_the_first(x, one, other):

@@ -21,27 +21,19 @@ def horizontal_groups(
 
     Only neighbours join, since results that were made early would hold memory through whatever lies between. A few
     rows hold next to none, so they also join across a matmul that stays with Inductor, such as that of RoPE's angles.
-    Streams of tokens whose results are concatenated, as text and image are, join across one another.
     """
     groups: list[list[Candidate]] = []
-    open_groups: list[list[Candidate]] = []
+    open_group: list[Candidate] = []
     for node in filter(is_matmul_or_attention, graph.nodes):
         if candidate := candidates.get(node):
-            if not (own := next((each for each in open_groups if _can_join(candidate, each, facts)), [])):
-                groups.append(own)
-            own.append(candidate)
-            open_groups = [own, *(each for each in open_groups if each is not own and _cats(each) & _cats(own))]
+            if not (open_group and _can_join(candidate, open_group, facts)):
+                groups.append(open_group := [])
+            open_group.append(candidate)
         elif any(consumers(node)) and not any(  # a padded form that is kept in reserve has no readers
-            node in each.region.matmuls or has_few_rows(each.region.matmuls[0], options)
-            for group in open_groups
-            for each in group
+            node in each.region.matmuls or has_few_rows(each.region.matmuls[0], options) for each in open_group
         ):
-            open_groups = []
+            open_group = []
     return groups
-
-
-def _cats(group: list[Candidate]) -> set[Node]:
-    return {destination.cat for each in group for destination in each.region.destinations.values()}
 
 
 def _can_join(candidate: Candidate, group: list[Candidate], facts: GraphFacts) -> bool:
