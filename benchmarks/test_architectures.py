@@ -30,8 +30,8 @@ def summary_of(output, gradients=()):
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_architecture(contest, name, size, mode):
     model, inputs = example(name, ARCHITECTURES[name].batches[size == "large"], mode == "train", "cuda")
-    with torch.no_grad():
-        model(**inputs)  # transformers installs hooks in a first call, which would break only the first contender's graph
+    with torch.no_grad():  # a first call installs hooks, which would break only the first contender's graph
+        model(**inputs)
     steps = {each: step_of(torch.compile(model, backend=each), model, inputs) for each in ("bufops", "inductor")}
     for got, wanted in zip(*(summary_of(*each()) for each in steps.values()), strict=True):
         assert torch.dist(got, wanted) <= (0.2 if model.training else 0.05) * wanted.norm()  # their dropout differs
