@@ -172,14 +172,13 @@ def row_max(tiles: gl.tuple, extent: Extent, CONFIG: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def spread(x: gl.tensor, CONFIG: gl.constexpr) -> gl.tensor:
-    """Broadcasts it to a whole tile."""
+def broadcast_to_tile(x: gl.tensor, CONFIG: gl.constexpr) -> gl.tensor:
     return gl.broadcast(x, zeros(CONFIG))[0]
 
 
 @gluon.jit
 def pair_up(x: gl.tensor, y: gl.tensor, DISTANCE: gl.constexpr, PICKS: gl.constexpr, CONFIG: gl.constexpr) -> gl.tensor:
-    return functions.pair_up(spread(x, CONFIG), spread(y, CONFIG), DISTANCE, PICKS)
+    return functions.pair_up(broadcast_to_tile(x, CONFIG), broadcast_to_tile(y, CONFIG), DISTANCE, PICKS)
 
 
 @gluon.jit

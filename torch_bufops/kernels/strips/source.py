@@ -43,11 +43,13 @@ def source_of(rows: RowProgram, strip: parts.Strip) -> str:
             loads += for_each_tile(f"v{index} = {loaded(load, step)}", is_wide)
         elif step.op in REDUCTIONS and REDUCTIONS[step.op].along_row:
             steps.append(f"v{index} = parts.{step.op}(({', '.join(for_each_tile(operand))},), extent, CONFIG)")
-        elif (pairing := PAIRINGS.get(step.op)) and (apart := pairing.distance // strip.tile_columns):
-            for tile in range(strip.tiles):  # which holds one member of each pair
-                is_upper = bool(tile & apart)
-                picked = in_tile(f"v{step.operands[-is_upper]}", tile & ~apart | pairing.picks[is_upper] * apart)
-                steps.append(f"v{index}_{tile} = parts.spread({picked}, CONFIG)")
+        elif (pairing := PAIRINGS.get(step.op)) and (tiles_apart := pairing.distance // strip.tile_columns):
+            # A tile holds only lower or only upper columns of pairs, so pairing picks whole tiles.
+            for tile in range(strip.tiles):
+                is_upper, lower_tile = bool(tile & tiles_apart), tile & ~tiles_apart
+                source = step.operands[-1] if is_upper else step.operands[0]
+                picked = in_tile(f"v{source}", lower_tile + pairing.picks[is_upper] * tiles_apart)
+                steps.append(f"v{index}_{tile} = parts.broadcast_to_tile({picked}, CONFIG)")
         elif pairing:
             arguments = f"{operand}, v{step.operands[-1]}, {pairing.distance}, {pairing.picks}"
             steps += for_each_tile(f"v{index} = parts.pair_up({arguments}, CONFIG)")

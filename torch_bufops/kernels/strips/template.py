@@ -32,7 +32,8 @@ MAX_COLUMNS, MAX_SUMMED_COLUMNS = 32768, 4096
 REGISTERS = {1: 64, 2: 64, 3: 64, 4: 64, 5: 128, 6: 128, 7: 128, 8: 128}
 REGISTERS_BESIDE_SUMS = {1: 128, 2: 168, 3: 255, 4: 255}
 REGISTERS_FOR_HEADS = 80  # beside sums: a block has few bytes of such short rows in flight, so more blocks must fit
-MIN_THREADS = 4  # to a row. Each thread finds the row's addresses anew, which on short rows is most of its work.
+# To a row. Few are faster on short rows, as each computes the row's addresses. Four still load 64 adjacent bytes.
+MIN_THREADS = 4
 SPARE_REGISTERS = 28  # for addresses and the values in between
 MAX_SAMPLES = 65535  # the second size of a grid
 SPILL_LIMIT = 64  # bytes
